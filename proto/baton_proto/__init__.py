@@ -1,0 +1,1 @@
+"""What Baton's processes agree on: messages, settings, prefix hashes and discovery."""

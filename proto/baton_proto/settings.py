@@ -1,0 +1,141 @@
+"""Every setting, declared once: flags, `BATON_*` variables and the reference page come from here."""
+
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr
+from pydantic.json_schema import SkipJsonSchema
+
+Role = Literal["prefill", "decode", "unified"]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+DEFAULT_PORT = 30000
+
+
+class ProcessSettings(BaseModel):
+    """What every process needs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    model_path: str = Field(
+        validation_alias=AliasChoices("model_path", "model"),
+        min_length=1,
+        description="The model's name on the Hugging Face hub, or its folder.",
+    )
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: Port = Field(DEFAULT_PORT, description="The HTTP port.")
+    grpc_port: Port | None = Field(
+        None, description="The gRPC port: 30001 when `--port` is 30000, otherwise a free one."
+    )
+    cluster_token: SecretStr | None = Field(
+        None,
+        description="The secret that internal ports require. `baton serve` generates one; "
+        "`baton router` and `baton worker` need it, best as a variable.",
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe messages to log."
+    )
+
+    @property
+    def grpc_listen_port(self) -> int:
+        """The gRPC port to bind, where 0 asks for a free one."""
+        if self.grpc_port is not None:
+            return self.grpc_port
+        return DEFAULT_PORT + 1 if self.port == DEFAULT_PORT else 0
+
+
+class EngineSettings(ProcessSettings):
+    """How each worker computes, caches and transfers."""
+
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="The type of weights and KV. `auto` follows the checkpoint."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` takes a GPU if there is one."
+    )
+    kernel_backend: Literal["auto", "cpu", "reference"] = Field(
+        "auto", description="`cpu` is the tuned Numba kernels; `reference` is plain torch."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="`dummy` makes random weights and downloads none."
+    )
+    context_length: Count | None = Field(
+        None, description="The most tokens in a prompt and its answer. Default: the model's."
+    )
+    max_total_tokens: Count | None = Field(
+        None, description="The tokens in each worker's KV pool. Default: from free memory."
+    )
+    mem_fraction_static: float = Field(
+        0.85, gt=0, le=1, description="The share of free memory that weights and KV may take."
+    )
+    max_running_requests: Count = Field(256, description="The largest batch, per worker.")
+    max_queued_requests: Count = Field(
+        256, description="How many requests may wait for a worker. More get 429."
+    )
+    chunked_prefill_size: Count = Field(512, description="The most prompt tokens in one step.")
+    page_size: Count = Field(16, le=1024, description="The tokens in one page of KV.")
+    schedule_policy: Literal["lpm", "fcfs"] = Field(
+        "lpm", description="Admit the longest cached prefix first, or in order of arrival."
+    )
+    disable_radix_cache: bool = Field(False, description="Reuse no KV between requests.")
+    radix_eviction_policy: Literal["lru"] = Field(
+        "lru", description="Which cached prefix makes room first."
+    )
+    transport: Literal["auto", "ucx", "tcp"] = Field(
+        "auto", description="How KV travels. `auto` takes UCX where NIXL is installed."
+    )
+    staging_size_mb: float = Field(
+        64, gt=0, allow_inf_nan=False, description="The size of each worker's staging ring, in MiB."
+    )
+    transfer_timeout: Seconds = Field(
+        5, description="Seconds that one chunk of KV may take before it is recomputed instead."
+    )
+    handoff_lease: Seconds = Field(
+        30, description="Seconds that prefill keeps a finished prompt's pages for decode to fetch."
+    )
+    cpu_threads: Count | None = Field(
+        None, description="The most threads for CPU kernels. Default: the usable cores."
+    )
+
+
+class FrontSettings(ProcessSettings):
+    """How the router meets clients and chooses workers."""
+
+    served_model_name: str | None = Field(
+        None, description="The name that clients ask for. Default: `--model-path`."
+    )
+    api_key: SecretStr | None = Field(
+        None, description="If set, clients must send it as a bearer token."
+    )
+    router_policy: Literal["cache_aware", "round_robin", "least_loaded"] = Field(
+        "cache_aware", description="How workers are chosen."
+    )
+
+
+class WorkerSettings(EngineSettings):
+    """`baton worker`. Fields outside the schema are the launcher's, and have no flag."""
+
+    role: Role = Field(description="The part of each request that this worker does.")
+    local_workers: SkipJsonSchema[int] = 1  # how many divide this machine's memory
+    core_board_fd: SkipJsonSchema[int | None] = None  # one byte per local worker: 1 while busy
+    core_board_seat: SkipJsonSchema[int] = 0
+
+
+class RouterSettings(FrontSettings):
+    """`baton router`. Fields outside the schema are the launcher's, and have no flag."""
+
+    discovery: str = Field(description="The workers' gRPC addresses: `static://host:port,...`.")
+    expected_workers: SkipJsonSchema[int] = 0  # /health waits until it has seen this many
+
+
+class ServeSettings(EngineSettings, FrontSettings):
+    """`baton serve`."""
+
+    prefill: int | None = Field(
+        None, ge=0, description="Prefill workers: 1, or 0 when `--unified` is given alone."
+    )
+    decode: int | None = Field(
+        None, ge=0, description="Decode workers: 1, or 0 when `--unified` is given alone."
+    )
+    unified: int = Field(0, ge=0, description="Workers that both prefill and decode.")

@@ -1,0 +1,1 @@
+"""Version 1 of the gRPC services. `make stubs` generates the modules from the .proto files."""

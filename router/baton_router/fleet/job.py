@@ -1,0 +1,57 @@
+"""What the text pipeline gives the fleet, and what it gets back. All of it is token ids."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_proto.v1.worker_pb2 import FINISH_NONE, Finish, Logprobs, Sampling, Transfer
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the workers can take now."""
+
+    context_length: int  # prompt and answer together: the model's, or a pool's if that is smaller
+    vocab_size: int
+    eos_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One generation, already checked against the `Limits`."""
+
+    tokens: NDArray[np.int32]
+    sampling: Sampling
+    max_tokens: int  # 0 computes and caches the prompt, and draws nothing
+    cache_salt: str = ""
+
+
+@dataclass
+class Progress:
+    """The tokens that have arrived since the last look."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # one per token, if wanted
+    finish: Finish = FINISH_NONE  # on the last one: FINISH_STOP or FINISH_LENGTH
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds so far, by the router's clock. They add up to the generation's age."""
+
+    queued: float
+    prefill: float
+    transfer: float  # from the first token until decode had the prompt's KV
+    decode: float
+
+
+@dataclass
+class Trace:
+    """Where a generation runs and what it reused. A unified worker is named twice."""
+
+    prefill_worker: str
+    decode_worker: str | None  # None when only the first token was asked for
+    cached_tokens: int = 0
+    transfer: Transfer | None = None
+    preemptions: int = 0

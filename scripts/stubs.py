@@ -1,0 +1,49 @@
+"""Generates the gRPC stubs from the .proto files; with --check, fails if they are out of date."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from grpc_tools import protoc
+
+ROOT = Path(__file__).resolve().parent.parent / "proto"
+
+# protoc's output refuses any runtime older than protoc itself, although it uses nothing that
+# the oldest supported one lacks.
+VERSION_GUARDS = re.compile(
+    r"^# Protobuf Python Version: [^\n]*\n"
+    r"|^from google\.protobuf import runtime_version [^\n]*\n"
+    r"|^_runtime_version\.ValidateProtobufRuntimeVersion\(.*?^\)\n"
+    r"|^GRPC_GENERATED_VERSION = .*?^    \)\n",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def generate() -> dict[Path, str]:
+    """The text that each stub should have."""
+    with tempfile.TemporaryDirectory() as out:
+        outputs = [f"--{kind}_out={out}" for kind in ("python", "pyi", "grpc_python")]
+        sources = [str(path) for path in sorted(ROOT.rglob("*.proto"))]
+        if protoc.main(["protoc", f"-I{ROOT}", *outputs, *sources]):
+            sys.exit("protoc failed")
+        return {
+            ROOT / path.relative_to(out): VERSION_GUARDS.sub("", path.read_text())
+            for path in Path(out).rglob("*.py*")
+        }
+
+
+def main() -> None:
+    stale = {
+        path: text
+        for path, text in generate().items()
+        if not path.exists() or path.read_text() != text
+    }
+    if stale and "--check" in sys.argv:
+        sys.exit(f"out of date, run `make stubs`: {', '.join(path.name for path in stale)}")
+    for path, text in stale.items():
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Baton's workers, launcher and command line."""

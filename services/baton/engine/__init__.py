@@ -1,0 +1,1 @@
+"""Turns requests into steps, and steps into tokens."""

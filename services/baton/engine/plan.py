@@ -1,0 +1,81 @@
+"""What the scheduler asks of an executor, and what it gets back. No tensors cross this line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_proto.v1.worker_pb2 import Logprobs, Sampling
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(slots=True)
+class Span:
+    """Positions `start` to `end` of one request: a chunk of a prompt, or one decoded token."""
+
+    slot: int  # below max_running_requests; the executor keeps each slot's last drawn token
+    start: int
+    end: int
+    tokens: Ints  # the request's tokens from position 0; anything from `end` on is unset
+    pending: bool  # the token at `end - 1` is not in `tokens` yet: it is the slot's last draw
+    prompt_length: int
+    pages: Sequence[Ints]  # per group, the page of each `page_size` positions, at least to `end`
+    sampling: Sampling | None  # if set, draw the token at position `end`
+
+
+@dataclass(frozen=True, slots=True)
+class PageCopy:
+    """The first `rows` rows of a page. Later rows of the target must be left as they are."""
+
+    group: int
+    source: int
+    target: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One step: the copies, then one forward pass over all the spans."""
+
+    copies: Sequence[PageCopy]
+    spans: Sequence[Span]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """One entry for each span that has `sampling`, in the plan's order."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprobs | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Rows of one group, and the byte of the staging buffer at which they lie.
+
+    There they are `[heads, layers, parts, positions, width]`, whatever the page size and backend.
+    """
+
+    group: int
+    positions: range
+    pages: Ints  # as in a span: from position 0
+    offset: int
+
+
+class Executor(Protocol):
+    """Owns the weights, the pools' memory and the staging buffer. Every call blocks.
+
+    Plans run in order on one thread. Gathers and scatters run beside them on another, and never
+    touch rows that a step in flight writes.
+    """
+
+    def run(self, plan: Plan) -> StepResult: ...
+
+    def gather(self, extents: Sequence[Extent]) -> None:
+        """Copies from pages into staging."""
+
+    def scatter(self, extents: Sequence[Extent]) -> None:
+        """Copies from staging into pages."""

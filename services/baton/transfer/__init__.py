@@ -1,0 +1,1 @@
+"""Moves KV from one worker's pages to another's."""

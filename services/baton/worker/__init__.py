@@ -1,0 +1,1 @@
+"""The process that serves one engine to routers and to other workers."""

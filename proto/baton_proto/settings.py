@@ -1,4 +1,4 @@
-"""Every setting, declared once: flags, `BATON_*` variables and the reference page come from here."""
+"""Every setting, declared once: the flags, the variables and the reference page come from here."""
 
 from typing import Annotated, Literal
 

@@ -130,4 +130,4 @@ class Backend(Protocol):
     def compile(
         self, forward: Callable[[Step], Tensor], limits: Limits
     ) -> Callable[[Batch], Tensor]:
-        """Makes `forward` runnable. The result, `[output_rows, vocab]`, lasts until the next run."""
+        """Makes `forward` runnable. Its `[output_rows, vocab]` result lasts until the next run."""

@@ -1,0 +1,44 @@
+"""transformers as the judge of Baton's answers."""
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from baton_proto.checkpoint import locate
+
+TOLERANCE = 1e-3
+
+
+class Oracle:
+    """`model` is a folder or a hub name."""
+
+    def __init__(self, model, dtype=torch.float32):
+        disable_progress_bar()
+        folder = locate(str(model), weights=True)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+
+    @torch.no_grad()
+    def logprobs(self, prompt_ids, output_ids):
+        """`[len(output_ids), vocab]`: the distribution before each output token, teacher-forced."""
+        assert len(output_ids) > 0, "there is no output to judge"
+        tokens = torch.tensor([[*map(int, prompt_ids), *map(int, output_ids[:-1])]])
+        logits = self.model(tokens, logits_to_keep=len(output_ids), use_cache=False).logits
+        return logits[0].float().log_softmax(-1)
+
+    def assert_matches(self, prompt_ids, output_ids, logprobs, *, greedy=True):
+        """Each token's logprob is within 1e-3 and, if greedy, so is its distance from the best.
+
+        Logprobs are the real check: damaged KV often leaves the top token alone.
+        """
+        assert len(logprobs) == len(output_ids), (
+            f"{len(logprobs)} logprobs for {len(output_ids)} tokens"
+        )
+        rows = self.logprobs(prompt_ids, output_ids)
+        for index, (token, logprob, row) in enumerate(zip(output_ids, logprobs, rows, strict=True)):
+            expected, best = row[token].item(), row.max().item()
+            assert abs(logprob - expected) <= TOLERANCE, (
+                f"output {index}, token {token}: logprob {logprob:.5f}, expected {expected:.5f}"
+            )
+            assert not greedy or best - expected <= TOLERANCE, (
+                f"output {index}: token {token} is {best - expected:.5f} below {row.argmax()}"
+            )

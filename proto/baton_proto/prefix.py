@@ -1,0 +1,31 @@
+"""Prefix hashes, by which workers tell routers what they hold without sending tokens.
+
+They only steer: a collision costs a worse choice of worker, and never a wrong answer, because a
+tree compares the tokens themselves.
+"""
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+
+MARK_EVERY = 16
+
+
+def prefix_hashes(tokens: NDArray[np.int32], salt: str) -> Hashes:
+    """Element i stands for `tokens[: i + 1]` under `salt`."""
+    x = np.arange(len(tokens), dtype=np.uint64) << np.uint64(32) | tokens.astype(np.uint64)
+    x += np.uint64(xxhash.xxh3_64_intdigest(salt.encode()))
+    # A running sum of scrambled (position, token) pairs needs no loop, as a chained hash would.
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    x ^= x >> np.uint64(31)
+    return np.cumsum(x, dtype=np.uint64)
+
+
+def marks(start: int, end: int) -> list[int]:
+    """The prefix lengths in `(start, end]` whose hashes are announced: all short ones, then few."""
+    first_long = max(start, MARK_EVERY - 1) // MARK_EVERY * MARK_EVERY + MARK_EVERY
+    return [*range(start + 1, min(end + 1, MARK_EVERY)), *range(first_long, end + 1, MARK_EVERY)]

@@ -1,8 +1,16 @@
 """Every setting, declared once: the flags, the variables and the reference page come from here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 Role = Literal["prefill", "decode", "unified"]
@@ -11,6 +19,16 @@ Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 DEFAULT_PORT = 30000
+
+
+def _fits_a_header(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value()
+    if not (text and text.isascii() and text.isprintable() and text == text.strip()):
+        raise ValueError("must be printable ASCII, not empty, with no space at either end")
+    return secret
+
+
+Secret = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
 class ProcessSettings(BaseModel):
@@ -23,12 +41,12 @@ class ProcessSettings(BaseModel):
         min_length=1,
         description="The model's name on the Hugging Face hub, or its folder.",
     )
-    host: str = Field("127.0.0.1", description="The address to listen on.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: Port = Field(DEFAULT_PORT, description="The HTTP port.")
     grpc_port: Port | None = Field(
         None, description="The gRPC port: 30001 when `--port` is 30000, otherwise a free one."
     )
-    cluster_token: SecretStr | None = Field(
+    cluster_token: Secret | None = Field(
         None,
         description="The secret that internal ports require. `baton serve` generates one; "
         "`baton router` and `baton worker` need it, best as a variable.",
@@ -43,6 +61,12 @@ class ProcessSettings(BaseModel):
         if self.grpc_port is not None:
             return self.grpc_port
         return DEFAULT_PORT + 1 if self.port == DEFAULT_PORT else 0
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        if self.port and self.port == self.grpc_port:
+            raise ValueError(f"--port and --grpc-port are both {self.port}; they must differ")
+        return self
 
 
 class EngineSettings(ProcessSettings):
@@ -98,14 +122,25 @@ class EngineSettings(ProcessSettings):
         None, description="The most threads for CPU kernels. Default: the usable cores."
     )
 
+    @model_validator(mode="after")
+    def _engine_is_possible(self) -> Self:
+        if self.device == "cuda" and self.kernel_backend == "cpu":
+            raise ValueError("--kernel-backend cpu cannot run on --device cuda")
+        if self.max_total_tokens is not None and self.max_total_tokens < self.page_size:
+            raise ValueError(
+                f"--max-total-tokens {self.max_total_tokens} is less than one page "
+                f"(--page-size {self.page_size})"
+            )
+        return self
+
 
 class FrontSettings(ProcessSettings):
     """How the router meets clients and chooses workers."""
 
     served_model_name: str | None = Field(
-        None, description="The name that clients ask for. Default: `--model-path`."
+        None, min_length=1, description="The name that clients ask for. Default: `--model-path`."
     )
-    api_key: SecretStr | None = Field(
+    api_key: Secret | None = Field(
         None, description="If set, clients must send it as a bearer token."
     )
     router_policy: Literal["cache_aware", "round_robin", "least_loaded"] = Field(
@@ -139,3 +174,23 @@ class ServeSettings(EngineSettings, FrontSettings):
         None, ge=0, description="Decode workers: 1, or 0 when `--unified` is given alone."
     )
     unified: int = Field(0, ge=0, description="Workers that both prefill and decode.")
+
+    @property
+    def worker_counts(self) -> dict[Role, int]:
+        """How many workers of each role to start."""
+        default = 0 if self.unified and not (self.prefill or self.decode) else 1
+        return {
+            "prefill": default if self.prefill is None else self.prefill,
+            "decode": default if self.decode is None else self.decode,
+            "unified": self.unified,
+        }
+
+    @model_validator(mode="after")
+    def _workers_can_serve(self) -> Self:
+        counts = self.worker_counts
+        if bool(counts["prefill"]) != bool(counts["decode"]) or not any(counts.values()):
+            raise ValueError(
+                f"--prefill {counts['prefill']} with --decode {counts['decode']} cannot serve: "
+                "start at least one of each, or give --unified N alone"
+            )
+        return self

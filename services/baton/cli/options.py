@@ -1,0 +1,99 @@
+"""Describes each field of a settings class as a flag, a variable and a key of the config file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from pydantic import AliasChoices, BaseModel
+
+PREFIX = "BATON_"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    help: str = ""
+    aliases: tuple[str, ...] = ()
+    kind: str = "string"  # a JSON Schema type
+    choices: tuple[str, ...] = ()
+    default: object = None
+    required: bool = False
+    secret: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @property
+    def metavar(self) -> str:
+        return "|".join(self.choices) or {"integer": "N", "number": "X"}.get(self.kind, "TEXT")
+
+    def to_click(self, *, hidden: bool = False) -> click.Option:
+        """A flag that only collects text: the settings class judges it, whatever its source."""
+        declarations = [*map(flag, self.names), self.name]
+        text = self.help.replace("`", "")
+        if self.kind == "boolean":
+            return click.Option(declarations, is_flag=True, default=None, help=text, hidden=hidden)
+        if self.required:
+            text += " Required."
+        elif self.default is not None:
+            text += f" Default: {self.default}."
+        return click.Option(declarations, metavar=self.metavar, help=text, hidden=hidden)
+
+
+def _switch(name: str, why: str) -> Option:
+    return Option(name, why, kind="boolean")
+
+
+def _only(name: str, value: str, why: str, *aliases: str) -> Option:
+    return Option(name, why, aliases, choices=(value,))
+
+
+# SGLang's flags that ask for what Baton does anyway, so that its users' scripts carry over.
+ALREADY_SO = (
+    _switch("enable_metrics", "Every process serves `/metrics`."),
+    _switch("enable_cache_report", "Usage always counts cached tokens."),
+    _switch("enable_mixed_chunk", "Prompts and decoding share steps."),
+    _switch("disaggregation_decode_enable_radix_cache", "Decode workers keep a prefix cache."),
+    _switch("trust_remote_code", "No code from a checkpoint is needed, and none is run."),
+    _only("tp_size", "1", "A worker has one rank.", "tp", "tensor_parallel_size"),
+    _only("prefill_tp", "1", "A worker has one rank."),
+    _only("decode_tp", "1", "A worker has one rank."),
+    _only("dp_size", "1", "For replicas, use `--prefill`, `--decode` or `--unified`.", "dp"),
+    _only("nnodes", "1", "A worker runs on one machine."),
+    _only("node_rank", "0", "A worker runs on one machine."),
+    _only("kv_cache_dtype", "auto", "KV has the type of the weights."),
+    _only("disaggregate", "always", "For workers that do both parts, use `--unified`."),
+)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def options_of(settings: type[BaseModel]) -> list[Option]:
+    """The fields of `settings` that users may set."""
+    properties: dict[str, dict[str, Any]] = settings.model_json_schema(by_alias=False)["properties"]
+    options = []
+    for name, schema in properties.items():
+        field = settings.model_fields[name]
+        value = schema.get("anyOf", [schema])[0]  # an optional field is its type, then null
+        alias = field.validation_alias
+        spellings = alias.choices if isinstance(alias, AliasChoices) else []
+        options.append(
+            Option(
+                name=name,
+                help=schema["description"],
+                aliases=tuple(str(other) for other in spellings if other != name),
+                kind=value["type"],
+                choices=tuple(value.get("enum") or ([value["const"]] if "const" in value else [])),
+                default=schema.get("default"),
+                required=field.is_required(),
+                secret=value.get("format") == "password",
+            )
+        )
+    return options

@@ -1,0 +1,158 @@
+"""Gathers settings from flags, variables and a config file, and says where a bad one came from."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from baton.cli.options import ALREADY_SO, PREFIX, Option, flag, options_of, variable
+from baton_proto.errors import StartupError
+
+S = TypeVar("S", bound=BaseModel)
+
+# Kubernetes defines these in every pod for each Service whose name starts with "baton".
+_INJECTED = re.compile(
+    r"\w+_SERVICE_(HOST|PORT\w*)=|\w+_PORT_\d+_(TCP|UDP|SCTP)\w*=|\w+_PORT=(tcp|udp|sctp)://"
+)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A value as the user wrote it, and where."""
+
+    text: str
+    source: str
+
+
+def resolve(
+    settings: type[S],
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    config: Path | None,
+) -> S:
+    """Builds `settings`. A flag overrides a variable, which overrides the file."""
+    own = options_of(settings)
+    options = [*own, *ALREADY_SO]
+    given = _from_file(config, options) if config else {}
+    given |= _from_variables(environ, options)
+    given |= {
+        name: Given(str(text), flag(name)) for name, text in flags.items() if text is not None
+    }
+    _check_already_so(given)
+    by_name = {option.name: option for option in own}
+    try:
+        return settings.model_validate({name: given[name].text for name in by_name.keys() & given})
+    except ValidationError as error:
+        raise StartupError("\n".join(_explain(error, by_name, given))) from None
+
+
+def unknown_variables(environ: Mapping[str, str], known: Sequence[str]) -> Iterator[str]:
+    """A warning for each `BATON_*` variable that is not among the `known` ones."""
+    for name in sorted(own_variables(environ).keys() - known):
+        stems = [other.removeprefix(PREFIX) for other in known]
+        hint = _nearest(name.removeprefix(PREFIX), stems, PREFIX)
+        yield f"{name} is not a setting, and is ignored.{hint}"
+
+
+def own_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """The `BATON_*` variables that a user has set. An empty one counts as unset."""
+    return {
+        name: text
+        for name, text in environ.items()
+        if name.startswith(PREFIX) and text and not _INJECTED.match(f"{name}={text}")
+    }
+
+
+def _from_variables(environ: Mapping[str, str], options: Sequence[Option]) -> dict[str, Given]:
+    variables = own_variables(environ)
+    given: dict[str, Given] = {}
+    for option in options:
+        for name in map(variable, option.names):
+            if name in variables:
+                _add(given, option.name, Given(variables[name], name))
+    return given
+
+
+def _from_file(path: Path, options: Sequence[Option]) -> dict[str, Given]:
+    # Nodes keep each value's text and line. Loading would turn a key of 0123 into 83, and
+    # silently drop the first of two equal keys.
+    try:
+        with path.expanduser().open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {error}") from None
+    if root is None or root.tag.endswith(":null"):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise StartupError(f"{path} must hold lines of the form `port: 30000`")
+    names = {name.replace("_", "-"): option.name for option in options for name in option.names}
+    given: dict[str, Given] = {}
+    for key, value in root.value:
+        source = f"{path}, line {key.start_mark.line + 1}: {key.value}"
+        spelling = str(key.value).replace("_", "-")
+        if spelling not in names:
+            hint = _nearest(spelling, names)
+            raise StartupError(f"{source} is not a setting of this command.{hint}")
+        if not isinstance(value, yaml.ScalarNode):
+            raise StartupError(f"{source} takes a single value")
+        if not value.tag.endswith(":null"):
+            _add(given, names[spelling], Given(value.value, source))
+    return given
+
+
+def _add(given: dict[str, Given], name: str, value: Given) -> None:
+    earlier = given.setdefault(name, value)
+    if earlier.text != value.text:
+        raise StartupError(f"{value.source} contradicts {earlier.source}")
+
+
+def _check_already_so(given: Mapping[str, Given]) -> None:
+    for option in ALREADY_SO:
+        value = given.get(option.name)
+        if value and not (value.text in option.choices if option.choices else _is_on(value)):
+            allowed = option.metavar if option.choices else "true"
+            raise StartupError(
+                f"{value.source} can only be {allowed}, not {value.text!r}. {option.help}"
+            )
+    cache, no_cache = map(
+        given.get, ("disaggregation_decode_enable_radix_cache", "disable_radix_cache")
+    )
+    if cache and no_cache and _is_on(no_cache):
+        raise StartupError(f"{cache.source} contradicts {no_cache.source}")
+
+
+def _is_on(value: Given) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value.text)
+    except ValidationError:
+        return False
+
+
+def _explain(
+    error: ValidationError, options: Mapping[str, Option], given: Mapping[str, Given]
+) -> Iterator[str]:
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            yield reason
+            continue
+        option = options[str(problem["loc"][0])]
+        if value := given.get(option.name):
+            shown = "" if option.secret else f" {value.text!r}"
+            hint = _nearest(value.text, option.choices)
+            yield f"{value.source}{shown}: {reason[0].lower()}{reason[1:]}.{hint}"
+        else:
+            yield f"{flag(option.name)} (or {variable(option.name)}) is required. {option.help}"
+
+
+def _nearest(word: str, spellings: Iterable[str], prefix: str = "") -> str:
+    by_lower = {spelling.lower(): spelling for spelling in spellings}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {prefix}{by_lower[matches[0]]}?" if matches else ""

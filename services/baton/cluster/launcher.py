@@ -1,0 +1,126 @@
+"""`baton serve`: lays out a cluster on this machine, starts it and announces it."""
+
+import asyncio
+import http.client
+import json
+import logging
+import secrets
+import shlex
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pydantic import SecretStr
+
+from baton.cluster import ports
+from baton.cluster.supervisor import Supervisor
+from baton_proto import checkpoint
+from baton_proto.settings import (
+    EngineSettings,
+    FrontSettings,
+    RouterSettings,
+    ServeSettings,
+    WorkerSettings,
+)
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_BOARD_BYTES = 4096
+_POLL_SECONDS = 0.05
+
+
+def run(settings: ServeSettings) -> None:
+    """Serves until SIGINT or SIGTERM."""
+    started = time.monotonic()
+    with ExitStack() as held:
+        port = ports.reserve(held, settings.host, settings.port)
+        grpc_port = ports.reserve(held, settings.host, settings.grpc_listen_port, "--grpc-port")
+        log.info("starting %s on %s", settings.model_path, _roles(settings))
+        folder = checkpoint.locate(settings.model_path, weights=settings.load_format != "dummy")
+        settings = settings.model_copy(
+            update={
+                "port": port,
+                "grpc_port": grpc_port,
+                "model_path": str(folder.absolute()),
+                "served_model_name": settings.served_model_name or settings.model_path,
+                "cluster_token": settings.cluster_token or SecretStr(secrets.token_urlsafe(32)),
+            }
+        )
+
+        async def until_ready() -> None:
+            while not await asyncio.to_thread(_is_healthy, settings):
+                await asyncio.sleep(_POLL_SECONDS)
+            print(_banner(settings, time.monotonic() - started), flush=True)
+
+        asyncio.run(Supervisor(plan(settings, held)).run(until_ready))
+
+
+def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings | WorkerSettings]:
+    """The settings of each process, by name. Their ports and core board last as long as `held`."""
+    board = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    board.truncate(_BOARD_BYTES)
+    seats = [(role, n) for role, count in settings.worker_counts.items() for n in range(count)]
+    workers = {
+        f"{role}-{n}": WorkerSettings.model_validate(
+            _fields(settings, EngineSettings)
+            | {
+                "role": role,
+                "host": _LOOPBACK,
+                "port": ports.reserve(held, _LOOPBACK),
+                "grpc_port": ports.reserve(held, _LOOPBACK),
+                "local_workers": len(seats),
+                "core_board_fd": board.fileno(),
+                "core_board_seat": seat,
+            }
+        )
+        for seat, (role, n) in enumerate(seats)
+    }
+    addresses = ",".join(f"{worker.host}:{worker.grpc_port}" for worker in workers.values())
+    router = RouterSettings(
+        **_fields(settings, FrontSettings),
+        discovery=f"static://{addresses}",
+        expected_workers=len(workers),
+    )
+    return {"router": router, **workers}
+
+
+def _fields(settings: ServeSettings, part: type[EngineSettings | FrontSettings]) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in part.model_fields}
+
+
+def _reachable_host(settings: ServeSettings) -> str:
+    return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+
+
+def _is_healthy(settings: ServeSettings) -> bool:
+    router = http.client.HTTPConnection(_reachable_host(settings), settings.port, timeout=1)
+    try:
+        with closing(router):
+            router.request("GET", "/health")
+            return router.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _roles(settings: ServeSettings) -> str:
+    counts = settings.worker_counts
+    roles = " + ".join(f"{count} {role}" for role, count in counts.items() if count)
+    return f"{roles} worker{'s' if sum(counts.values()) > 1 else ''}"
+
+
+def _banner(settings: ServeSettings, seconds: float) -> str:
+    host = _reachable_host(settings)
+    if ":" in host:
+        host = f"[{host}]"
+    url = f"http://{host}:{settings.port}"
+    chat = {"model": settings.served_model_name, "messages": [{"role": "user", "content": "Hi!"}]}
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    return (
+        f"\nBaton is ready at {url} (gRPC: {host}:{settings.grpc_port})\n"
+        f"{settings.served_model_name} on {_roles(settings)}, started in {seconds:.1f} s. "
+        "Ctrl-C stops it.\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps(chat))}\n"
+    )

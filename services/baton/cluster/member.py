@@ -1,0 +1,71 @@
+"""One process of a local cluster, as the launcher sees it: start it, wait for it, stop it."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import SecretStr
+
+from baton_proto.settings import RouterSettings, WorkerSettings
+
+_MAX_REASON_BYTES = 65536
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    settings: RouterSettings | WorkerSettings
+    process: asyncio.subprocess.Process
+    link: socket.socket  # the child's standard input; see `baton.cluster.child`
+
+    @classmethod
+    async def start(cls, name: str, settings: RouterSettings | WorkerSettings) -> Self:
+        is_worker = isinstance(settings, WorkerSettings)
+        board = settings.core_board_fd if isinstance(settings, WorkerSettings) else None
+        link, theirs = socket.socketpair()
+        with theirs:
+            link.sendall(json.dumps(dict(settings), default=SecretStr.get_secret_value).encode())
+            link.sendall(b"\n")
+            link.setblocking(False)
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "baton.cluster.child"),
+                *(("worker", name) if is_worker else (name,)),
+                stdin=theirs,
+                pass_fds=() if board is None else (board,),
+                process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
+            )
+        return cls(name, settings, process, link)
+
+    async def ended(self) -> str:
+        """Waits for the process to end, and says why it did."""
+        status = await self.process.wait()
+        with self.link, suppress(OSError):
+            if reason := self.link.recv(_MAX_REASON_BYTES):
+                return f"{self.name} could not start: {reason.decode(errors='replace')}"
+        if status < 0:
+            return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"{self.name} exited with status {status}"
+
+    async def stop(self, grace: float) -> None:
+        """Asks the process to end, and ends it after `grace` seconds."""
+        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), grace)
+        self.kill()
+        await self.process.wait()
+        self.link.close()
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a zombie
+                os.killpg(self.process.pid, number)

@@ -1,0 +1,144 @@
+"""A real `baton serve`, on free ports, for end-to-end tests."""
+
+import itertools
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+
+BATON = (sys.executable, "-m", "baton")
+START_SECONDS = 300  # the first start compiles the kernels
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**variables):
+    """This process's environment without its `BATON_*` variables, plus `variables`."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("BATON_")} | variables
+
+
+def wait_for(condition, seconds, describe=lambda: ""):
+    """Returns the first true value of `condition()`, or fails after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not so after {seconds} s: {describe()}"
+        time.sleep(0.05)
+    return value
+
+
+class Cluster:
+    """`with Cluster(model, "--unified", 1) as cluster:` is healthy inside and gone afterwards."""
+
+    def __init__(self, model, *flags, env=None, command=BATON, cwd=None):
+        flags = [str(flag) for flag in flags]
+        given = dict(itertools.pairwise(flags))
+        self._env = environment(BATON_CLUSTER_TOKEN=secrets.token_hex(16)) | (env or {})
+        self._cwd = cwd
+        self._api_key = given.get("--api-key", self._env.get("BATON_API_KEY"))
+        self.token = given.get("--cluster-token", self._env["BATON_CLUSTER_TOKEN"])
+        self.model = given.get("--served-model-name", str(model))
+        port = given.get("--port") or free_port()
+        while (grpc_port := given.get("--grpc-port") or free_port()) == port:
+            pass
+        self.url = f"http://127.0.0.1:{port}"
+        self.grpc_address = f"127.0.0.1:{grpc_port}"
+        ports = ["--port", str(port), "--grpc-port", str(grpc_port)]
+        self._command = [*command, "serve", "--model-path", str(model), *ports, *flags]
+
+    def __enter__(self):
+        self.start()
+        try:
+            wait_for(self._is_ready, START_SECONDS, self.log)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, failure, *_):
+        self.stop()
+        if failure:
+            print(self.log())
+
+    def start(self):
+        """Starts the launcher, without waiting for it."""
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - readable after the cluster ends
+        self.process = subprocess.Popen(
+            self._command,
+            env=self._env,
+            cwd=self._cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+    def log(self):
+        """Everything that the cluster's processes have printed."""
+        fd = self._log.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    def get(self, path):
+        """The reply's JSON, or its text if it is not JSON. An error status raises HTTPError."""
+        return self._request(path, None)
+
+    def post(self, path, body):
+        return self._request(path, json.dumps(body).encode())
+
+    def workers(self, role=None):
+        return [each for each in self.get("/workers")["workers"] if role in (None, each["role"])]
+
+    def generate(self, input_ids, **sampling_params):
+        """The reply of `/generate`: greedy, with logprobs, and past any EOS unless told not to."""
+        body = {
+            "input_ids": list(input_ids),
+            "sampling_params": {"temperature": 0, "ignore_eos": True, **sampling_params},
+            "return_logprob": True,
+        }
+        return self.post("/generate", body)
+
+    def wait_clean(self):
+        """Fails unless, within 5 s, nothing is running or queued and no page is in use."""
+
+        def is_clean():
+            workers = self.workers()
+            return workers and not any(
+                each["running"] or each["queued"] or each["kv_tokens"]["in_use"] for each in workers
+            )
+
+        wait_for(is_clean, 5, self.workers)
+
+    def _is_ready(self):
+        assert self.process.poll() is None, f"baton serve ended:\n{self.log()}"
+        return "Baton is ready" in self.log()  # printed once /health answers 200
+
+    def _request(self, path, data):
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        request = urllib.request.Request(self.url + path, data, headers)
+        try:
+            with _direct.open(request, timeout=120) as reply:
+                text = reply.read().decode()
+                is_json = reply.headers.get_content_type() == "application/json"
+                return json.loads(text) if is_json else text
+        except urllib.error.HTTPError as error:
+            error.add_note(error.fp.peek().decode(errors="replace"))
+            raise

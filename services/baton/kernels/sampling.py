@@ -1,0 +1,172 @@
+"""What a sampler is given and returns, and one in plain torch for any device.
+
+A row's logits take its bias, then its penalties. Temperature, top-k, top-p and min-p follow in that
+order, each keeping all the tokens that tie at its edge. The token is the one with the greatest sum
+of its score and Gumbel noise, which is a function of (stream, position, token) alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.interface import Ints
+
+RULE = np.dtype(
+    [
+        ("stream", np.int64),  # a hash of the seed and the sample's index
+        ("sharpness", np.float32),  # 1 / temperature, or 0 for greedy
+        ("top_k", np.int32),  # 1 to the vocabulary's size
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition", np.float32),
+        ("frequency", np.float32),
+        ("presence", np.float32),
+        ("top_logprobs", np.int32),  # -1 if not even the token's own is wanted
+    ],
+    align=True,
+)
+
+# Logits are held within this, with NaN at the bottom, so that no difference of two is NaN.
+LOGIT_LIMIT = 1e30
+
+# SplitMix64's constants, as signed integers because torch has no arithmetic on unsigned ones.
+STRIDE = 0x9E3779B97F4A7C15 - 2**64
+MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+BELOW_ONE = 1 - 2**-24
+
+
+@dataclass(slots=True)
+class Draws:
+    """How to draw from each row of logits. Row i has `starts[i]` to `starts[i + 1]` of a list."""
+
+    rules: NDArray[np.void]  # [rows] of RULE
+    positions: Ints  # [rows], of the token to draw
+    prompt_lengths: Ints  # [rows]
+    bias_starts: Ints
+    bias_tokens: Ints
+    bias_values: NDArray[np.float32]
+    history_starts: Ints
+    history: Ints  # for a row with penalties, all its tokens but the latest
+    latest: Tensor  # [rows] int32, on the device: the host may not know it yet
+
+
+@dataclass(slots=True)
+class Drawn:
+    """On the device. Logprobs are of the raw logits, and mean nothing where a row wanted none."""
+
+    tokens: Tensor  # [rows] int32
+    logprobs: Tensor  # [rows]
+    top_tokens: Tensor  # [rows, the most that a row wanted], likeliest first
+    top_logprobs: Tensor
+
+
+Sampler = Callable[[Tensor, Draws], Drawn]  # leaves the logits as they are
+
+
+def sample(logits: Tensor, draws: Draws) -> Drawn:
+    """Branches only on what the host knows, so it never waits for the device."""
+    raw = _tame(logits)
+    scores = _tame(_penalise(_add_bias(raw, draws), draws))
+    tokens = scores.argmax(dim=1)
+    if len(rows := np.flatnonzero(draws.rules["sharpness"])):
+        index = _upload(rows, logits)
+        rules, positions = draws.rules[rows], draws.positions[rows]
+        tokens[index] = _draw(scores[index], rules, positions)
+
+    width = int(draws.rules["top_logprobs"].max())
+    if width < 0:
+        nothing = logits[:, :0]
+        return Drawn(tokens.int(), logits.new_zeros(len(logits)), nothing.int(), nothing)
+    logprobs = raw.log_softmax(dim=1)
+    top = logprobs.topk(width, dim=1)
+    return Drawn(
+        tokens.int(), logprobs.gather(1, tokens[:, None])[:, 0], top.indices.int(), top.values
+    )
+
+
+def gumbel_noise(streams: Tensor, positions: Tensor, vocab: int) -> Tensor:
+    """`[rows, vocab]`, from two `[rows]` of int64."""
+    keys = _mix(streams + positions * STRIDE)
+    bits = _mix(keys[:, None] + torch.arange(vocab, device=keys.device) * STRIDE)
+    uniform = ((_shift(bits, 33).float() + 0.5) * 2**-31).clamp(max=BELOW_ONE)
+    # The noise is greatest where `uniform` is near 0, which is where float32 is finest.
+    return -(-torch.log1p(-uniform)).log()
+
+
+def _add_bias(logits: Tensor, draws: Draws) -> Tensor:
+    if not len(draws.bias_tokens):
+        return logits
+    where = _upload(_owners(draws.bias_starts), logits), _upload(draws.bias_tokens, logits)
+    return logits.index_put(where, _upload(draws.bias_values, logits), accumulate=True)
+
+
+def _penalise(logits: Tensor, draws: Draws) -> Tensor:
+    rules = draws.rules
+    if not np.any(
+        (rules["repetition"] != 1) | (rules["frequency"] != 0) | (rules["presence"] != 0)
+    ):
+        return logits
+    owners = _owners(draws.history_starts)
+    rows = np.concatenate([owners, np.arange(len(rules))])
+    positions = np.concatenate(
+        [np.arange(len(owners)) - draws.history_starts[owners], draws.positions - 1]
+    )
+    is_output = _upload(positions >= draws.prompt_lengths[rows], logits).float()
+    where = _upload(rows, logits), torch.cat([_upload(draws.history, logits), draws.latest])
+    seen = torch.zeros_like(logits).index_put_(where, torch.ones_like(is_output)) > 0
+    counts = torch.zeros_like(logits).index_put_(where, is_output, accumulate=True)
+
+    repetition, frequency, presence = (
+        _upload(rules[name], logits)[:, None] for name in ("repetition", "frequency", "presence")
+    )
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return torch.where(seen, repeated, logits) - (frequency * counts + presence * (counts > 0))
+
+
+def _draw(logits: Tensor, rules: NDArray[np.void], positions: Ints) -> Tensor:
+    vocab = logits.shape[1]
+    sharpness, top_k, top_p, min_p = (
+        _upload(rules[name], logits)[:, None] for name in ("sharpness", "top_k", "top_p", "min_p")
+    )
+    best = logits.amax(dim=1, keepdim=True)
+    scores = (logits - best) * sharpness
+    dropped = scores.exp() < min_p
+    if np.any((rules["top_k"] < vocab) | (rules["top_p"] < 1)):
+        ranked = logits.sort(dim=1, descending=True).values
+        in_top_k = ranked >= ranked.gather(1, top_k.long() - 1)
+        weights = ((ranked - best) * sharpness).exp() * in_top_k
+        mass = weights.cumsum(dim=1)
+        in_top_p = (mass - weights < top_p * mass[:, -1:]) | (top_p >= 1)
+        kept = (in_top_k & in_top_p).sum(dim=1, keepdim=True).clamp(min=1)
+        dropped |= logits < ranked.gather(1, kept - 1)
+    noise = gumbel_noise(_upload(rules["stream"], logits), _upload(positions, logits).long(), vocab)
+    return (scores + noise).masked_fill(dropped, -torch.inf).argmax(dim=1)
+
+
+def _tame(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(nan=-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift(bits, 30)) * MULTIPLIERS[0]
+    bits = (bits ^ _shift(bits, 27)) * MULTIPLIERS[1]
+    return bits ^ _shift(bits, 31)
+
+
+def _shift(bits: Tensor, places: int) -> Tensor:
+    """To the right, filling with zeros."""
+    return (bits >> places) & ((1 << (64 - places)) - 1)
+
+
+def _owners(starts: Ints) -> NDArray[np.int64]:
+    """The row of each entry of a list."""
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
+def _upload(values: NDArray[Any], beside: Tensor) -> Tensor:
+    return torch.from_numpy(values.copy()).to(beside.device)

@@ -1,0 +1,44 @@
+"""Model families. Each module here is named for a `model_type`, and is a `Family`."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, cast
+
+from torch import Tensor
+
+from baton.cache.groups import StateGroup
+from baton.kernels.interface import KvPool, Step
+from baton.models.config import Json, ModelConfig
+from baton.models.weights import Weights
+from baton_proto.errors import StartupError
+
+
+class Model(Protocol):
+    def forward(self, step: Step, pools: Sequence[KvPool]) -> Tensor:
+        """The logits of the batch's output rows. There is a pool for each state group."""
+
+    def state_groups(self, dtype: str, page_size: int) -> tuple[StateGroup, ...]: ...
+
+    @property
+    def lookup_parameters(self) -> int:
+        """How many parameters lie in tables of which a step reads only a few rows."""
+
+
+class Family(Protocol):
+    DEFAULTS: Mapping[str, Any]  # transformers' values for keys that config.json leaves out
+
+    def build(self, config: ModelConfig, weights: Weights) -> Model: ...
+
+
+def find_family(config: Json) -> Family:
+    known = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    model_type, architectures = config.get("model_type"), config.get("architectures")
+    if model_type not in known:
+        raise StartupError(
+            f"model_type {model_type!r} (architectures {architectures}) is not supported; "
+            f"these are: {', '.join(known)}"
+        )
+    if architectures and "ForCausalLM" not in str(architectures):
+        raise StartupError(f"the architecture {architectures} is not a causal language model")
+    return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))

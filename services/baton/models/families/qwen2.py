@@ -1,0 +1,28 @@
+"""Qwen2 and Qwen2.5: queries, keys and values always have a bias, and nothing else does."""
+
+from baton.models.config import ModelConfig
+from baton.models.layers import Decoder, decoder, gated_mlp, self_attention
+from baton.models.weights import Weights
+
+DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 22016,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
+
+def build(config: ModelConfig, weights: Weights) -> Decoder:
+    layers = [
+        (
+            self_attention(config, weights, layer, qkv_bias=True, out_bias=False),
+            gated_mlp(config, weights, layer),
+        )
+        for layer in range(config.num_hidden_layers)
+    ]
+    return decoder(config, weights, layers)

@@ -1,0 +1,101 @@
+"""Rotary position embeddings: each scaling's parameters, and the table that they yield."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from torch import Tensor
+
+
+class _Rope(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    rope_theta: float = Field(gt=1)
+
+    def table(self, positions: int, head_dim: int) -> Tensor:
+        """`[positions, head_dim]`: cosines, then sines.
+
+        Angles are float32, whose rounding at far positions is what models were trained with.
+        """
+        frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        angles = torch.outer(torch.arange(positions).float(), self.rescale(frequencies))
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
+
+    def rescale(self, frequencies: Tensor) -> Tensor:
+        return frequencies
+
+    def amplitude(self) -> float:
+        return 1.0
+
+
+class Plain(_Rope):
+    rope_type: Literal["default"]
+
+
+class Linear(_Rope):
+    """Slows every pair by `factor`."""
+
+    rope_type: Literal["linear"]
+    factor: PositiveFloat
+
+    def rescale(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+class Llama3(_Rope):
+    """Slows the pairs that turn less than `low_freq_factor` times over the original context."""
+
+    rope_type: Literal["llama3"]
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+
+    def rescale(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.original_max_position_embeddings / math.tau
+        kept = _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        return torch.lerp(frequencies / self.factor, frequencies, kept)
+
+
+class Yarn(_Rope):
+    """Like Llama 3's, but blends by the pair's index, and sharpens attention."""
+
+    rope_type: Literal["yarn"]
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
+
+    def rescale(self, frequencies: Tensor) -> Tensor:
+        pairs = len(frequencies)
+        # The indices of the pairs that turn so many times over the original context.
+        first, last = (
+            pairs
+            * math.log(self.original_max_position_embeddings / math.tau / turns, self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        slowed = _ramp(torch.arange(pairs).float(), max(first, 0), min(last, 2 * pairs - 1))
+        return torch.lerp(frequencies, frequencies / self.factor, slowed)
+
+    def amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+Rope = Annotated[Plain | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
+
+
+def _ramp(x: Tensor, start: float, end: float) -> Tensor:
+    """0 up to `start` and 1 from `end`."""
+    return ((x - start) / (end - start or 1e-3)).clamp(0, 1)

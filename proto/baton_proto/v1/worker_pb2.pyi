@@ -232,7 +232,7 @@ class PullRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., read: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("request_id", "reader_id", "fingerprint", "tokens", "cache_salt", "start", "slot_bytes", "transport", "known_source")
+    __slots__ = ("request_id", "reader_id", "fingerprint", "tokens", "cache_salt", "start", "slot_bytes", "source_id")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     READER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -240,8 +240,7 @@ class Open(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
-    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    KNOWN_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_ID_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     reader_id: str
     fingerprint: str
@@ -249,9 +248,8 @@ class Open(_message.Message):
     cache_salt: str
     start: int
     slot_bytes: int
-    transport: str
-    known_source: str
-    def __init__(self, request_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., transport: _Optional[str] = ..., known_source: _Optional[str] = ...) -> None: ...
+    source_id: str
+    def __init__(self, request_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., source_id: _Optional[str] = ...) -> None: ...
 
 class PullReply(_message.Message):
     __slots__ = ("offer", "confirmed")

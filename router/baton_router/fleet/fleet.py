@@ -58,7 +58,7 @@ class Fleet:
                 503,
                 "no_workers",
                 "a request needs a unified worker, or a prefill and a decode worker with the same "
-                f"weights and dtype; ready now: {present}",
+                f"weights, dtype and transport; ready now: {present}",
             )
         return self._limits
 

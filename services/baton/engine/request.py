@@ -1,0 +1,97 @@
+"""A request as a worker sees it, and the events that change its course."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton.cache.pool import Lease
+from baton.engine.plan import Ints
+from baton_proto.prefix import prefix_hashes
+from baton_proto.v1.worker_pb2 import Peer, Sampling, Submit, Transfer
+
+
+class Request:
+    """There are no phases: `computed` catches up with `scheduled`, and that with the tokens."""
+
+    def __init__(self, id: str, owner: int, submit: Submit) -> None:
+        prompt = np.frombuffer(submit.tokens, "<i4")
+        self.id = id
+        self.owner = owner  # the router's stream, on which its outputs go
+        self.salt = submit.cache_salt
+        self.sampling = Sampling()  # a copy, which does not keep the router's whole message alive
+        self.sampling.CopyFrom(submit.sampling)
+        self.stop_tokens = frozenset(submit.sampling.stop_tokens)
+        self.max_tokens = submit.max_tokens
+        self.hold = submit.hold
+        self.prompt_length = len(prompt)
+        self.hashes = prefix_hashes(prompt, self.salt)
+        # The last token is drawn, but never itself computed.
+        self.last_position = len(prompt) + max(0, submit.max_tokens - 1)
+
+        self.tokens: Ints = np.empty(len(prompt) + submit.max_tokens, np.int32)
+        self.tokens[: len(prompt)] = prompt
+        self.length = len(prompt)  # known tokens
+        self.drawing = 0  # tokens being drawn by steps in flight
+        self.scheduled = 0  # positions that have KV once those steps are done
+        self.computed = 0  # positions that have KV now
+        self.lease: Lease | None = None  # while it runs
+        self.slot = -1
+        self.preemptions = 0
+
+        # A handed-off request runs once both of these are cleared.
+        self.source: Peer | None = submit.source if submit.HasField("source") else None
+        self.awaits_resume = self.source is not None
+
+    @property
+    def prompt(self) -> Ints:
+        return self.tokens[: self.prompt_length]
+
+    @property
+    def is_runnable(self) -> bool:
+        return self.source is None and not self.awaits_resume
+
+    @property
+    def reusable(self) -> Ints:
+        """The tokens that may come from the cache. One must be left to draw the next from."""
+        return self.prompt if self.source else self.tokens[: self.length - 1]
+
+    def append(self, token: int) -> None:
+        self.tokens[self.length] = token
+        self.length += 1
+
+
+@dataclass(frozen=True)
+class Arrived:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The router has said how the answer begins."""
+
+    request_id: str
+    tokens: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """The handoff is over. What it did not bring is computed here."""
+
+    request_id: str
+    transfer: Transfer
+
+
+@dataclass(frozen=True)
+class Aborted:
+    """Ends the request in whatever state, or frees the pages held for its handoff."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Flushed:
+    pass
+
+
+Event = Arrived | Resumed | Pulled | Aborted | Flushed

@@ -1,0 +1,289 @@
+"""Decides what each step computes: a state machine with no tensors, sockets or clock.
+
+`handle` takes events, `plan` makes the next step, and `commit` takes the oldest step's result.
+A second plan may be made while one is in flight, and results may arrive after an abort.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from baton.cache.kv import KvCache, Reservation
+from baton.cache.pool import Ints, Lease
+from baton.engine.plan import PageCopy, Plan, Span, StepResult
+from baton.engine.queue import WaitingQueue
+from baton.engine.request import Aborted, Arrived, Event, Flushed, Pulled, Request, Resumed
+from baton_proto.settings import EngineSettings
+from baton_proto.v1.worker_pb2 import (
+    FINISH_ERROR,
+    FINISH_LENGTH,
+    FINISH_STOP,
+    Load,
+    Logprobs,
+    Output,
+)
+
+
+@dataclass
+class Effects:
+    """What the scheduler wants done in the world."""
+
+    outputs: defaultdict[int, list[Output]] = field(default_factory=lambda: defaultdict(list))
+    pulls: list[Request] = field(default_factory=list)  # have pages, and need their source's KV
+    parked: list[str] = field(default_factory=list)  # done, but hold their pages until aborted
+    failed: list[str] = field(default_factory=list)  # ended by an error, perhaps in mid-pull
+
+
+@dataclass
+class _Step:
+    budget: int  # prompt tokens that still fit
+    spans: list[Span] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)  # one per span
+    copies: list[PageCopy] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, cache: KvCache, settings: EngineSettings) -> None:
+        self.cache = cache
+        self.requests: dict[str, Request] = {}  # waiting, running and parked
+        self.preemptions = 0
+        self._chunk = settings.chunked_prefill_size
+        self._reuse = not settings.disable_radix_cache
+        self._waiting = WaitingQueue(
+            cache.tree, longest_prefix_first=settings.schedule_policy == "lpm", reuse=self._reuse
+        )
+        self._running: dict[str, Request] = {}  # in the order of admission
+        self._slots = list(reversed(range(settings.max_running_requests)))
+        self._in_flight: deque[_Step] = deque()
+        self._effects = Effects()
+
+    def handle(self, event: Event) -> None:
+        """An event about a request that has already ended is no error."""
+        match event:
+            case Arrived(request):
+                self.requests[request.id] = request
+                self._waiting.add(request)
+            case Resumed(id, tokens) if id in self.requests:
+                request = self.requests[id]
+                for token in tokens:
+                    request.append(token)
+                request.awaits_resume = False
+            case Pulled(id, transfer) if id in self.requests:
+                request = self.requests[id]
+                request.scheduled += transfer.tokens
+                request.source = None
+                self._emit(request, Output(request_id=id, transfer=transfer))
+            case Aborted(id) if id in self.requests:
+                self._end(self.requests[id])
+            case Flushed():
+                self.cache.tree.clear()
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if there is nothing to do before an event or a commit."""
+        preemptions = self.preemptions
+        if not self._make_room():
+            return None
+        step = _Step(self._chunk)
+        for request in self._running.values():
+            self._schedule(request, step)
+        if self._waiting and self.preemptions == preemptions:
+            self._admit(step)
+        if not (step.spans or step.copies):
+            return None
+        self._in_flight.append(step)
+        return Plan(step.copies, step.spans)
+
+    def commit(self, result: StepResult) -> None:
+        step = self._in_flight.popleft()
+        draws = zip(result.tokens, result.logprobs, strict=True)
+        for request, span in zip(step.requests, step.spans, strict=True):
+            draw = None if span.sampling is None else next(draws)
+            if request.slot < 0:
+                continue  # it ended while the step ran
+            had_prompt = request.computed >= request.prompt_length
+            request.computed = span.end
+            if not had_prompt:
+                self._publish(request)
+            if draw:
+                self._accept(request, *draw)
+            elif span.end == request.last_position:  # it asked for no tokens
+                self._finish(request, Output(request_id=request.id, finish=FINISH_LENGTH))
+        for lease in step.leases:
+            lease.release()
+
+    def fail(self, error: str) -> None:
+        """Takes the place of `commit` for a step that raised. No unpublished KV can be trusted."""
+        for request in list(self._running.values()):
+            self._emit(request, Output(request_id=request.id, finish=FINISH_ERROR, error=error))
+            self._effects.failed.append(request.id)
+            self._end(request)
+        for lease in self._in_flight.popleft().leases:
+            lease.release()
+
+    def take_effects(self) -> Effects:
+        effects, self._effects = self._effects, Effects()
+        return effects
+
+    def load(self) -> Load:
+        free, cached, in_use = self.cache.usage()
+        return Load(
+            running=len(self.requests) - len(self._waiting),
+            queued=len(self._waiting),
+            free_tokens=free,
+            cached_tokens=cached,
+            in_use_tokens=in_use,
+        )
+
+    def find_kv(self, request_id: str, tokens: Ints, salt: str) -> tuple[Lease, int, bool]:
+        """A lease on the KV of `tokens`, how many it has, and whether more is on its way."""
+        request = self.requests.get(request_id)
+        if request and request.lease and request.salt == salt:
+            if np.array_equal(request.prompt, tokens):
+                length = min(request.computed, len(tokens))
+                return request.lease.hold(), length, length < len(tokens)
+        match = self.cache.tree.match(tokens, salt)
+        return Lease(self.cache.pools, match.pages), match.length, False
+
+    def _make_room(self) -> bool:
+        """Gives each decoding request a place for its next token. False means: commit first."""
+        for request in list(self._running.values()):
+            while (
+                (lease := request.lease)
+                and lease.capacity == request.scheduled < request.last_position
+                and not self.cache.grow(lease, request.scheduled + 1)
+            ):
+                if self._in_flight:
+                    return False  # a victim's pages would not come back yet, and others' may
+                self._preempt()
+        return True
+
+    def _preempt(self) -> None:
+        """Takes back the pages of the request that is cheapest to recompute."""
+        runnable = [request for request in self._running.values() if request.is_runnable]
+        victim = min(reversed(runnable), key=_recompute_cost)
+        self._stop(victim)
+        self._release(victim)
+        victim.preemptions += 1
+        self.preemptions += 1
+        self._waiting.add(victim)
+
+    def _admit(self, step: _Step) -> None:
+        for request in self._waiting.candidates(self._running.values()):
+            if not self._slots or not (step.budget or request.source):
+                return
+            capacity = max(request.length, request.prompt_length + bool(request.source))
+            # A page for each running request to grow into, or admission would feed preemption.
+            spare = len(self._running)
+            reservation = self.cache.reserve(request.reusable, request.salt, capacity, spare)
+            if reservation is None:
+                return  # nobody overtakes for being smaller, so a large request gets its turn
+            self._waiting.remove(request, admitted=True)
+            self._running[request.id] = request
+            request.slot = self._slots.pop()
+            request.lease = reservation.lease
+            request.scheduled, request.computed = reservation.cached, reservation.shared
+            self._copy_partial_pages(reservation, step)
+            if not request.preemptions:
+                self._emit(request, Output(request_id=request.id, cached_tokens=reservation.cached))
+            if request.source:
+                self._effects.pulls.append(request)
+            self._schedule(request, step)
+
+    def _copy_partial_pages(self, reservation: Reservation, step: _Step) -> None:
+        lease, source = reservation.lease, reservation.source
+        for index, group in enumerate(self.cache.groups):
+            page, rows = divmod(reservation.cached, group.page_size)
+            if rows:
+                pages = int(source.pages[index][0]), int(lease.pages[index][page])
+                step.copies.append(PageCopy(index, *pages, rows))
+                step.leases += source.hold(), lease.hold()
+        source.release()
+
+    def _schedule(self, request: Request, step: _Step) -> None:
+        start, known = request.scheduled, request.length + request.drawing
+        end = min(known, request.last_position)
+        if end - start > 1:  # single tokens ride free, so a long prompt never stops a stream
+            end = min(end, start + step.budget)
+            step.budget -= end - start
+        if end <= start or not request.is_runnable:
+            return
+        assert request.lease
+        draws = end == known and request.max_tokens > 0
+        step.spans.append(
+            Span(
+                request.slot,
+                start,
+                end,
+                request.tokens,
+                end > request.length,
+                request.prompt_length,
+                request.lease.pages,
+                request.sampling if draws else None,
+            )
+        )
+        step.requests.append(request)
+        step.leases.append(request.lease.hold())
+        request.scheduled = end
+        request.drawing += draws
+
+    def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
+        request.drawing -= 1
+        request.append(token)
+        output = Output(request_id=request.id, tokens=(token,))
+        if logprobs is not None:
+            output.logprobs.append(logprobs)
+        if token in request.stop_tokens:
+            output.finish = FINISH_STOP
+        elif request.length == len(request.tokens):
+            output.finish = FINISH_LENGTH
+        else:
+            self._emit(request, output)
+            return
+        self._finish(request, output)
+
+    def _finish(self, request: Request, output: Output) -> None:
+        output.preemptions = request.preemptions
+        self._emit(request, output)
+        if request.hold:
+            self._stop(request)
+            self._effects.parked.append(request.id)
+        else:
+            self._end(request)
+
+    def _end(self, request: Request) -> None:
+        del self.requests[request.id]
+        if request.lease is None:
+            self._waiting.remove(request, admitted=False)
+            return
+        if request.id in self._running:
+            self._stop(request)
+        self._release(request)
+
+    def _stop(self, request: Request) -> None:
+        """Takes a request out of the batch, and leaves what it computed to the tree."""
+        del self._running[request.id]
+        self._slots.append(request.slot)
+        request.slot = -1
+        self._publish(request)
+
+    def _release(self, request: Request) -> None:
+        assert request.lease
+        request.lease.release()
+        request.lease = None
+
+    def _publish(self, request: Request) -> None:
+        assert request.lease
+        if self._reuse:
+            tokens = request.tokens[: request.computed]
+            self.cache.tree.insert(tokens, request.salt, request.lease.pages)
+
+    def _emit(self, request: Request, output: Output) -> None:
+        self._effects.outputs[request.owner].append(output)
+
+
+def _recompute_cost(request: Request) -> int:
+    """The tokens that it would lose. Pages that another request has too stay where they are."""
+    assert request.lease
+    return request.scheduled - request.lease.shared_tokens()

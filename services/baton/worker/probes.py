@@ -1,0 +1,62 @@
+"""A worker's HTTP port: probes and metrics. It answers while the weights are still loading."""
+
+from collections.abc import Iterator
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+
+from baton.worker.node import Node
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.node: Node | None = None  # set once it serves
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self.app = web.Application()
+        self.app.router.add_get("/live", self._live)
+        self.app.router.add_get("/ready", self._ready)
+        self.app.router.add_get("/health", self._ready)
+        self.app.router.add_get("/metrics", self._metrics)
+
+    def collect(self) -> Iterator[Metric]:
+        """Everything is read when it is scraped, so a step pays nothing for it."""
+        if self.node is None:
+            return
+        engine, ring, pulled = self.node.engine, self.node.mover.ring, self.node.pulled
+        load = engine.scheduler.load()
+        tokens = GaugeMetricFamily("baton_kv_tokens", "The KV pool, by state.", labels=["state"])
+        tokens.add_metric(["free"], load.free_tokens)
+        tokens.add_metric(["cached"], load.cached_tokens)
+        tokens.add_metric(["in_use"], load.in_use_tokens)
+        yield tokens
+        for name, text, value in (
+            ("running_requests", "Requests that have pages.", load.running),
+            ("queued_requests", "Requests that wait for pages.", load.queued),
+            ("staging_slots_in_use", "Staging slots that are taken.", ring.in_use),
+            ("staging_slots_quarantined", "Those kept by an abandoned copy.", ring.quarantined),
+        ):
+            yield GaugeMetricFamily(f"baton_{name}", text, value)
+        for name, text, value in (
+            ("steps", "Steps run.", engine.steps),
+            ("preemptions", "Requests that gave their pages back.", engine.scheduler.preemptions),
+            ("kv_pulled_tokens", "Tokens of KV from other workers.", pulled["tokens"]),
+            ("kv_pulled_bytes", "Bytes of KV from other workers.", pulled["bytes"]),
+            ("kv_recomputed_tokens", "Tokens that a handoff did not bring.", pulled["recomputed"]),
+        ):
+            yield CounterMetricFamily(f"baton_{name}", text, value)
+
+    async def _live(self, _: web.Request) -> web.Response:
+        return web.Response(text="live\n")
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        if self.node is None:
+            return web.Response(status=503, text="loading\n")
+        return web.Response(text="ready\n")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(self._registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -1,0 +1,57 @@
+"""A node's gRPC service, and its calls to other workers. Both need the cluster's token."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import grpc
+
+from baton.transfer.mover import PullStream, Refused
+from baton.worker.node import Node
+from baton_proto import rpc
+from baton_proto.v1.worker_pb2 import Peer
+from baton_proto.v1.worker_pb2_grpc import WorkerStub
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class WorkerService:
+    def __init__(self, node: Node, token: str) -> None:
+        self._node = node
+        self._token = token
+
+    async def Attach(self, _: object, context: Context) -> None:
+        await self._serve(self._node.attach, context)
+
+    async def Pull(self, _: object, context: Context) -> None:
+        await self._serve(self._node.mover.serve, context)
+
+    async def _serve(
+        self, handler: Callable[[rpc.Stream[Any, Any]], Awaitable[None]], context: Context
+    ) -> None:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        if not rpc.authorised(metadata.get("authorization"), self._token):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster's token is required")
+        try:
+            await handler(rpc.GrpcStream(context))
+        except Refused as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "a chunk was not read in time")
+        except rpc.StreamClosed:
+            pass
+
+
+class Dialer:
+    """Opens pulls, over one channel per peer."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._stubs: dict[str, tuple[str, WorkerStub]] = {}  # by address, with the peer's id
+
+    def __call__(self, peer: Peer) -> AbstractAsyncContextManager[PullStream]:
+        known, stub = self._stubs.get(peer.address, ("", None))
+        if stub is None or known != peer.id:  # a dead worker's channel would still be backing off
+            stub = WorkerStub(rpc.channel(peer.address))
+            self._stubs[peer.address] = peer.id, stub
+        return rpc.open_stream(stub.Pull, self._token)

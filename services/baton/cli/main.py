@@ -4,16 +4,26 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from baton.cli import sources
 from baton.cli.options import ALREADY_SO, options_of, variable
 from baton.cli.sources import S
+from baton_loadtest.workloads import WORKLOADS
 from baton_proto import logs
 from baton_proto.errors import StartupError
-from baton_proto.settings import ProcessSettings, RouterSettings, ServeSettings, WorkerSettings
+from baton_proto.settings import (
+    DEFAULT_PORT,
+    EngineSettings,
+    ProcessSettings,
+    RouterSettings,
+    ServeSettings,
+    WorkerSettings,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -26,12 +36,9 @@ def baton() -> None:
 
 def _known_variables() -> list[str]:
     """Those of every subcommand: one environment often serves several."""
-    return [
-        variable(spelling.removeprefix("--").replace("-", "_"))
-        for command in baton.commands.values()
-        for parameter in command.params
-        for spelling in parameter.opts
-    ]
+    services = (ServeSettings, RouterSettings, WorkerSettings)
+    options = [*(option for each in services for option in options_of(each)), *ALREADY_SO]
+    return [*map(variable, ("config", "url", *(name for each in options for name in each.names)))]
 
 
 def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command]:
@@ -101,6 +108,70 @@ def _require_token(settings: ProcessSettings) -> None:
             "BATON_CLUSTER_TOKEN (or --cluster-token) is required: "
             "give the routers and the workers of a cluster the same secret."
         )
+
+
+_url_option = click.option(
+    "--url",
+    envvar=variable("url"),
+    default=f"http://127.0.0.1:{DEFAULT_PORT}",
+    show_default=True,
+    show_envvar=True,
+    help="The server's address.",
+)
+_key_option = click.option(
+    "--api-key", envvar=variable("api_key"), show_envvar=True, help="The server's key, if any."
+)
+
+
+@baton.command()
+@_url_option
+@_key_option
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+def status(url: str, api_key: str | None, watch: bool) -> None:
+    """Show the workers, their load and their caches."""
+    import uvloop
+
+    from baton.cli.status import run
+
+    with suppress(KeyboardInterrupt):
+        uvloop.run(run(url, api_key, watch))
+
+
+@baton.command(
+    params=[
+        option.to_click()
+        for option in options_of(EngineSettings)
+        if option.name in ("device", "dtype", "kernel_backend", "cpu_threads", "transport")
+    ]
+)
+def doctor(**flags: object) -> None:
+    """Show what will be used on this machine, and why."""
+    settings = sources.resolve(EngineSettings, flags | {"model_path": "none"}, os.environ, None)
+    from baton.cli.doctor import run
+
+    sys.exit(not run(settings))
+
+
+@baton.command(epilog="\b\n" + "\n".join(f"{n:8}{w.__doc__}" for n, w in WORKLOADS.items()))
+@_url_option
+@_key_option
+@click.option("--model", help="The model to ask for. Default: the first that the server lists.")
+@click.option(
+    "--workload",
+    "names",
+    type=click.Choice(list(WORKLOADS)),
+    multiple=True,
+    help="May be given more than once. Default: all.",
+)
+@click.option("--repeat", type=click.IntRange(min=1), default=1, help="Runs of each workload.")
+@click.option("--json", "as_json", is_flag=True, help="Print every run as JSON, not a table.")
+def bench(**arguments: Any) -> None:
+    """Load-test any OpenAI-compatible server."""
+    import uvloop
+
+    from baton.cli.bench import run
+
+    sys.exit(not uvloop.run(run(**arguments)))
 
 
 def main() -> None:

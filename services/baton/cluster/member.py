@@ -36,7 +36,7 @@ class Member:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "baton.cluster.child"),
                 *(("worker", name) if is_worker else (name,)),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 pass_fds=() if board is None else (board,),
                 process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
             )

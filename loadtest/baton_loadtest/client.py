@@ -1,0 +1,166 @@
+"""A light client of an OpenAI-compatible server, which may share its cores with that server."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from baton_proto.errors import StartupError
+
+_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
+_QUERY_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_FAILURES = (aiohttp.ClientError, TimeoutError)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What came of one request. Times are seconds since it was sent."""
+
+    text: str = ""
+    token_times: list[float] = field(default_factory=list)  # one per streamed chunk
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int | None = None  # None where the server does not say
+    error: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+@dataclass(frozen=True)
+class Client:
+    url: URL
+    session: aiohttp.ClientSession
+
+    async def get(self, path: str) -> Any:
+        """The JSON at `path`, or None if the server has none there."""
+        try:
+            async with self.session.get(self.url / path, timeout=_QUERY_TIMEOUT) as reply:
+                if reply.status in (401, 403):
+                    raise StartupError(f"{self.url} refused the request; check --api-key")
+                return msgspec.json.decode(await reply.read()) if reply.ok else None
+        except msgspec.DecodeError:
+            return None
+        except _FAILURES as error:
+            raise StartupError(
+                f"no answer from {self.url}; is the server running, and --url right? "
+                f"({_describe(error)})"
+            ) from None
+
+    async def first_model(self) -> str:
+        match await self.get("v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        raise StartupError(f"{self.url / 'v1/models'} lists no model; name one with --model")
+
+    async def flush_cache(self) -> bool:
+        """Empties the prefix cache, if the server offers SGLang's route for that."""
+        try:
+            async with self.session.post(self.url / "flush_cache", timeout=_QUERY_TIMEOUT) as reply:
+                return reply.ok
+        except _FAILURES:
+            return False
+
+    async def complete(self, model: str, prompt: str, output_tokens: int) -> Answer:
+        """Streams a greedy completion of exactly `output_tokens`."""
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        sent = time.perf_counter()
+        try:
+            async with self.session.post(self.url / "v1/completions", json=body) as reply:
+                if not reply.ok:
+                    text = await reply.text(errors="replace")
+                    return Answer(error=f"HTTP {reply.status}: {text[:300]}")
+                # While tokens flow, only note the time. Parsing waits for the end.
+                reads = [(time.perf_counter() - sent, d) async for d in reply.content.iter_any()]
+            return _parse(reads, output_tokens)
+        except (*_FAILURES, msgspec.DecodeError) as error:
+            return Answer(error=_describe(error))
+
+
+@asynccontextmanager
+async def connect(url: str, api_key: str | None) -> AsyncIterator[Client]:
+    """A client of the server at `url`, which may leave out `http://` or end in `/v1`."""
+    try:
+        root = URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
+    except ValueError as error:
+        raise StartupError(f"--url {url!r} is not valid: {error}") from None
+    if api_key and not api_key.isprintable():
+        raise StartupError("--api-key has a control character")
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=_TIMEOUT,
+        # Some servers close a connection after a stream, which would fail the next request on it.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+    ) as session:
+        yield Client(root, session)
+
+
+def _events(reads: list[tuple[float, bytes]]) -> Iterator[tuple[float, _Chunk]]:
+    """Each server-sent event, with the time at which its last byte came."""
+    partial = b""
+    for arrived, data in reads:
+        *lines, partial = (partial + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
+                yield arrived, _CHUNK.decode(payload)
+
+
+def _parse(reads: list[tuple[float, bytes]], output_tokens: int) -> Answer:
+    texts: list[str] = []
+    times: list[float] = []
+    usage = None
+    for arrived, chunk in _events(reads):
+        if chunk.error:
+            return Answer(error=f"in the stream: {chunk.error}")
+        usage = chunk.usage or usage
+        for choice in chunk.choices or ():
+            if choice.text or not choice.finish_reason or not times:  # not a bare "finished"
+                texts.append(choice.text or "")
+                times.append(arrived)
+    if usage is None or not times:
+        return Answer(error=f"the stream ended without {'usage' if times else 'tokens'}")
+    if usage.completion_tokens != output_tokens:
+        return Answer(
+            error=f"{usage.completion_tokens} tokens came instead of {output_tokens}; "
+            "does the server honour ignore_eos?"
+        )
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    return Answer("".join(texts), times, usage.prompt_tokens, usage.completion_tokens, cached)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,45 @@
+"""The most output tokens per second that a machine allows one request at a time."""
+
+from dataclasses import dataclass
+
+_BYTES_PER_WEIGHT = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bandwidth: float  # bytes read per second
+    matrix_rate: float  # FLOP per second
+
+    def best(self, other: "Roofline") -> "Roofline":
+        """Noise only slows a measurement, so the higher of two is nearer the truth."""
+        return Roofline(
+            max(self.bandwidth, other.bandwidth), max(self.matrix_rate, other.matrix_rate)
+        )
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The least time for a request, and what it follows from."""
+
+    roofline: Roofline
+    step_bytes: int
+    flop_per_prompt_token: float
+    prompt_tokens: float
+    output_tokens: float
+    output_tokens_per_second: float
+
+
+def floor(
+    roofline: Roofline, step_bytes: int, dtype: str, prompt_tokens: float, output_tokens: float
+) -> Floor:
+    """Each output token reads every weight once; each prompt token multiplies and adds by each.
+
+    Attention is left out, and the prompt is charged for the output layer, which it skips. At
+    short lengths both are small, and they pull opposite ways.
+    """
+    flop = 2 * step_bytes / _BYTES_PER_WEIGHT[dtype]
+    seconds = (
+        output_tokens * step_bytes / roofline.bandwidth
+        + prompt_tokens * flop / roofline.matrix_rate
+    )
+    return Floor(roofline, step_bytes, flop, prompt_tokens, output_tokens, output_tokens / seconds)

@@ -1,0 +1,14 @@
+"""Names this machine's processor, without which a figure means little."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    named = re.search(r"^model name\s*: (.+)$", text, re.MULTILINE)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{named[1] if named else platform.machine()}, {cores} core{'' if cores == 1 else 's'}"

@@ -1,0 +1,78 @@
+"""`baton doctor`: what a worker would use on this machine, and why."""
+
+import platform
+import shutil
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from baton_loadtest.machine import processor
+from baton_proto.errors import StartupError
+from baton_proto.settings import EngineSettings
+
+_SHARED_MEMORY = Path("/dev/shm")
+
+Section = Callable[[EngineSettings], dict[str, str]]
+
+
+def run(settings: EngineSettings) -> bool:
+    """Prints every section, even after a problem, and says whether there was none."""
+    sections: dict[str, Section] = {
+        "Machine": _machine,
+        "Device and kernels": _kernels,
+        "KV transport": _transport,
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    is_well = True
+    for title, describe in sections.items():
+        table.add_row(title, style="bold")
+        try:
+            facts = describe(settings)
+        except (StartupError, ImportError) as error:
+            facts, is_well = {"PROBLEM": str(error)}, False
+        for name, fact in facts.items():
+            table.add_row(f"  {name}", fact)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    return is_well
+
+
+def _machine(_: EngineSettings) -> dict[str, str]:
+    memory = psutil.virtual_memory()
+    shared = f"there is no {_SHARED_MEMORY}"
+    if _SHARED_MEMORY.is_dir():
+        usage = shutil.disk_usage(_SHARED_MEMORY)
+        shared = f"{_free(usage.free, usage.total)} in {_SHARED_MEMORY}"
+    versions = [
+        f"{found.name} {found.version}"
+        for name in ("baton-serve", "torch", "numba", "nixl-cu13")
+        for found in list(metadata.distributions(name=name))[:1]
+    ]
+    return {
+        "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+        "packages": ", ".join(versions),
+        "processor": processor(),
+        "memory": _free(memory.available, memory.total),
+        "shared memory": shared,
+    }
+
+
+def _free(free: int, total: int) -> str:
+    return f"{free / 2**30:.2f} of {total / 2**30:.2f} GiB free"
+
+
+def _kernels(settings: EngineSettings) -> dict[str, str]:
+    from baton.kernels.select import describe
+
+    return describe(settings)
+
+
+def _transport(settings: EngineSettings) -> dict[str, str]:
+    from baton.transfer.select import describe
+
+    return describe(settings)

@@ -1,0 +1,28 @@
+"""Measures this machine in a process of its own, whose threads cannot disturb a benchmark."""
+
+import asyncio
+import sys
+
+import click
+
+from baton_loadtest.floor import Roofline
+
+
+async def measure() -> Roofline | None:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", __name__),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    output, errors = await process.communicate()
+    if process.returncode:
+        reason = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        click.echo(f"Warning: could not measure this machine: {reason}", err=True)
+        return None
+    return Roofline(*map(float, output.split()))
+
+
+if __name__ == "__main__":
+    from baton.kernels.cpu import roofline
+
+    print(roofline.read_bandwidth(), roofline.matrix_rate())

@@ -1,0 +1,66 @@
+"""`baton status`: the workers that a router knows, with their load and their caches."""
+
+import asyncio
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+
+from baton_loadtest.client import Client, connect
+from baton_proto.errors import StartupError
+
+_WATCH_SECONDS = 1.0
+
+
+async def run(url: str, api_key: str | None, watch: bool) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # a pipe must get whole values
+    async with connect(url, api_key) as client:
+        view = await _view(client)
+        if not watch:
+            console.print(view)
+        elif console.is_terminal:
+            with Live(view, console=console, auto_refresh=False) as live:
+                while True:
+                    live.update(await _next_view(client), refresh=True)
+        else:
+            while True:
+                console.print(view)
+                view = await _next_view(client)
+
+
+async def _next_view(client: Client) -> RenderableType:
+    await asyncio.sleep(_WATCH_SECONDS)
+    try:
+        return await _view(client)
+    except StartupError as error:  # a watch outlasts a restart of the router
+        return str(error)
+
+
+async def _view(client: Client) -> RenderableType:
+    match await client.get("workers"):
+        case {"workers": []}:
+            return f"{client.url} has no workers."
+        case {"workers": [{"kv_tokens": _}, *_] as workers}:
+            engines = {f"{w['backend']}, {w['dtype']}, KV by {w['transport']}" for w in workers}
+            return Group(f"{client.url}: {'; '.join(sorted(engines))}", _table(list(workers)))
+    raise StartupError(f"{client.url} is not a Baton router: it does not list /workers")
+
+
+def _table(workers: list[Any]) -> Table:
+    table = Table("worker", "state", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("pid", "running", "queued", "KV tokens\nin use", "cached", "free"):
+        table.add_column(heading, justify="right")
+    is_spread = len({worker["host"] for worker in workers}) > 1
+    if is_spread:
+        table.add_column("host")
+    for worker in sorted(workers, key=lambda worker: (worker["role"] != "prefill", worker["id"])):
+        table.add_row(
+            *(str(worker[key]) for key in ("id", "state", "pid", "running", "queued")),
+            *(f"{worker['kv_tokens'][key]:,}" for key in ("in_use", "cached", "free")),
+            *([worker["host"]] if is_spread else []),
+        )
+    return table

@@ -1,0 +1,54 @@
+# Every target makes or updates the environment that it needs. ARGS goes to the command.
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(VENV)/bin
+
+.PHONY: help serve bench test test-full lint stubs docs lock
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-10s %s\n", $$1, $$2}'
+
+serve: $(VENV)/.runtime ## Serve MODEL with a router, a prefill worker and a decode worker
+	exec $(BIN)/baton serve --model-path "$(MODEL)" $(ARGS)
+
+bench: $(VENV)/.runtime ## Load-test the server that `make serve` started
+	$(BIN)/baton bench $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests, and name any that are skipped
+	$(BIN)/pytest -m "not full" --no-fold-skipped $(ARGS)
+
+test-full: $(VENV)/.dev ## The same, with the long cases
+	$(BIN)/pytest --no-fold-skipped $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types, imports and generated files
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/stubs.py --check
+	$(BIN)/python scripts/settings_page.py --check
+
+stubs: $(VENV)/.dev ## Generate the gRPC stubs
+	$(BIN)/python scripts/stubs.py
+
+docs: $(VENV)/.dev ## Generate docs/settings.md
+	$(BIN)/python scripts/settings_page.py
+
+# Torch's CUDA libraries are left out: a CUDA build of torch asks for its own.
+lock: | $(BIN)/uv ## Update requirements.lock from pyproject.toml (ARGS=--upgrade for newer versions)
+	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
+	grep -Ev '^(nvidia-|cuda-|triton=)' requirements.lock > $(VENV)/requirements.lock
+	mv $(VENV)/requirements.lock requirements.lock
+
+$(VENV)/.runtime: pyproject.toml requirements.lock
+	$(PYTHON) scripts/environment.py $(VENV) --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml requirements.lock
+	$(PYTHON) scripts/environment.py $(VENV) --editable . --group dev
+	@touch $@ $(VENV)/.runtime
+
+$(BIN)/uv:
+	$(PYTHON) scripts/environment.py $(VENV) uv

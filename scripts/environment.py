@@ -1,0 +1,62 @@
+"""Makes or updates a virtual environment at the locked versions, with only the standard library.
+
+Usage: environment.py FOLDER [arguments of `uv pip install`]
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+LOCK = Path(__file__).resolve().parent.parent / "requirements.lock"
+
+
+def locked(package: str) -> str:
+    """The lock's requirement for `package`, such as `torch==2.13.0`."""
+    requirement: str = re.findall(rf"^{package}==\S+", LOCK.read_text(), re.MULTILINE)[0]
+    return requirement
+
+
+def succeeds(*command: object) -> bool:
+    return subprocess.run([str(word) for word in command], capture_output=True).returncode == 0
+
+
+def run(*command: object) -> None:
+    if status := subprocess.run([str(word) for word in command]).returncode:
+        sys.exit(status)
+
+
+def has_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None and succeeds("nvidia-smi", "-L")
+
+
+def install_cpu_torch(python: Path, uv: Path) -> None:
+    """On Linux the default build brings several GB of CUDA libraries, so this one goes in first."""
+    torch = locked("torch")
+    pip_install = (python, "-m", "pip", "install", "--no-deps")
+    if succeeds(*pip_install, "--no-index", torch):  # already installed, or a wheel is at hand
+        return
+    print(f"No GPU found: installing the CPU build of {torch}", flush=True)
+    if not (
+        succeeds(*pip_install, f"{torch}+cpu")  # from the sources in pip's configuration
+        or succeeds(uv, "pip", "install", "-p", python, "--no-deps", "--torch-backend=cpu", torch)
+    ):
+        print("It cannot be had here. The default build works too, but is far larger.", flush=True)
+
+
+def main(folder: Path, arguments: list[str]) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 - this script runs before anything has checked
+        sys.exit("Baton needs Python 3.11 or later. Name one: make PYTHON=python3.12")
+    python, uv = folder / "bin/python", folder / "bin/uv"
+    if not (folder / "bin/pip").exists():
+        run(sys.executable, "-m", "venv", folder)
+    if not uv.exists():
+        run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", locked("uv"))
+    if sys.platform == "linux" and not has_gpu():
+        install_cpu_torch(python, uv)
+    run(uv, "pip", "install", "--python", python, "--constraints", LOCK, *arguments)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

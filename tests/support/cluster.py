@@ -29,6 +29,13 @@ def environment(**variables):
     return {k: v for k, v in os.environ.items() if not k.startswith("BATON_")} | variables
 
 
+def run_baton(*arguments, env=None, timeout=120):
+    """Runs a `baton` command to its end."""
+    command = [*BATON, *map(str, arguments)]
+    variables = environment(**env or {})
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout)
+
+
 def wait_for(condition, seconds, describe=lambda: ""):
     """Returns the first true value of `condition()`, or fails after `seconds`."""
     deadline = time.monotonic() + seconds

@@ -1,5 +1,6 @@
 """The `baton` command. Each subcommand imports what it runs, so that none pays for another."""
 
+import io
 import os
 import signal
 import sys
@@ -175,6 +176,8 @@ def bench(**arguments: Any) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the locale cannot print
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         baton(prog_name="baton")
     except StartupError as error:

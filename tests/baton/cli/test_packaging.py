@@ -1,0 +1,28 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+
+@pytest.fixture
+def project(pytestconfig):
+    return tomllib.loads(Path(pytestconfig.inipath).read_text())
+
+
+def test_the_router_group_is_part_of_the_plain_install(project):
+    router = project["dependency-groups"]["router"]
+    assert set(router) < set(project["project"]["dependencies"])
+    assert not {"torch", "numba", "nixl-cu13"} & {Requirement(each).name for each in router}
+
+
+def test_the_lock_satisfies_every_dependency_and_names_no_host_or_cuda_wheel(project, pytestconfig):
+    lock = (pytestconfig.rootpath / "requirements.lock").read_text()
+    versions = dict(re.findall(r"^([\w.-]+)==(\S+)", lock, re.MULTILINE))
+    for text in project["project"]["dependencies"] + project["dependency-groups"]["dev"]:
+        wanted = Requirement(text)
+        assert wanted.name in versions, "run `make lock`"
+        assert versions[wanted.name] in wanted.specifier, "run `make lock`"
+    assert "://" not in lock
+    assert not [name for name in versions if name.startswith(("nvidia-", "cuda-"))]

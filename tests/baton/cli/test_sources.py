@@ -1,0 +1,115 @@
+import pytest
+
+from baton.cli.sources import resolve
+from baton_proto.errors import StartupError
+from baton_proto.settings import ServeSettings
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def build(file=None, env=None, **flags):
+        config = None
+        if file is not None:
+            config = tmp_path / "baton.yaml"
+            config.write_bytes(file.encode() if isinstance(file, str) else file)
+        return resolve(ServeSettings, flags, {"BATON_MODEL": "m"} | (env or {}), config)
+
+    return build
+
+
+def test_a_flag_overrides_a_variable_which_overrides_the_file(settings):
+    found = settings(
+        file="port: 1\npage-size: 1\nmax_running_requests: 1\ndisable-radix-cache: true",
+        env={"BATON_PORT": "2", "BATON_PAGE_SIZE": "2"},
+        port="3",
+        page_size=None,
+    )
+    assert (found.port, found.page_size, found.max_running_requests) == (3, 2, 1)
+    assert found.disable_radix_cache
+
+
+def test_a_variable_can_switch_off_what_the_file_switches_on(settings):
+    found = settings("disable-radix-cache: true", {"BATON_DISABLE_RADIX_CACHE": "0"})
+    assert not found.disable_radix_cache
+
+
+@pytest.mark.parametrize("text", ["0123", "1.10", "no", "2026-01-02", "1e3"])
+def test_text_in_the_file_stays_text(settings, text):
+    found = settings(f"api-key: {text}\nserved-model-name: {text}")
+    assert found.api_key.get_secret_value() == found.served_model_name == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(settings, encoding):
+    found = settings("port: 7\r\nserved-model-name: 모델\r\n".encode(encoding))
+    assert (found.port, found.served_model_name) == (7, "모델")
+
+
+@pytest.mark.parametrize("file", ["", "# nothing\n", "---\n", "port:\n", "port: null\n"])
+def test_an_empty_file_or_value_sets_nothing(settings, file):
+    assert settings(file, {"BATON_PORT": ""}).port == 30000
+
+
+def test_the_variable_that_kubernetes_injects_does_not_set_the_port(settings):
+    assert settings(env={"BATON_PORT": "tcp://192.0.2.1:30000"}).port == 30000
+
+
+def test_sglang_settings_that_change_nothing_are_accepted(settings):
+    assert settings("enable-metrics: true\ntp: 1", {"BATON_DP_SIZE": "1"}) == settings()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (
+            {"file": "port: 1\npage-sise: 8"},
+            r"line 2: page-sise is not .* Did you mean page-size\?",
+        ),
+        ({"file": "page-size: 8\npage_size: 9"}, "line 2: page_size contradicts .*line 1"),
+        ({"file": "port: [1, 2]"}, "line 1: port takes a single value"),
+        ({"file": "port: many"}, "line 1: port 'many': input should be a valid integer"),
+        ({"file": "- port"}, "must hold lines"),
+        ({"file": "port: 'open"}, "not valid YAML"),
+        ({"file": "local_workers: 2"}, "local_workers is not a setting"),
+        ({"env": {"BATON_PORT": "70000"}}, "BATON_PORT '70000': .* 65535"),
+        ({"env": {"BATON_MODEL": ""}}, r"--model-path \(or BATON_MODEL_PATH\) is required"),
+        ({"env": {"BATON_MODEL_PATH": "n"}}, "BATON_MODEL contradicts BATON_MODEL_PATH"),
+        ({"env": {"BATON_ENABLE_METRICS": "false"}}, "BATON_ENABLE_METRICS can only be true"),
+        ({"model_path": ""}, "--model-path '': "),
+        ({"dtype": "bfloat"}, r"--dtype 'bfloat': .* Did you mean bfloat16\?"),
+        ({"transfer_timeout": "nan"}, "--transfer-timeout 'nan'"),
+        ({"tp_size": "2"}, "--tp-size can only be 1"),
+        ({"port": "9", "grpc_port": "9"}, "--port and --grpc-port are both 9"),
+        ({"decode": "0"}, "--prefill 1 with --decode 0 cannot serve"),
+        ({"prefill": "0", "decode": "0"}, "--prefill 0 with --decode 0 cannot serve"),
+        ({"device": "cuda", "kernel_backend": "cpu"}, "cannot run on --device cuda"),
+        ({"max_total_tokens": "8"}, "less than one page"),
+        (
+            {"disable_radix_cache": True, "disaggregation_decode_enable_radix_cache": True},
+            "contradicts --disable-radix-cache",
+        ),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_source(settings, given, message):
+    with pytest.raises(StartupError, match=message):
+        settings(**given)
+
+
+def test_a_refused_secret_is_not_repeated(settings):
+    with pytest.raises(StartupError, match="--api-key: must be printable") as refusal:
+        settings(api_key="hunter2\n")
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"),
+    [
+        ({}, [1, 1, 0]),
+        ({"prefill": "2"}, [2, 1, 0]),
+        ({"unified": "2"}, [0, 0, 2]),
+        ({"unified": "1", "prefill": "0"}, [0, 0, 1]),
+        ({"unified": "1", "decode": "2"}, [1, 2, 1]),
+    ],
+)
+def test_unified_alone_starts_only_unified_workers(settings, flags, counts):
+    assert list(settings(**flags).worker_counts.values()) == counts

@@ -1,0 +1,50 @@
+import os
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from baton.cluster import launcher, ports
+from baton_proto.errors import StartupError
+from baton_proto.settings import ServeSettings
+
+
+@pytest.fixture
+def held():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_workers_stay_on_loopback_and_the_router_knows_each(held):
+    settings = ServeSettings(model_path="m", host="0.0.0.0", prefill=2, page_size=4, api_key="k")
+    plan = launcher.plan(settings, held)
+    router = plan.pop("router")
+
+    assert list(plan) == ["prefill-0", "prefill-1", "decode-0"]
+    assert {(w.host, w.page_size, w.local_workers) for w in plan.values()} == {("127.0.0.1", 4, 3)}
+    assert len({port for w in plan.values() for port in (w.port, w.grpc_port)}) == 6
+    assert (router.host, router.api_key.get_secret_value()) == ("0.0.0.0", "k")
+    assert router.expected_workers == 3
+    listed = router.discovery.removeprefix("static://").split(",")
+    assert listed == [f"127.0.0.1:{w.grpc_port}" for w in plan.values()]
+
+
+def test_workers_share_one_empty_core_board_with_a_seat_each(held):
+    _, *workers = launcher.plan(ServeSettings(model_path="m", unified=3), held).values()
+    [board] = {worker.core_board_fd for worker in workers}
+
+    assert [worker.core_board_seat for worker in workers] == [0, 1, 2]
+    assert os.pread(board, 8192, 0) == bytes(4096)
+    assert os.fstat(board).st_nlink == 0
+
+
+def test_a_reserved_port_can_be_served_and_is_then_in_use(held):
+    port = ports.reserve(held, "127.0.0.1")
+    held.enter_context(socket.create_server(("127.0.0.1", port)))
+    with pytest.raises(StartupError, match=f"port {port} .* in use; .* --grpc-port"):
+        ports.reserve(held, "127.0.0.1", port, "--grpc-port")
+
+
+def test_a_host_that_is_no_address_is_refused_by_name(held):
+    with pytest.raises(StartupError, match=r"cannot listen on --host a\.\.b"):
+        ports.reserve(held, "a..b", 0)

@@ -1,0 +1,155 @@
+"""The router's HTTP routes, and the key and the error shape that they share."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from baton_proto.rpc import authorised
+from baton_router.api.body import Body, Reader
+from baton_router.api.generate import read_generate
+from baton_router.api.openai_requests import read_chat, read_completion
+from baton_router.api.replies import Call, error_reply, json_reply, report, send_stream, send_whole
+from baton_router.api.tokens import Work, read_detokenize, read_tokenize
+from baton_router.errors import RequestError
+from baton_router.health import Health
+from baton_router.pipeline import MAX_REQUEST_BYTES, Pipeline
+
+_OPEN_PATHS = {"/health", "/live", "/ready", "/metrics"}
+
+
+def make_app(
+    pipeline: Pipeline,
+    health: Health,
+    api_key: str | None,
+    model_info: Mapping[str, Any],
+    server_info: Mapping[str, Any],
+) -> web.Application:
+    """The two infos are what is fixed at start-up; what the workers say is added to them."""
+    routes = _Routes(pipeline, health, model_info, server_info)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            needs_key = api_key is not None and request.path not in _OPEN_PATHS
+            if needs_key and not authorised(request.headers.get("Authorization"), api_key or ""):
+                raise RequestError(401, "invalid_api_key", "The API key is missing or wrong.")
+            return await handler(request)
+        except web.HTTPException as error:
+            code = error.reason.lower().replace(" ", "_")
+            message = f"{error.reason}: {request.method} {request.raw_path[:200]!a}"
+            reply = error_reply(report(RequestError(error.status, code, message), pipeline.metrics))
+            if "Allow" in error.headers:
+                reply.headers["Allow"] = error.headers["Allow"]
+            return reply
+        except ConnectionError:
+            return web.Response(status=499)  # nobody is left to read it
+        except Exception as error:
+            return error_reply(report(error, pipeline.metrics))
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES + 1)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", partial(routes.generate, read_chat)),
+            web.post("/v1/completions", partial(routes.generate, read_completion)),
+            web.post("/generate", partial(routes.generate, read_generate)),
+            web.post("/tokenize", partial(routes.convert, read_tokenize)),
+            web.post("/detokenize", partial(routes.convert, read_detokenize)),
+            web.get("/v1/models", routes.models),
+            web.get("/v1/models/{name:.+}", routes.model),
+            web.get("/health", routes.health),
+            web.get("/live", routes.alive),
+            web.get("/ready", routes.alive),
+            web.get("/metrics", routes.metrics),
+            web.get("/workers", routes.workers),
+            web.post("/flush_cache", routes.flush),
+            web.get("/flush_cache", routes.flush, allow_head=False),
+            web.get("/model_info", routes.model_info),
+            web.get("/get_model_info", routes.model_info),
+            web.get("/server_info", routes.server_info),
+            web.get("/get_server_info", routes.server_info),
+        ]
+    )
+    return app
+
+
+class _Routes:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        health: Health,
+        model_info: Mapping[str, Any],
+        server_info: Mapping[str, Any],
+    ) -> None:
+        self._pipeline = pipeline
+        self._fleet = pipeline.fleet
+        self._reader = Reader(pipeline)
+        self._health = health
+        self._model_info = model_info
+        self._server_info = server_info
+        self._started = int(time.time())
+
+    async def generate(
+        self, translate: Callable[[Pipeline, Body], Call], request: web.Request
+    ) -> web.StreamResponse:
+        call, headers = await self._reader.read(request, partial(translate, self._pipeline))
+        answer = await self._pipeline.start(call.request)
+        if call.stream:
+            return await send_stream(request, answer, call, headers, self._pipeline.metrics)
+        return await send_whole(answer, call, headers)
+
+    async def convert(
+        self, translate: Callable[[Pipeline, Body], Work], request: web.Request
+    ) -> web.Response:
+        (cost, work), headers = await self._reader.read(request, partial(translate, self._pipeline))
+        reply = await self._pipeline.lanes.run(cost, partial(work, self._fleet.limits()))
+        return json_reply(reply, headers)
+
+    async def models(self, _: web.Request) -> web.Response:
+        return json_reply({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._pipeline.check_model(request.match_info["name"])
+        return json_reply(self._model_card())
+
+    async def health(self, _: web.Request) -> web.Response:
+        if self._health.ok():
+            return json_reply({"status": "ok"})
+        return error_reply(RequestError(503, "no_workers", "The workers are not ready."))
+
+    async def alive(self, _: web.Request) -> web.Response:
+        return json_reply({"status": "ok"})
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        text = generate_latest(self._pipeline.metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def workers(self, _: web.Request) -> web.Response:
+        return json_reply({"workers": self._fleet.describe()})
+
+    async def flush(self, _: web.Request) -> web.Response:
+        await self._fleet.flush()
+        return json_reply({"status": "ok"})
+
+    async def model_info(self, _: web.Request) -> web.Response:
+        return json_reply({**self._model_info, "context_length": self._context_length()})
+
+    async def server_info(self, _: web.Request) -> web.Response:
+        live = {"context_length": self._context_length(), "workers": self._fleet.describe()}
+        return json_reply({**self._server_info, **live})
+
+    def _model_card(self) -> dict[str, Any]:
+        return {
+            "id": self._pipeline.model_name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "baton",
+            "max_model_len": self._context_length(),
+        }
+
+    def _context_length(self) -> int | None:
+        return self._fleet.limits().context_length if self._fleet.can_serve() else None

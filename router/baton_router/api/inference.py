@@ -1,0 +1,198 @@
+"""`baton.v1.Inference`, with gRPC's standard health and reflection services beside it."""
+
+import asyncio
+import secrets
+from typing import Any
+
+import grpc
+import msgspec
+from grpc_health.v1 import health as standard_health
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from baton_proto.rpc import authorised
+from baton_proto.v1 import inference_pb2_grpc
+from baton_proto.v1.inference_pb2 import (
+    DESCRIPTOR,
+    FinishReason,
+    GenerateReply,
+    GenerateRequest,
+    MetaInfo,
+    TokenLogprobs,
+)
+from baton_router.answer import Answer, Delta
+from baton_router.api.generate import DEFAULT_MAX_TOKENS
+from baton_router.api.replies import report
+from baton_router.errors import RequestError, invalid
+from baton_router.health import Health
+from baton_router.pipeline import Pipeline
+from baton_router.request import Chat, Options, Prompt, Request
+
+SERVICE = DESCRIPTOR.services_by_name["Inference"].full_name
+
+_STATUS = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_MAX_KWARGS = 64 << 10
+_SPARE_ITEMS = 32 << 10
+_WATCH_SECONDS = 1.0
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def add_services(
+    server: grpc.aio.Server, pipeline: Pipeline, health: Health, api_key: str | None
+) -> "HealthService":
+    """Returns the health service, whose `keep_current` the caller runs."""
+    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(pipeline, api_key), server)
+    health_service = HealthService(health)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    names = [SERVICE, standard_health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return health_service
+
+
+class HealthService(standard_health.aio.HealthServicer):
+    """Says what `/health` says."""
+
+    def __init__(self, health: Health) -> None:
+        super().__init__()
+        self._health = health
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> Any:
+        await self._refresh()
+        return await super().Check(request, context)
+
+    async def keep_current(self) -> None:
+        """For those who watch instead of asking."""
+        while True:
+            await self._refresh()
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _refresh(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE):
+            await self.set(service, states.SERVING if self._health.ok() else states.NOT_SERVING)
+
+
+class _Inference:
+    def __init__(self, pipeline: Pipeline, api_key: str | None) -> None:
+        self._pipeline = pipeline
+        self._api_key = api_key
+
+    async def Generate(self, message: GenerateRequest, context: Context) -> None:
+        pipeline, name = self._pipeline, secrets.token_hex(16)
+        try:
+            self._authenticate(context)
+            pipeline.check_model(message.model if message.HasField("model") else None)
+            size = message.ByteSize()
+            _check_counts(message, pipeline.fleet.limits().context_length)
+            request = await pipeline.lanes.run(size // 16, lambda: _read(message, size))
+            with await pipeline.start(request) as answer:
+                async for delta in answer:
+                    await _send(context, _reply(name, answer, delta))
+        except ConnectionError:
+            return
+        except Exception as cause:
+            error = report(cause, pipeline.metrics)
+            trailers = (("baton-error-code", error.code), ("baton-error-param", error.param or ""))
+            status = _STATUS.get(error.status, grpc.StatusCode.INTERNAL)
+            await context.abort(status, error.message, trailers)
+
+    def _authenticate(self, context: Context) -> None:
+        if self._api_key is None:
+            return
+        header = dict(context.invocation_metadata() or ()).get("authorization")
+        if not (isinstance(header, str) and authorised(header, self._api_key)):
+            raise RequestError(401, "invalid_api_key", "The API key is missing or wrong.")
+
+
+async def _send(context: Context, reply: GenerateReply) -> None:
+    try:
+        await context.write(reply)
+    except grpc.aio.BaseError as error:  # a hang-up that the write saw before the cancellation
+        raise ConnectionError from error
+
+
+def _check_counts(message: GenerateRequest, context_length: int) -> None:
+    """Bounds the objects that `_read` makes, since it keeps the GIL while it copies a list."""
+    params, most = message.sampling_params, _SPARE_ITEMS + 3 * context_length
+    lists = (message.input_ids, message.messages, params.stop, params.stop_token_ids)
+    if sum(map(len, lists)) + len(params.logit_bias) > most:
+        reason = f"The request has over {most} list items, more than could fit."
+        raise RequestError(413, "request_too_large", reason)
+
+
+def _read(message: GenerateRequest, size: int) -> Request:
+    given = {field.name: value for field, value in message.sampling_params.ListFields()}
+    for name, kind in (("stop", list), ("stop_token_ids", list), ("logit_bias", dict)):
+        if name in given:
+            given[name] = kind(given[name])
+    options = Options(**given)
+    param, prompt = _prompt(message)
+    if param == "messages" and options.max_tokens == 0:
+        raise invalid("sampling_params.max_tokens", "must be at least 1")
+    return Request(
+        "grpc",
+        prompt,
+        options,
+        size,
+        default_max_tokens=None if param == "messages" else DEFAULT_MAX_TOKENS,
+        top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
+        cache_salt=message.cache_salt,
+        spelling={name: f"sampling_params.{name}" for name in Options.__struct_fields__}
+        | {"prompt": param},
+    )
+
+
+def _prompt(message: GenerateRequest) -> tuple[str, Prompt]:
+    if message.HasField("text") + bool(message.messages) + bool(message.input_ids) != 1:
+        raise invalid("text", "or `messages` or `input_ids` is required, and only one")
+    if not message.messages:
+        if message.chat_template_kwargs:
+            raise invalid("chat_template_kwargs", "needs `messages`")
+        if message.HasField("add_generation_prompt"):
+            raise invalid("add_generation_prompt", "needs `messages`")
+        return (
+            ("input_ids", list(message.input_ids)) if message.input_ids else ("text", message.text)
+        )
+    messages = [
+        {"role": "", "content": ""} | {field.name: value for field, value in entry.ListFields()}
+        for entry in message.messages
+    ]
+    opens_answer = message.add_generation_prompt or not message.HasField("add_generation_prompt")
+    return "messages", Chat(messages, _variables(message.chat_template_kwargs), opens_answer)
+
+
+def _variables(text: str) -> dict[str, Any]:
+    if len(text) > _MAX_KWARGS:
+        raise invalid("chat_template_kwargs", f"may have at most {_MAX_KWARGS} characters")
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        raise invalid("chat_template_kwargs", "must be a JSON object") from None
+
+
+def _reply(name: str, answer: Answer, delta: Delta) -> GenerateReply:
+    finish, matched = None, answer.matched
+    if answer.finish:
+        finish = FinishReason(
+            type=answer.finish,
+            matched_text=matched if isinstance(matched, str) else None,
+            matched_token=matched if isinstance(matched, int) else None,
+        )
+    return GenerateReply(
+        text=delta.text,
+        output_ids=delta.tokens,
+        logprobs=[
+            TokenLogprobs(logprob=e.logprob, top_tokens=e.top_tokens, top_logprobs=e.top_logprobs)
+            for e in delta.logprobs
+        ],
+        finish_reason=finish,
+        meta_info=MetaInfo(id=name, **answer.meta_info()),
+    )

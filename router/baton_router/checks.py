@@ -1,0 +1,126 @@
+"""Checks a request and makes a job of it. Workers trust the job, so nothing may slip through."""
+
+import random
+from collections.abc import Collection
+
+import numpy as np
+
+from baton_proto.v1.worker_pb2 import Sampling
+from baton_router.errors import RequestError, invalid, unsupported
+from baton_router.fleet.job import Job, Limits
+from baton_router.request import Chat, Request
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 32
+MAX_STRING = 256  # of a stop string or a salt
+MAX_TOKEN_SET = 1024  # of biased tokens, or of stop tokens
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 10),
+    "top_k": (-1, 2**31 - 1),
+    "min_tokens": (0, 2**31 - 1),
+    "max_tokens": (0, 2**63 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+}
+# Below this, a temperature or a top-p leaves one candidate, and dividing by it may overflow.
+_GREEDY_BELOW = 1e-6
+
+
+def check_options(request: Request, limits: Limits) -> None:
+    """Everything that can be judged before tokenizing."""
+    options, name = request.options, request.name
+    for param, (low, high) in _RANGES.items():
+        value = getattr(options, param)
+        if value is not None and not low <= value <= high:  # NaN fails every comparison
+            raise invalid(name(param), f"must be between {low} and {high}")
+    most = min(MAX_TOP_LOGPROBS, limits.vocab_size)
+    if not 0 <= (request.top_logprobs or 0) <= most:
+        raise invalid(name("top_logprobs"), f"must be between 0 and {most}")
+    if len(options.stops) > MAX_STOPS:
+        raise invalid(name("stop"), f"may have at most {MAX_STOPS} strings")
+    if not all(0 < len(stop) <= MAX_STRING for stop in options.stops):
+        raise invalid(name("stop"), f"must have strings of 1 to {MAX_STRING} characters")
+    if len(request.cache_salt) > MAX_STRING:
+        raise invalid("cache_salt", f"may have at most {MAX_STRING} characters")
+    for param in ("logit_bias", "stop_token_ids"):
+        tokens = getattr(options, param)
+        if len(tokens) > MAX_TOKEN_SET:
+            raise invalid(name(param), f"may have at most {MAX_TOKEN_SET} tokens")
+        check_tokens(name(param), tokens, limits.vocab_size)
+    if not all(-100 <= bias <= 100 for bias in options.logit_bias.values()):
+        raise invalid(name("logit_bias"), "must have values between -100 and 100")
+
+
+def check_chat(chat: Chat) -> None:
+    if not chat.messages:
+        raise invalid("messages", "must not be empty")
+    for index, message in enumerate(chat.messages):
+        if message["role"] not in ROLES:
+            raise invalid(f"messages[{index}].role", f"must be one of {', '.join(ROLES)}")
+    for variable in ("messages", "tools", "documents", "add_generation_prompt"):
+        if variable in chat.variables:
+            raise unsupported("chat_template_kwargs", f"setting `{variable}`")
+
+
+def check_tokens(param: str, tokens: Collection[int], vocab_size: int) -> None:
+    if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
+        raise invalid(param, f"must have token ids between 0 and {vocab_size - 1}")
+
+
+def too_long(param: str, context_length: int, needs: str) -> RequestError:
+    message = f"This model's maximum context length is {context_length} tokens, but {needs}."
+    return RequestError(400, "context_length_exceeded", message, param)
+
+
+def make_job(request: Request, tokens: list[int], limits: Limits) -> Job:
+    """The job for a request whose options have been checked and whose prompt is `tokens`."""
+    if not tokens:
+        raise invalid(request.name("prompt"), "must not be empty")
+    max_tokens = _max_tokens(request, len(tokens), limits.context_length)
+    check_tokens(request.name("prompt"), tokens, limits.vocab_size)
+    sampling = _sampling(request, limits)
+    return Job(np.array(tokens, dtype=np.int32), sampling, max_tokens, request.cache_salt)
+
+
+def _max_tokens(request: Request, prompt_tokens: int, context_length: int) -> int:
+    options, name = request.options, request.name
+    room, wanted = context_length - prompt_tokens, options.max_tokens
+    if wanted is None:  # a default gives way to the prompt, and to `min_tokens`
+        wanted = max(min(request.default_max_tokens or room, room), options.min_tokens, 1)
+    if wanted > room:
+        needs = (
+            f"the request needs {prompt_tokens + wanted}: "
+            f"{prompt_tokens} in the prompt and {wanted} for the answer"
+        )
+        raise too_long(name("max_tokens" if room > 0 else "prompt"), context_length, needs)
+    if options.min_tokens > wanted:
+        raise invalid(name("min_tokens"), f"must not exceed `{name('max_tokens')}`")
+    return wanted
+
+
+def _sampling(request: Request, limits: Limits) -> Sampling:
+    options = request.options
+    stop_tokens = {*options.stop_token_ids, *(() if options.ignore_eos else limits.eos_tokens)}
+    if options.min_tokens and len(stop_tokens) >= limits.vocab_size:
+        raise invalid(request.name("stop_token_ids"), "must leave a token to draw")
+    greedy = min(options.temperature, options.top_p) < _GREEDY_BELOW
+    return Sampling(
+        temperature=0 if greedy else options.temperature,
+        top_k=options.top_k if 0 < options.top_k < limits.vocab_size else 0,
+        top_p=1 if greedy else options.top_p,
+        min_p=options.min_p,
+        frequency_penalty=options.frequency_penalty,
+        presence_penalty=options.presence_penalty,
+        repetition_penalty=options.repetition_penalty,
+        logit_bias=options.logit_bias,
+        seed=random.getrandbits(64) if options.seed is None else options.seed % 2**64,
+        stop_tokens=sorted(stop_tokens),
+        min_tokens=options.min_tokens,
+        top_logprobs=request.top_logprobs,
+    )

@@ -1,0 +1,102 @@
+"""The router process: loads the tokenizer, opens both ports and follows the workers."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from baton_proto import checkpoint, process, rpc
+from baton_proto.errors import StartupError
+from baton_proto.settings import RouterSettings
+from baton_router.api.http import make_app
+from baton_router.api.inference import add_services
+from baton_router.fleet.fleet import Fleet
+from baton_router.fleet.link import follow
+from baton_router.health import Health
+from baton_router.pipeline import MAX_REQUEST_BYTES, Pipeline
+from baton_router.text.template import ChatTemplate
+from baton_router.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# Named one by one, so that a new setting that holds a secret is not published by accident.
+_PUBLIC_SETTINGS = {"model_path", "host", "port", "router_policy", "log_level"}
+
+
+def run(settings: RouterSettings) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    if not settings.cluster_token:
+        raise StartupError("the router needs the cluster's token: set BATON_CLUSTER_TOKEN")
+    token = settings.cluster_token.get_secret_value()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each lane is a thread already
+    sys.setswitchinterval(0.0005)  # how long a lane can keep the GIL from the event loop
+    folder = checkpoint.locate(settings.model_path, weights=False)
+
+    async def main() -> None:
+        fleet = Fleet(settings.router_policy)
+        async with front_doors(settings, folder, fleet):
+            gc.freeze()  # or each full collection walks all that was imported
+            await follow(fleet, settings.discovery, token)
+
+    process.run(main)
+
+
+@asynccontextmanager
+async def front_doors(
+    settings: RouterSettings, folder: Path, fleet: Fleet
+) -> AsyncIterator[tuple[int, int]]:
+    """Serves HTTP and gRPC from `fleet`, with the tokenizer in `folder`. Yields both ports."""
+    name = settings.served_model_name or settings.model_path
+    pipeline = Pipeline(name, Vocabulary.load(folder), ChatTemplate.load(folder), fleet)
+    health = Health(fleet, settings.expected_workers)
+    api_key = settings.api_key.get_secret_value() if settings.api_key else None
+
+    server = rpc.new_server(MAX_REQUEST_BYTES)
+    health_service = add_services(server, pipeline, health, api_key)
+    grpc_port = rpc.bind(server, settings.host, settings.grpc_listen_port)
+    server_info = settings.model_dump(include=_PUBLIC_SETTINGS) | {
+        "served_model_name": name,
+        "grpc_port": grpc_port,
+        "version": _version(),
+    }
+    app = make_app(pipeline, health, api_key, _model_info(settings, folder, pipeline), server_info)
+    await server.start()
+    watching = asyncio.create_task(health_service.keep_current())
+    try:
+        async with process.serve_http(app, settings.host, settings.port) as port:
+            log.info("HTTP on port %d, gRPC on port %d", port, grpc_port)
+            yield port, grpc_port
+    finally:
+        watching.cancel()
+        await server.stop(None)
+        pipeline.lanes.close()
+
+
+def _model_info(settings: RouterSettings, folder: Path, pipeline: Pipeline) -> dict[str, Any]:
+    try:
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
+    return {
+        "model_path": settings.model_path,
+        "tokenizer_path": settings.model_path,
+        "served_model_name": pipeline.model_name,
+        "is_generation": True,
+        "has_chat_template": pipeline.template is not None,
+        "model_type": config.get("model_type"),
+        "architectures": config.get("architectures"),
+    }
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("baton-serve")
+    except metadata.PackageNotFoundError:  # run from a tree that is not installed
+        return None

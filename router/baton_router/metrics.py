@@ -1,0 +1,43 @@
+"""The router's Prometheus metrics. No label takes its value from a client."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from baton_router.fleet.job import Trace
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            buckets = [round(bound, 4) for bound in _SECONDS]
+            return Histogram(f"baton_{name}_seconds", meaning, buckets=buckets, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"baton_{name}", meaning, labels, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self.between_tokens = seconds("inter_token_latency", "From one token to the next.")
+        self.latency = seconds("e2e_request_latency", "From arrival to the last token.")
+        self.requests = counter("requests", "Accepted requests, by their end.", "api", "outcome")
+        self.errors = counter("request_errors", "Errors sent to clients.", "status", "code")
+        self.generation_tokens = counter("generation_tokens", "Tokens in answers.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in accepted prompts.")
+        self._cached = counter("cached_tokens", "Prompt tokens that came from the cache.")
+        self._transfer = seconds("kv_transfer", "Moving one request's KV to its decode worker.")
+        self._moved = counter("kv_transfer_tokens", "Tokens whose KV was moved.", "transport")
+        self._bytes = counter("kv_transfer_bytes", "Bytes of KV moved.", "transport")
+        self._recomputed = counter("kv_recomputed_tokens", "Tokens whose KV did not arrive.")
+
+    def count_trace(self, trace: Trace) -> None:
+        self._cached.inc(trace.cached_tokens)
+        if (transfer := trace.transfer) is None:
+            return
+        self._recomputed.inc(transfer.recomputed_tokens)
+        if transfer.tokens:
+            self._transfer.observe(transfer.seconds)
+            self._moved.labels(transfer.transport).inc(transfer.tokens)
+            self._bytes.labels(transfer.transport).inc(transfer.bytes)

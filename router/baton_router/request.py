@@ -1,0 +1,63 @@
+"""A request as every front door states it, with the defaults that they share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+
+class Options(Struct, kw_only=True):
+    """How to sample and when to stop. The front doors' bodies extend this."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, and the variables that its template gets."""
+
+    messages: Sequence[Mapping[str, str]]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+
+
+Prompt = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class Request:
+    """Well typed, but not yet checked."""
+
+    api: str  # labels the metrics
+    prompt: Prompt
+    options: Options
+    size: int  # bytes on the wire, which bound the work of preparing it
+    default_max_tokens: int | None = None  # None is the rest of the context
+    top_logprobs: int | None = None  # set when logprobs are wanted: how many alternatives
+    cache_salt: str = ""
+    add_special_tokens: bool = True  # to text; a chat template writes its own
+    spelling: Mapping[str, str] = field(default_factory=dict)  # where the client's names differ
+
+    def name(self, param: str) -> str:
+        """What the client calls `param`."""
+        return self.spelling.get(param, param)

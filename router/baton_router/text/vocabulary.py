@@ -1,0 +1,130 @@
+"""The model's tokenizer: text to ids, and what each id spells."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from baton_proto.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# With these decoders, what a token spells depends only on whether it opens the text.
+_PIECE_DECODERS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace", "WordPiece"}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + rank): byte for rank, byte in enumerate(others)
+    }
+
+
+_ALPHABET = _byte_alphabet()
+
+
+class Spellings(dict[int, bytes]):
+    """Token id to bytes, filled on demand so that a large vocabulary costs no start-up time."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token: int) -> bytes:
+        self[token] = spelling = self._spell(token)
+        return spelling
+
+
+class Vocabulary:
+    """A `tokenizer.json`. Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        decoder = tokenizer.decoder
+        kinds = _kinds(json.loads(decoder.__getstate__())) if decoder else set()
+        self.byte_level = kinds == {"ByteLevel"}
+        if not self.byte_level and not kinds <= _PIECE_DECODERS:
+            raise StartupError(f"tokenizer.json has a decoder that cannot stream: {sorted(kinds)}")
+
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.size: int = max(tokenizer.get_vocab_size(), max(added, default=0) + 1)
+        self._falls_back = "ByteFallback" in kinds
+        self._anchor = next(
+            token
+            for token in range(self.size)
+            if self.exists(token) and not self.is_raw_byte(token)
+        )
+        probe = tokenizer.encode("a")
+        self._added_bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
+        space = tokenizer.token_to_id("<0x20>")
+        self.strips_opening_space = space is not None and not self.decode([space], False)
+        self.spellings = Spellings(self._spell)  # anywhere but at the opening of a text
+
+    @classmethod
+    def load(cls, folder: Path) -> "Vocabulary":
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(f"{folder} has no tokenizer.json")
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} cannot be read: {error}") from error
+        return cls(tokenizer)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Text that opens with its own BOS does not get a second one."""
+        # Only the batch calls release the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        tokens: list[int] = encoding.ids
+        if add_special_tokens and tokens[:2] == [self._added_bos] * 2:
+            del tokens[0]
+        return tokens
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        texts: list[str] = self._tokenizer.decode_batch([tokens], skip_special_tokens)
+        return texts[0]
+
+    def exists(self, token: int) -> bool:
+        """A model's embedding is often padded beyond its tokenizer."""
+        return self._tokenizer.id_to_token(token) is not None
+
+    def is_raw_byte(self, token: int) -> bool:
+        """Whether this is one of SentencePiece's `<0xNN>` fallbacks."""
+        return self._falls_back and bool(
+            _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "")
+        )
+
+    def label(self, token: int) -> str:
+        """The token as logprobs name it. Part of a character is written as OpenAI writes it."""
+        spelling = self.spellings[token]
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def _spell(self, token: int) -> bytes:
+        name: str = self._tokenizer.id_to_token(token) or ""
+        if self.byte_level:
+            try:
+                return bytes(_ALPHABET[char] for char in name)
+            except KeyError:  # an added token, which is stored as plain text
+                return name.encode()
+        if self.is_raw_byte(token):
+            return bytes.fromhex(name[3:5])
+        before = self.decode([self._anchor], False)
+        return self.decode([self._anchor, token], False)[len(before) :].encode()
+
+
+def _kinds(decoder: dict[str, Any]) -> set[str]:
+    if decoder["type"] == "Sequence":
+        return {kind for step in decoder["decoders"] for kind in _kinds(step)}
+    return {decoder["type"]}

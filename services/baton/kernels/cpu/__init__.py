@@ -1,0 +1,1 @@
+"""The tuned CPU backend."""

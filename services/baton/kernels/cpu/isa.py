@@ -1,0 +1,65 @@
+"""The instruction sets that kernels are built for, and the shapes that follow from each."""
+
+import platform
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    machine: str
+    cpu: str  # LLVM's name for the oldest processor that runs the code
+    features: tuple[str, ...]
+    lanes: int  # float32 values in a vector
+    tile_rows: int  # as many rows of two vectors as the registers can accumulate
+
+
+_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16"), 16, 8)
+AVX512 = Isa("AVX-512", "x86_64", "x86-64-v4", _V4, 16, 8)
+AVX2 = Isa("AVX2", "x86_64", "x86-64-v3", _V3, 8, 6)
+SSE2 = Isa("SSE2", "x86_64", "x86-64", (), 8, 2)
+NEON = Isa("NEON", "aarch64", "generic", (), 8, 6)  # a vector is two registers
+ISAS = {isa.name: isa for isa in (AVX512_BF16, AVX512, AVX2, SSE2, NEON)}  # fastest first
+
+
+def host_machine() -> str:
+    machine = platform.machine()
+    return "aarch64" if machine == "arm64" else machine
+
+
+def supported() -> list[Isa]:
+    """What this processor can run, fastest first."""
+    present = llvm.get_host_cpu_features() if host_machine() == "x86_64" else {}
+    return [
+        isa
+        for isa in ISAS.values()
+        if isa.machine == host_machine() and all(present.get(name) for name in isa.features)
+    ]
+
+
+@dataclass(frozen=True)
+class Target:
+    """One build of the kernels."""
+
+    isa: Isa
+    dtype: str  # of weights and KV
+
+    @property
+    def panel(self) -> int:
+        """The columns of a register tile."""
+        return 2 * self.isa.lanes
+
+    @property
+    def pair(self) -> int:
+        """How many consecutive terms of a dot product share a 32-bit lane in memory."""
+        return 2 if self.dtype == "bfloat16" else 1
+
+    @property
+    def operand(self) -> str:
+        """The type in which activations are multiplied. Sums are always float32."""
+        return "bfloat16" if (self.isa, self.dtype) == (AVX512_BF16, "bfloat16") else "float32"

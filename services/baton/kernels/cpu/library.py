@@ -1,0 +1,118 @@
+"""Loads the kernels' machine code, from the disk cache or by having it compiled."""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from baton.kernels.cpu.isa import Target
+from baton_proto.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+_DIGEST_BYTES = 32
+
+
+class Library:
+    """The entry points of `native.build`. They take integers, and release the GIL."""
+
+    def __init__(self, target: Target) -> None:
+        code = cached(cache_path(target), lambda: build(target))
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_default_triple().create_target_machine()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+
+        def entry(name: str, arguments: int) -> Callable[..., None]:
+            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
+            return prototype(engine.get_function_address(f"baton_{name}"))
+
+        self.lead = entry("lead", 2)
+        self.follow = entry("follow", 2)
+        self.dismiss = entry("dismiss", 1)
+        self.exchange = entry("exchange", 6)
+        self.copy_page = entry("copy_page", 4)
+        engine.detach()  # never unloaded: a thread may be inside it as the interpreter exits
+
+
+def cache_path(target: Target, sources: Path = SOURCES) -> Path:
+    """A name that changes with anything that the code depends on."""
+    key = hashlib.sha256(
+        repr((target, sys.platform, version("numba"), version("llvmlite"))).encode()
+    )
+    for source in [
+        sources / "isa.py",
+        sources / "records.py",
+        *sorted(sources.glob("native/*.py")),
+    ]:
+        key.update(source.read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(
+        home, "baton", "kernels", f"{target.isa.name}-{target.dtype}-{key.hexdigest()[:20]}"
+    )
+
+
+def cached(path: Path, make: Callable[[], bytes]) -> bytes:
+    """The bytes kept at `path`. Of several processes that miss them, one calls `make`."""
+    if code := _read(path):
+        return code
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # reported below, when the write fails too
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+        if code := _read(path):
+            return code
+        code = make()
+        try:
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+        except OSError as error:
+            log.warning("Cannot cache the CPU kernels, so each start compiles them: %s", error)
+        return code
+
+
+def _read(path: Path) -> bytes | None:
+    """None if the file is missing, damaged or still being written."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def build(target: Target) -> bytes:
+    """Compiles an object file in a child process, which takes the compiler's memory with it."""
+    log.info("Compiling the CPU kernels for %s, %s (once)", target.isa.name, target.dtype)
+    started = time.monotonic()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
+    environment["BATON_KERNEL_TARGET"] = f"{target.isa.name}:{target.dtype}"
+    environment["NUMBA_OPT"] = "0"  # the build optimises once, after linking
+    command = [sys.executable, "-P", "-m", "baton.kernels.cpu.native.build"]
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
+        ) as child,
+    ):
+        assert child.stdout
+        code = child.stdout.read()
+        if child.wait():
+            errors.seek(0)
+            reason = errors.read().decode(errors="replace")[-4000:]
+            raise StartupError(f"The CPU kernels for {target.isa.name} did not compile:\n{reason}")
+    log.info("Compiled the CPU kernels in %.0f s", time.monotonic() - started)
+    return code

@@ -1,0 +1,160 @@
+"""Causal attention straight from the pages.
+
+A task is one piece of a span and one KV head. All its queries (rows times grouped heads) go through
+the context together, a chunk at a time, with a running softmax.
+"""
+
+import dataclasses
+import math
+
+from baton.kernels.cpu.native import pages, softmax
+from baton.kernels.cpu.native.bridge import (
+    Address,
+    address_of,
+    as_ints,
+    as_stored,
+    ceil_div,
+    emitted,
+    kernel,
+    reader,
+)
+from baton.kernels.cpu.native.rows import convert
+from baton.kernels.cpu.native.target import LANES, PAIR, TILE_ROWS
+from baton.kernels.cpu.native.vector import I32, INTS, SHORTS, Code, Pointer, Value
+from baton.kernels.cpu.records import BLOCK, CHUNK, Attend, Piece, Pool, Workspace
+
+_as_piece, _as_workspace = reader(Piece), reader(Workspace)
+_PIECE_WORDS, _WORKSPACE_WORDS = len(dataclasses.fields(Piece)), len(dataclasses.fields(Workspace))
+_LOG2_E = math.log2(math.e)
+
+
+@kernel
+def count(op: Attend) -> int:
+    return int(op.piece_count[0] * op.kv_heads)
+
+
+@kernel
+def _unpack(op: Attend, task: int, thread: int) -> tuple[int, Piece, Address, Pool, Workspace]:
+    head, index = divmod(task, op.piece_count[0])
+    piece = _as_piece(op.pieces + index * _PIECE_WORDS)
+    table = as_ints(op.page_table[0]) + piece.span * op.page_table[1]
+    space = _as_workspace(op.workspaces + thread * _WORKSPACE_WORDS)
+    return head, piece, table, pages.as_pool(op.pool), space
+
+
+@kernel
+def _rotate(x: Address, width: int, gain: Address, eps: float, rope: Address, out: Address) -> None:
+    """One head's optional norm, then RoPE."""
+    if address_of(gain):
+        squares = x[0] * x[0]
+        for d in range(1, width):
+            squares += x[d] * x[d]
+        scale = 1 / math.sqrt(squares / width + eps)
+        for d in range(width):
+            out[d] = x[d] * scale * gain[d]
+        x = out
+    half = width // 2
+    for d in range(half):
+        first, second, cos, sin = x[d], x[half + d], rope[d], rope[half + d]
+        out[d] = first * cos - second * sin
+        out[half + d] = second * cos + first * sin
+
+
+@kernel
+def write(op: Attend, task: int, thread: int) -> None:
+    head, piece, table, pool, space = _unpack(op, task, thread)
+    width = pool.width
+    key, value = space.staged, space.staged + pool.padded_width
+    for row in range(piece.rows):
+        position = piece.position + row
+        k = op.qkv + ((piece.row + row) * op.qkv_stride + (op.heads + head) * width)
+        _rotate(k, width, op.k_gain, op.k_eps, op.rope + position * width, space.rotated)
+        for d in range(0, width, LANES):
+            convert(space.rotated + d, key + d)
+        for d in range(width):  # a vector could reach past the last row
+            space.rotated[d] = k[op.kv_heads * width + d]
+        for d in range(0, width, LANES):
+            convert(space.rotated + d, value + d)
+        slot = pages.slot_of(pool, table, position)
+        pages.write_row(pool, pages.block_of(pool, slot, op.layer, head), slot, key, value)
+
+
+@kernel
+def attend(op: Attend, task: int, thread: int) -> None:
+    head, piece, table, pool, space = _unpack(op, task, thread)
+    width, padded, group = pool.width, pool.padded_width, op.heads // op.kv_heads
+    queries, length = piece.rows * group, piece.position + piece.rows
+
+    for query in range(queries):
+        row, member = divmod(query, group)
+        q = op.qkv + ((piece.row + row) * op.qkv_stride + (head * group + member) * width)
+        rope = op.rope + (piece.position + row) * width
+        _rotate(q, width, op.q_gain, op.q_eps, rope, space.rotated)
+        for d in range(width, padded):
+            space.rotated[d] = 0
+        for d in range(0, padded, LANES):
+            convert(space.rotated + d, space.queries + (query * padded + d))
+        for d in range(padded):
+            space.sums[query * padded + d] = 0
+        space.peaks[query], space.totals[query] = -math.inf, 0
+
+    tiles = ceil_div(queries, TILE_ROWS)
+    for start in range(0, length, CHUNK):
+        blocks = _locate(pool, table, op.layer, head, start, length, space)
+        for tile in range(tiles):
+            first = queries * tile // tiles
+            rows = queries * (tile + 1) // tiles - first
+            softmax.score(space, first, rows, blocks, padded)
+            for row in range(rows):
+                visible = piece.position + (first + row) // group + 1 - start
+                softmax.weigh(space, first + row, row, visible, blocks, padded, op.scale * _LOG2_E)
+            softmax.mix(space, first, rows, blocks, padded)
+
+    for query in range(queries):
+        row, member = divmod(query, group)
+        out = op.out + ((piece.row + row) * op.out_stride + (head * group + member) * width)
+        total = space.totals[query]
+        for d in range(width):
+            out[d] = space.sums[query * padded + d] / total
+
+
+@kernel
+def _locate(
+    pool: Pool, table: Address, layer: int, head: int, start: int, length: int, space: Workspace
+) -> int:
+    """Lists the blocks of the chunk at `start` and of the next. Returns how many this one has."""
+    size = 2 * BLOCK * pool.padded_width
+    blocks = ceil_div(min(length - start, CHUNK), BLOCK)
+    for index in range(2 * CHUNK // BLOCK):
+        slot = pages.slot_of(pool, table, min(start + index * BLOCK, length - 1))
+        space.blocks[index] = address_of(pages.block_of(pool, slot, layer, head))
+
+    for index in range(blocks):
+        position = start + index * BLOCK
+        valid = min(length - position, BLOCK)
+        block, staged = as_stored(space.blocks[index]), space.staged + index * size
+        if pool.page_size % BLOCK:  # the positions are not one block of the pool
+            for d in range(size):
+                staged[d] = 0
+            for row in range(valid):
+                slot = pages.slot_of(pool, table, position + row)
+                pages.copy_row(pool, pages.block_of(pool, slot, layer, head), slot, staged, row)
+            space.blocks[index] = address_of(staged)
+        elif valid < BLOCK:
+            _copy_valid(block, staged, valid, pool.padded_width)
+            space.blocks[index] = address_of(staged)
+    return blocks
+
+
+@emitted
+def _copy_valid(code: Code, block: Pointer, out: Pointer, valid: Value, width: Value) -> None:
+    """Copies a block with zeros for the values past `valid`: a weight of 0 does not stop a NaN."""
+    kind = INTS if block.dtype == "float32" else SHORTS
+    for d in code.range(width * BLOCK, LANES):
+        (out + d).write((block + d).read(kind))
+    terms = code.constant([lane % PAIR for lane in range(LANES)], INTS)
+    for row in code.range(BLOCK, PAIR):
+        keep = terms < (valid - row).cast("trunc", I32)
+        for d in code.range(width * PAIR, LANES):
+            offset = (row + BLOCK) * width + d
+            (out + offset).write((block + offset).read(kind).where(keep, 0))

@@ -1,0 +1,154 @@
+"""Joins Numba, which compiles the control flow, to vector code, pointers and records."""
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import types
+from numba.core.imputils import lower_builtin, lower_getattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, models, register_model, type_callable
+
+from baton.kernels.cpu.native.target import TARGET
+from baton.kernels.cpu.native.vector import I64, Code, Pointer, Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Address = Any  # a pointer inside a kernel: it can be indexed, and moved by adding elements
+
+# Numba has no 16-bit floats, so two integer types stand for them.
+_ELEMENTS = {
+    "float32": types.float32,
+    "bfloat16": types.uint16,
+    "float16": types.int16,
+    "int32": types.int32,
+    "int64": types.int64,
+}
+_DTYPES = {element: name for name, element in _ELEMENTS.items()}
+_ALIASES = {"stored": TARGET.dtype, "operand": TARGET.operand}
+_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",  # nothing raises
+    "fastmath": {"reassoc", "contract"},
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,  # nothing allocates
+}
+
+
+def kernel(function: Function) -> Function:
+    """Scalar code, compiled by Numba."""
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    resolve = dispatcher.get_call_template
+    # Left alone, Numba compiles a function again for each constant that it is called with.
+    dispatcher.get_call_template = lambda kinds, named: resolve(
+        tuple(map(types.unliteral, kinds)), named
+    )
+    return cast(Function, dispatcher)
+
+
+def emitted(function: Callable[..., Value | None]) -> Callable[..., Any]:
+    """Vector code that kernels can call. `function` gets a `Code`, then the caller's arguments.
+
+    Integers arrive, and return, as 64 bits; floats arrive as float32.
+    """
+    signature = inspect.signature(function)
+    returns = types.void if signature.return_annotation is None else types.int64
+
+    def generate(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+        code = Code(builder)
+        wrapped = [
+            Pointer(code, argument, _DTYPES[kind.dtype])
+            if isinstance(kind, types.CPointer)
+            else Value(code, argument)
+            for kind, argument in zip(call.args, arguments, strict=True)
+        ]
+        result = function(code, *wrapped)
+        return context.get_dummy_value() if result is None else result.ir
+
+    def declare(_: Any, *kinds: Any) -> Any:
+        return returns(*map(_widest, kinds)), generate
+
+    declare.__signature__ = signature  # type: ignore[attr-defined]
+    declare.__name__ = function.__name__
+    return cast(Callable[..., Any], intrinsic(declare))
+
+
+def _widest(kind: Any) -> Any:
+    if isinstance(kind, types.CPointer):
+        return kind
+    return types.float32 if isinstance(kind, types.Float) else types.int64
+
+
+def _pointer_type(name: str) -> Any:
+    return types.CPointer(_ELEMENTS[_ALIASES.get(name, name)])
+
+
+def _caster(result: Any) -> Callable[[Any], Any]:
+    def generate(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+        convert = builder.inttoptr if arguments[0].type == I64 else builder.bitcast
+        return convert(arguments[0], context.get_value_type(result))
+
+    return cast(Callable[[Any], Any], intrinsic(lambda _, address: (result(address), generate)))
+
+
+class _Record(types.Opaque):
+    """Numba's type for a pointer to one of `records`."""
+
+    def __init__(self, record: type[Any]) -> None:
+        super().__init__(record.__name__)
+        scalars: dict[Any, Any] = {int: types.int64, float: types.float64}
+        annotations: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(record)}
+        self.fields = {
+            name: scalars.get(annotation) or _pointer_type(annotation.__metadata__[0])
+            for name, annotation in annotations.items()
+        }
+
+
+register_model(_Record)(models.OpaqueModel)
+
+
+@infer_getattr
+class _FieldTypes(AttributeTemplate):
+    key = _Record
+
+    def generic_resolve(self, record: _Record, name: str) -> Any:
+        return record.fields.get(name)
+
+
+@lower_getattr_generic(_Record)
+def _read_field(context: Any, builder: Any, record: _Record, pointer: Any, name: str) -> Any:
+    field = builder.gep(pointer, [I64(8 * list(record.fields).index(name))])
+    kind = context.get_value_type(record.fields[name])
+    return builder.load(builder.bitcast(field, kind.as_pointer()))
+
+
+def reader(record: type[Any]) -> Callable[[Any], Any]:
+    """Makes a function with which a kernel sees an address as a record."""
+    return _caster(_Record(record))
+
+
+as_words = _caster(_pointer_type("int64"))
+as_ints = _caster(_pointer_type("int32"))
+as_stored = _caster(_pointer_type("stored"))
+
+
+@emitted
+def address_of(code: Code, pointer: Pointer) -> Value:
+    return Value(code, pointer.ir).cast("ptrtoint", I64)
+
+
+@type_callable(operator.add)
+def _sum_type(_: Any) -> Any:
+    return lambda pointer, offset: pointer if isinstance(pointer, types.CPointer) else None
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _advance(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    return builder.gep(arguments[0], [arguments[1]])
+
+
+@kernel
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size

@@ -1,0 +1,67 @@
+"""Compiles the kernels into one object file, on standard output."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+
+from baton.kernels.cpu.isa import host_machine
+from baton.kernels.cpu.native import pages, threads
+from baton.kernels.cpu.native.target import TARGET
+from baton.kernels.cpu.native.vector import FOREIGN
+
+ENTRIES: tuple[Callable[..., None], ...] = (
+    threads.lead,
+    threads.follow,
+    threads.dismiss,
+    pages.exchange,
+    pages.copy_page,
+)
+
+
+def _translate(entry: Callable[..., None]) -> Any:
+    """Numba's unoptimised LLVM module for an entry point and everything that it calls."""
+    signature = numba.void(*[numba.int64] * len(inspect.signature(entry).parameters))
+    function = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+    module = llvm.parse_assembly(function.inspect_llvm().replace(FOREIGN, ""))
+    module.get_function(function.native_name).name = f"baton_{entry.__name__}"
+    return module
+
+
+def build() -> bytes:
+    module, *others = map(_translate, ENTRIES)
+    for other in others:
+        module.link_in(other)
+    # Once nothing else is visible, the optimiser drops Numba's paths back into Python.
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith("baton_"):
+            symbol.linkage = "internal"
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    isa = TARGET.isa
+    triple = llvm.get_process_triple() if isa.machine == host_machine() else f"{isa.machine}-linux"
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu=isa.cpu, features=",".join(f"+{name}" for name in isa.features), opt=3, jit=True
+    )
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = False  # the loops that gain from it are unrolled already
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # the parent holds this pipe open and never writes
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    sys.stdout.buffer.write(build())

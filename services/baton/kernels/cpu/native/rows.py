@@ -1,0 +1,61 @@
+"""Operations on whole rows: embedding, selection, and normalisation ahead of a product."""
+
+from baton.kernels.cpu.native.bridge import Address, as_stored, ceil_div, emitted, kernel
+from baton.kernels.cpu.native.target import LANES, PAIR, PANEL
+from baton.kernels.cpu.native.vector import F32, FLOATS, Code, Pointer, Value, Variable
+from baton.kernels.cpu.records import ROW_GROUP, Embed, Prepare, Select
+
+
+@kernel
+def count(rows: Address) -> int:
+    return ceil_div(rows[0], ROW_GROUP)
+
+
+@kernel
+def embed(op: Embed, task: int) -> None:
+    for row in range(task * ROW_GROUP, min((task + 1) * ROW_GROUP, op.rows[0])):
+        token = op.tokens[row]
+        column = op.table + (token // PANEL * PANEL * op.depth + token % PANEL * PAIR)
+        out = op.out + row * op.out_stride
+        stored = as_stored(out)  # collected at the front of the row, then widened in place
+        for k in range(op.depth):
+            stored[k] = column[k // PAIR * PANEL * PAIR + k % PAIR]
+        for k in range(op.depth - LANES, -1, -LANES):
+            convert(stored + k, out + k)
+
+
+@kernel
+def select(op: Select, task: int) -> None:
+    for row in range(task * ROW_GROUP, min((task + 1) * ROW_GROUP, op.rows[0])):
+        for k in range(0, op.stride, LANES):
+            convert(op.x + (op.chosen[row] * op.stride + k), op.out + (row * op.stride + k))
+
+
+@kernel
+def prepare(op: Prepare, task: int) -> None:
+    for row in range(task * ROW_GROUP, min((task + 1) * ROW_GROUP, op.rows[0])):
+        x, out = op.x + row * op.x_stride, op.out + row * op.out_stride
+        _normalise(x, op.features, op.gain, op.eps, out)
+
+
+@emitted
+def convert(code: Code, source: Pointer, target: Pointer) -> None:
+    target.store(source.load())
+
+
+@emitted
+def _normalise(
+    code: Code, x: Pointer, size: Value, gain: Pointer, eps: Value, out: Pointer
+) -> None:
+    with code.when(gain.present):
+        squares = Variable(code.constant(0.0))
+        for k in code.range(size, LANES):
+            vector = (x + k).load().first(size - k, 0.0)
+            squares.value = vector.fma(vector, squares.value)
+        mean = squares.value.across(Value.__add__) / size.cast("sitofp", F32)
+        scale = code.constant(1.0) / code.call(f"llvm.sqrt.v{LANES}f32", FLOATS, mean + eps)
+        for k in code.range(size, LANES):
+            (out + k).store(((x + k).load() * scale * (gain + k).load()).first(size - k, 0.0))
+    with code.when(gain.present.equals(0)):
+        for k in code.range(size, LANES):
+            (out + k).store((x + k).load().first(size - k, 0.0))

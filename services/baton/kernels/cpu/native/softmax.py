@@ -1,0 +1,138 @@
+"""The three stages of attention for a tile of queries and a chunk of the context.
+
+Scoring prefetches the chunk's values, and mixing the next chunk's keys, so memory never rests.
+"""
+
+import math
+
+from baton.kernels.cpu.native.bridge import emitted, kernel
+from baton.kernels.cpu.native.target import LANES, LINE, PAIR, PANEL, TILE_ROWS
+from baton.kernels.cpu.native.tile import UNROLL, Tile
+from baton.kernels.cpu.native.vector import F32, Code, Pointer, Value, Variable
+from baton.kernels.cpu.records import BLOCK, CHUNK, Workspace
+
+
+@kernel
+def score(space: Workspace, first: int, rows: int, blocks: int, width: int) -> None:
+    """`scores = queries @ keys`."""
+    queries = space.queries + first * width
+    _score(rows, queries, width, space.blocks, blocks, space.staged, space.scores)
+
+
+@kernel
+def weigh(
+    space: Workspace, query: int, row: int, visible: int, blocks: int, width: int, scale: float
+) -> None:
+    """Turns a query's first `visible` scores into weights, and rescales what it has summed."""
+    _weigh(
+        space.scores + row * CHUNK,
+        space.weights + row * CHUNK,
+        visible,
+        blocks * BLOCK,
+        scale,
+        space.peaks + query,
+        space.totals + query,
+        space.sums + query * width,
+        width,
+    )
+
+
+@kernel
+def mix(space: Workspace, first: int, rows: int, blocks: int, width: int) -> None:
+    """`sums += weights @ values`."""
+    sums = space.sums + first * width
+    _mix(rows, space.weights, width, space.blocks, blocks, space.staged, sums)
+
+
+@emitted
+def _score(
+    code: Code,
+    row_count: Value,
+    queries: Pointer,
+    width: Value,
+    blocks: Pointer,
+    block_count: Value,
+    stored: Pointer,
+    scores: Pointer,
+) -> None:
+    for rows in code.cases(row_count, TILE_ROWS):
+        for index in code.range(block_count, PANEL // BLOCK):
+            left = (blocks + index).follow(stored)
+            right = left + LANES * PAIR if PANEL == BLOCK else (blocks + index + 1).follow(stored)
+            tile = Tile(code, rows)
+            for start in code.range(width, UNROLL * PAIR):
+                for step in range(UNROLL):
+                    d = start + step * PAIR
+                    if step * PAIR * BLOCK % LINE == 0:
+                        for keys in (left,) if PANEL == BLOCK else (left, right):
+                            (keys + (width + d) * BLOCK).prefetch(2)
+                    tile.step(queries + d, width, left + d * BLOCK, right + d * BLOCK)
+            for row in range(rows):
+                for vector in range(2):
+                    offset = index * BLOCK + row * CHUNK + vector * LANES
+                    (scores + offset).store(tile.sum(row, vector))
+
+
+@emitted
+def _weigh(
+    code: Code,
+    scores: Pointer,
+    weights: Pointer,
+    visible: Value,
+    size: Value,
+    scale: Value,
+    peak: Pointer,
+    total: Pointer,
+    sums: Pointer,
+    width: Value,
+) -> None:
+    with code.when(visible < size):
+        for k in code.range(size, LANES):
+            (scores + k).store((scores + k).load().first(visible - k, -math.inf))
+    old_peak = peak.read(F32).splat()
+    highest = Variable(old_peak)
+    for k in code.range(size, LANES):
+        highest.value = highest.value.at_least((scores + k).load())
+    new_peak = highest.value.across(Value.at_least)
+
+    added = Variable(code.constant(0.0))
+    for k in code.range(size, LANES):
+        weight = (((scores + k).load() - new_peak) * scale).exp2()
+        (weights + k).store(weight)
+        added.value += weight
+
+    fade = ((old_peak - new_peak) * scale).exp2()
+    peak.write(new_peak.scalar())
+    total.write(fade.fma(total.read(F32), added.value.across(Value.__add__)).scalar())
+    for d in code.range(width, LANES):
+        (sums + d).store((sums + d).load() * fade)
+
+
+@emitted
+def _mix(
+    code: Code,
+    row_count: Value,
+    weights: Pointer,
+    width: Value,
+    blocks: Pointer,
+    block_count: Value,
+    stored: Pointer,
+    sums: Pointer,
+) -> None:
+    for rows in code.cases(row_count, TILE_ROWS):
+        for d in code.range(width, PANEL):
+            tile = Tile(code, rows)
+            for index in code.range(block_count):
+                values = (blocks + index).follow(stored) + width * BLOCK + d * PAIR
+                next_keys = (blocks + index + CHUNK // BLOCK).follow(stored) + d * BLOCK
+                for start in code.range(BLOCK, UNROLL * PAIR):
+                    for line in range(0, UNROLL * PAIR * PANEL, LINE):
+                        (next_keys + start * PANEL + line).prefetch(2)
+                    for step in range(UNROLL):
+                        slot = start + step * PAIR
+                        left = values + slot * width
+                        tile.step(weights + index * BLOCK + slot, CHUNK, left, left + LANES * PAIR)
+            for row in range(rows):
+                for vector in range(2):
+                    target = sums + width * row + d + vector * LANES
+                    target.store(target.load() + tile.sum(row, vector))

@@ -1,0 +1,16 @@
+"""The constants of the target that this process compiles for."""
+
+import os
+
+from baton.kernels.cpu.isa import ISAS, Target
+
+_isa, _dtype = os.environ.get("BATON_KERNEL_TARGET", "AVX2:bfloat16").split(":")
+TARGET = Target(ISAS[_isa], _dtype)
+
+LANES = TARGET.isa.lanes
+TILE_ROWS = TARGET.isa.tile_rows
+PANEL = TARGET.panel
+PAIR = TARGET.pair
+BF16_DOT = TARGET.operand == "bfloat16"
+STORED_BYTES = 4 if _dtype == "float32" else 2
+LINE = 64 // STORED_BYTES  # stored elements in a cache line

@@ -1,0 +1,48 @@
+"""The register tile behind every matrix product: a few rows by two vectors of sums."""
+
+import functools
+import operator
+
+from baton.kernels.cpu.native.target import BF16_DOT, PAIR, TILE_ROWS
+from baton.kernels.cpu.native.vector import F32, FLOATS, I32, INTS, Code, Pointer, Value, Variable
+
+UNROLL = 4  # steps in the body of a loop over the depth
+
+
+class Tile:
+    def __init__(self, code: Code, rows: int) -> None:
+        # With few rows, each sum would wait for its own last step. So steps alternate between
+        # copies of the sums, which are added at the end.
+        copies = min(UNROLL, TILE_ROWS // rows)
+        self._sums = [
+            [[Variable(code.constant(0.0)) for _ in range(2)] for _ in range(rows)]
+            for _ in range(copies)
+        ]
+
+    def step(self, x: Pointer, stride: Value | int, left: Pointer, right: Pointer) -> None:
+        """Adds `PAIR` terms to each sum: rows of `x` times the `[lanes, PAIR]` vectors."""
+        self._sums.append(self._sums.pop(0))
+        rows = [(x + stride * index, sums) for index, sums in enumerate(self._sums[0])]
+        if BF16_DOT:
+            columns = left.read(INTS), right.read(INTS)
+            for row, sums in rows:
+                pair = row.read(I32).splat()
+                for total, column in zip(sums, columns, strict=True):
+                    total.value = total.value.dot(column, pair)
+            return
+        for term in range(PAIR):
+            columns = _widen(left, term), _widen(right, term)
+            for row, sums in rows:
+                factor = (row + term).read(F32)
+                for total, column in zip(sums, columns, strict=True):
+                    total.value = column.fma(factor, total.value)
+
+    def sum(self, row: int, vector: int) -> Value:
+        return functools.reduce(operator.add, (copy[row][vector].value for copy in self._sums))
+
+
+def _widen(vector: Pointer, term: int) -> Value:
+    if PAIR == 1:
+        return vector.load()
+    pairs = vector.read(INTS)  # a bfloat16 is the upper half of a float32
+    return (pairs & -0x10000 if term else pairs << 16).bits(FLOATS)

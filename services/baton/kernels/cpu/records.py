@@ -1,0 +1,198 @@
+"""The records through which Python tells the kernels what to do.
+
+Every field is one 64-bit word. Python fills a pointer field with an address (0 for none), and a
+kernel sees a pointer of the annotated type. Strides count elements.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = Annotated[Any, "float32"]
+Stored = Annotated[Any, "stored"]  # the type of weights and KV
+Operands = Annotated[Any, "operand"]  # `Target.operand`
+Ints = Annotated[Any, "int32"]
+Words = Annotated[Any, "int64"]
+
+OP_WORDS = 32  # an operation's kind, then its fields
+BLOCK = 16  # slots of the pool that are stored together
+PIECE = 16  # the most rows of a span in one attention task
+CHUNK = 256  # positions that attention scores at a time
+ROW_GROUP = 8  # rows in one task of a row-wise operation
+
+
+@dataclass(frozen=True)
+class Embed:
+    rows: Words  # points at the count, which changes with each batch
+    tokens: Ints
+    table: Stored
+    depth: int
+    out: Floats
+    out_stride: int
+
+
+@dataclass(frozen=True)
+class Select:
+    rows: Words
+    chosen: Ints
+    x: Floats
+    out: Floats
+    stride: int
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Normalises rows, if there is a `gain`, and pads and converts them for a `Linear`."""
+
+    rows: Words
+    x: Floats
+    x_stride: int
+    features: int
+    gain: Floats
+    eps: float
+    out: Operands
+    out_stride: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    rows: Words
+    x: Operands
+    x_stride: int
+    weight: Stored
+    panels: int
+    depth: int
+    bias: Floats
+    gated: int
+    accumulate: int  # whether to add to what `out` holds
+    out: Floats
+    out_stride: int
+    next_weight: Stored = 0  # of the next `Linear`, to prefetch
+    next_panels: int = 0
+    next_depth: int = 0
+
+
+@dataclass(frozen=True)
+class Pool:
+    memory: Stored
+    page_size: int
+    layers: int
+    heads: int
+    width: int
+    padded_width: int
+    block_stride: int
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """One thread's scratch memory for attention. A piece has a query per row and grouped head."""
+
+    rotated: Floats  # [padded_width]
+    queries: Operands  # [queries, padded_width]
+    sums: Floats  # [queries, padded_width]
+    peaks: Floats  # [queries]: the largest score so far
+    totals: Floats  # [queries]: the softmax denominator so far
+    scores: Floats  # [tile_rows, CHUNK]
+    weights: Operands  # [tile_rows, CHUNK]
+    blocks: Words  # [2 * CHUNK / BLOCK]: addresses of this chunk's blocks, then of the next one's
+    staged: Stored  # [CHUNK / BLOCK] blocks
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows of one span."""
+
+    span: int
+    row: int
+    rows: int
+    position: int  # of the first row
+
+
+@dataclass(frozen=True)
+class Attend:
+    piece_count: Words
+    pieces: Words
+    page_table: Words  # points at the table's address and its stride
+    pool: Words
+    workspaces: Words  # one for each thread
+    layer: int
+    heads: int
+    kv_heads: int
+    scale: float
+    rope: Floats
+    q_gain: Floats
+    q_eps: float
+    k_gain: Floats
+    k_eps: float
+    qkv: Floats
+    qkv_stride: int
+    out: Floats
+    out_stride: int
+
+
+@dataclass(frozen=True)
+class WriteKv(Attend):
+    """Rotates keys, and writes them and the values into the pages."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Reads memory, to measure bandwidth."""
+
+    memory: Floats
+    tasks: int
+    task_floats: int
+    streams: int
+    prefetch: int  # how many floats ahead
+    out: Floats  # [tasks, lanes]
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """Multiplies in registers, to measure the matrix rate."""
+
+    tasks: int
+    steps: int
+    out: Floats  # [tasks, lanes]
+
+
+OPS = (Embed, Select, Prepare, Linear, WriteKv, Attend, Stream, Multiply)  # kinds count from 1
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What the threads share."""
+
+    threads: int
+    cores: int
+    board: Words
+    members: Words  # [threads, MEMBER_WORDS]
+    progress: Words  # [MEMBER_WORDS]
+
+
+MEMBER_WORDS = 32
+MUTEX, CONDITION = 16, 24  # where a member's pthread objects lie: at most 64 bytes each
+
+
+def encode(*records: Any) -> NDArray[np.int64]:
+    """Records of one type, end to end."""
+    words = [
+        np.float64(value).view(np.int64) if field.type is float else value
+        for record in records
+        for field, value in zip(dataclasses.fields(record), vars(record).values(), strict=True)
+    ]
+    return np.array(words, np.int64)
+
+
+def assemble(ops: Sequence[Any]) -> NDArray[np.int64]:
+    """A program. It ends with an operation of kind 0."""
+    program = np.zeros((len(ops) + 1, OP_WORDS), np.int64)
+    for words, op in zip(program, ops, strict=False):
+        fields = encode(op)
+        words[0] = OPS.index(type(op)) + 1
+        words[1 : 1 + len(fields)] = fields
+    return program

@@ -22,7 +22,7 @@ FLUSH_SECONDS = 10
 
 class Fleet:
     def __init__(self, policy: str) -> None:
-        self._members: list[Member] = []
+        self.members: list[Member] = []
         self._prefill_policy = POLICIES[policy]()
         self._decode_policy = POLICIES[policy]()
         self._ids = map(f"{secrets.token_hex(6)}-{{}}".format, count())
@@ -37,14 +37,14 @@ class Fleet:
         member = Member(address, report.info)
         log.info("%s joined from %s", member.id, address)
         sending = asyncio.create_task(_send_commands(member, stream))
-        self._set_members([*self._members, member])
+        self._set_members([*self.members, member])
         try:
             while True:
                 member.apply(report)
                 report = await stream.receive()
         finally:
             sending.cancel()
-            self._set_members([other for other in self._members if other is not member])
+            self._set_members([other for other in self.members if other is not member])
             for listener in list(member.listeners.values()):
                 listener.on_loss(member)
 
@@ -53,7 +53,7 @@ class Fleet:
 
     def limits(self) -> Limits:
         if self._limits is None:
-            present = ", ".join(member.id for member in self._members) or "none"
+            present = ", ".join(member.id for member in self.members) or "none"
             raise RequestError(
                 503,
                 "no_workers",
@@ -83,14 +83,14 @@ class Fleet:
         return Generation(next(self._ids), job, prefill, decode, uncached)
 
     def describe(self) -> list[dict[str, Any]]:
-        return [member.describe() for member in self._members]
+        return [member.describe() for member in self.members]
 
     async def flush(self) -> None:
         """Empties every worker's tree. Running requests keep their own pages."""
-        await asyncio.gather(*(_flush(member, next(self._ids)) for member in self._members))
+        await asyncio.gather(*(_flush(member, next(self._ids)) for member in self.members))
 
     def _set_members(self, members: list[Member]) -> None:
-        self._members = members
+        self.members = members
         self._decoders = {}
         for member in members:
             if member.info.role == "decode":

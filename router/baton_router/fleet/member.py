@@ -25,7 +25,7 @@ class Member:
         self.listeners: dict[str, Listener] = {}  # from dispatch until the worker's part is done
         self.waiting: set[str] = set()  # those that it has not given pages yet
         self.backlog = 0  # prompt tokens that it has yet to compute
-        self._prefixes: set[int] = set()
+        self.prefixes: set[int] = set()
         self._commands: list[Command] = []
         self._has_commands = asyncio.Event()
 
@@ -42,8 +42,8 @@ class Member:
 
     def apply(self, report: Report) -> None:
         if report.stored or report.evicted:
-            self._prefixes.difference_update(report.evicted)
-            self._prefixes.update(report.stored)
+            self.prefixes.difference_update(report.evicted)
+            self.prefixes.update(report.stored)
         if report.HasField("load"):
             self.load.CopyFrom(report.load)
         for output in report.outputs:
@@ -52,7 +52,7 @@ class Member:
 
     def holds(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's marked hashes the worker has. They are always the first ones."""
-        return bisect_left(hashes, True, key=lambda value: value not in self._prefixes)
+        return bisect_left(hashes, True, key=lambda value: value not in self.prefixes)
 
     @property
     def is_full(self) -> bool:

@@ -56,6 +56,9 @@ class Request:
         """The tokens that may come from the cache. One must be left to draw the next from."""
         return self.prompt if self.source else self.tokens[: self.length - 1]
 
+    def has_prompt(self, tokens: Ints, salt: str) -> bool:
+        return salt == self.salt and np.array_equal(tokens, self.prompt)
+
     def append(self, token: int) -> None:
         self.tokens[self.length] = token
         self.length += 1

@@ -7,8 +7,6 @@ A second plan may be made while one is in flight, and results may arrive after a
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from baton.cache.kv import KvCache, Reservation
 from baton.cache.pool import Ints, Lease
 from baton.engine.plan import PageCopy, Plan, Span, StepResult
@@ -102,9 +100,9 @@ class Scheduler:
             draw = None if span.sampling is None else next(draws)
             if request.slot < 0:
                 continue  # it ended while the step ran
-            had_prompt = request.computed >= request.prompt_length
+            was_published = request.computed >= request.prompt_length
             request.computed = span.end
-            if not had_prompt:
+            if not was_published:
                 self._publish(request)
             if draw:
                 self._accept(request, *draw)
@@ -139,10 +137,9 @@ class Scheduler:
     def find_kv(self, request_id: str, tokens: Ints, salt: str) -> tuple[Lease, int, bool]:
         """A lease on the KV of `tokens`, how many it has, and whether more is on its way."""
         request = self.requests.get(request_id)
-        if request and request.lease and request.salt == salt:
-            if np.array_equal(request.prompt, tokens):
-                length = min(request.computed, len(tokens))
-                return request.lease.hold(), length, length < len(tokens)
+        if request and request.lease and request.has_prompt(tokens, salt):
+            length = min(request.computed, len(tokens))
+            return request.lease.hold(), length, length < len(tokens)
         match = self.cache.tree.match(tokens, salt)
         return Lease(self.cache.pools, match.pages), match.length, False
 

@@ -26,7 +26,7 @@ class UcxTransport:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         self._log = UcxLog()
         # The public wrapper cannot set pthrDelay, and without it the progress thread spins.
-        from nixl_cu13 import _bindings as nixl
+        import nixl_cu13._bindings as nixl
 
         config = nixl.nixlAgentConfig()
         config.useProgThread = True

@@ -29,7 +29,7 @@ class WorkerService:
     async def _serve(
         self, handler: Callable[[rpc.Stream[Any, Any]], Awaitable[None]], context: Context
     ) -> None:
-        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         if not rpc.authorised(metadata.get("authorization"), self._token):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster's token is required")
         try:

@@ -1,0 +1,90 @@
+"""Streams and one-sided reads with seeded delays, which can be cut and can stall."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_proto.rpc import StreamClosed
+from baton_proto.v1.worker_pb2 import Peer
+
+LATENCY_SECONDS = 0.0005
+
+
+class End:
+    """One end of a stream. Messages keep their order, and cross as bytes."""
+
+    other: "End"
+
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._inbox: asyncio.Queue[tuple[float, Any]] = asyncio.Queue()
+        self._closed = False
+
+    async def send(self, message: Any) -> None:
+        if self._closed:
+            raise StreamClosed("closed")
+        self._post(type(message).FromString(message.SerializeToString()))
+
+    async def receive(self) -> Any:
+        due, message = await self._inbox.get()
+        await asyncio.sleep(due - asyncio.get_running_loop().time())
+        if message is None:
+            raise StreamClosed("closed")
+        return message
+
+    def close(self) -> None:
+        self._closed = True
+        self._post(None)
+
+    def cut(self) -> None:
+        self.close()
+        self.other.close()
+
+    def _post(self, message: Any) -> None:
+        delay = self._random.expovariate(1 / LATENCY_SECONDS)
+        self.other._inbox.put_nowait((asyncio.get_running_loop().time() + delay, message))
+
+
+def stream(random: Random) -> tuple[End, End]:
+    near, far = End(random), End(random)
+    near.other, far.other = far, near
+    return near, far
+
+
+@dataclass
+class Fabric:
+    """Every worker's staging buffer, and how often a read between two of them goes wrong."""
+
+    random: Random
+    stall_rate: float
+    stall_seconds: float
+    buffers: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
+    faults: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class FabricTransport:
+    fabric: Fabric
+    worker_id: str
+    name: str = "simulated"
+    metadata: bytes = b""
+
+    async def read(self, peer: Peer, metadata: bytes, source: int, target: int, size: int) -> str:
+        """A stalled read lands late, with whatever its source holds by then."""
+        fabric = self.fabric
+        delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
+        if fabric.random.random() < fabric.stall_rate:
+            fabric.faults["stalls"] += 1
+            delay += fabric.random.uniform(0, fabric.stall_seconds)
+        await asyncio.sleep(delay)
+        data = fabric.buffers[peer.id][source : source + size]
+        fabric.buffers[self.worker_id][target : target + size] = data
+        return self.name
+
+    def close(self) -> None:
+        del self.fabric.buffers[self.worker_id]

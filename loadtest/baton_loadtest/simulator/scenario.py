@@ -1,0 +1,149 @@
+"""One seed's run: a random cluster with tiny pools, random clients, and the checks at the end.
+
+To replay a failure: `python -m baton_loadtest.simulator.scenario SEED`.
+"""
+
+import asyncio
+import sys
+from collections import Counter
+from random import Random
+
+import numpy as np
+
+from baton_loadtest.simulator.clock import VirtualLoop
+from baton_loadtest.simulator.cluster import Cluster, Faults
+from baton_loadtest.simulator.device import VOCABULARY, next_token
+from baton_proto.settings import Role, WorkerSettings
+from baton_proto.v1.worker_pb2 import FINISH_LENGTH, FINISH_STOP, Sampling
+from baton_router.fleet.job import Job, Trace
+
+
+def simulate(seed: int, requests: int = 100) -> Counter[str]:
+    """Counts what happened. If any of it is wrong, an `AssertionError` names the seed."""
+    try:
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(_Run(Random(seed)).play(requests))
+    except Exception as error:
+        raise AssertionError(f"the simulation failed with seed {seed}") from error
+
+
+def expected_answer(job: Job) -> list[int]:
+    tokens = job.tokens.tolist()
+    for _ in range(job.max_tokens):
+        tokens.append(next_token(np.array(tokens, np.int32), job.sampling.seed))
+        if tokens[-1] in job.sampling.stop_tokens:
+            break
+    return tokens[len(job.tokens) :]  # type: ignore[no-any-return]
+
+
+async def ask(cluster: Cluster, job: Job) -> Trace:
+    """Runs a job to its end, and checks the answer."""
+    expected, answer, finish = expected_answer(job), [], None
+    generation = cluster.fleet.start(job)
+    try:
+        async for progress in generation:
+            answer += progress.tokens
+            finish = progress.finish
+            assert answer == expected[: len(answer)]
+    finally:
+        generation.close()
+    stopped = bool(expected) and expected[-1] in job.sampling.stop_tokens
+    assert (answer, finish) == (expected, FINISH_STOP if stopped else FINISH_LENGTH)
+    return generation.trace
+
+
+async def check_clean(cluster: Cluster) -> None:
+    """Nothing is left over, and the router's picture of each worker is true."""
+    await asyncio.sleep(cluster.fabric.stall_seconds + 1)
+    for member in cluster.fleet.members:
+        node = cluster.nodes[member.id]
+        scheduler = node.engine.scheduler
+        assert len(scheduler.requests) == node.mover.ring.in_use == 0, member.id
+        assert not any(pool.in_use for pool in scheduler.cache.pools), member.id
+        assert len(member.listeners) == len(member.waiting) == member.backlog == 0, member.id
+        assert member.load == scheduler.load(), member.id
+        assert member.prefixes == set(scheduler.cache.tree.snapshot()), member.id
+
+
+class _Run:
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._counts: Counter[str] = Counter()
+        self._history: list[list[int]] = [[]]  # earlier prompts with their answers
+
+    async def play(self, requests: int) -> Counter[str]:
+        random = self._random
+        faults = Faults(random.choice([0, 0.05]), random.choice([0, 0.1]))
+        policy = random.choice(["cache_aware", "cache_aware", "round_robin", "least_loaded"])
+        async with Cluster(random, faults, policy) as cluster:
+            await self._add_workers(cluster)
+            pace = random.choice([0.002, 0.02, 0.1])
+            async with asyncio.TaskGroup() as clients:
+                for _ in range(requests):
+                    await asyncio.sleep(random.expovariate(1 / pace))
+                    clients.create_task(self._client(cluster))
+                    if random.random() < 0.01:
+                        clients.create_task(cluster.fleet.flush())
+            await check_clean(cluster)
+
+            limit = cluster.fleet.limits().context_length
+            await ask(cluster, Job(self._prompt(limit - 2), Sampling(), max_tokens=2))
+            await check_clean(cluster)
+            await cluster.fleet.flush()
+            for node in cluster.nodes.values():
+                scheduler = node.engine.scheduler
+                assert all(pool.free == pool.total for pool in scheduler.cache.pools)
+                self._counts.update(node.pulled, preemptions=scheduler.preemptions)
+        return self._counts + cluster.fabric.faults
+
+    async def _add_workers(self, cluster: Cluster) -> None:
+        random = self._random
+        roles: list[Role] = ["unified"] * random.randint(1, 2)
+        if random.random() < 0.8:
+            roles = ["prefill", "decode", *random.choices(["prefill", "decode", "unified"], k=2)]
+            del roles[random.randint(2, 4) :]
+        groups = random.randint(1, 2)
+        for role in roles:
+            settings = WorkerSettings(
+                model_path="simulated",
+                role=role,
+                max_total_tokens=16 * random.randint(6, 14),
+                max_running_requests=random.choice([2, 8, 64]),
+                max_queued_requests=10**6,
+                chunked_prefill_size=random.choice([1, 7, 32, 512]),
+                schedule_policy="lpm" if random.random() < 0.7 else "fcfs",
+                disable_radix_cache=random.random() < 0.1,
+                staging_size_mb=random.choice([2, 16]) / 1024,
+                transfer_timeout=random.choice([0.1, 0.5]),
+                handoff_lease=random.choice([0.01, 30]),
+            )
+            await cluster.add_worker(settings, random.choices([1, 4, 8, 16], k=groups))
+
+    async def _client(self, cluster: Cluster) -> None:
+        random = self._random
+        limit = cluster.fleet.limits().context_length
+        prompt = self._prompt(random.randint(1, min(limit - 2, 80)))
+        max_tokens = min(random.choice([0, 1, 2, 10, 30, 60, 90]), limit - len(prompt))
+        stops = random.sample(range(VOCABULARY), random.randint(0, 1))
+        sampling = Sampling(seed=random.randrange(2), stop_tokens=stops)
+        job = Job(prompt, sampling, max_tokens, random.choice(["", "", "", "tenant"]))
+        patience = random.expovariate(1 / 0.1) if random.random() < 0.25 else None
+        try:
+            async with asyncio.timeout(patience):
+                trace = await ask(cluster, job)
+        except TimeoutError:
+            self._counts["aborts"] += 1
+        else:
+            self._counts.update(answers=1, cached=trace.cached_tokens)
+            self._history.append([*prompt, *expected_answer(job)])
+
+    def _prompt(self, length: int) -> np.typing.NDArray[np.int32]:
+        """Part or all of an earlier conversation, then something new."""
+        random = self._random
+        start = random.choice(self._history[-8:])[: random.randint(0, 2 * length)]
+        new = random.choices(range(VOCABULARY), k=length)
+        return np.array((start + new)[:length], np.int32)
+
+
+if __name__ == "__main__":
+    print(dict(simulate(int(sys.argv[1]))))

@@ -98,7 +98,8 @@ def _max_tokens(request: Request, prompt_tokens: int, context_length: int) -> in
             f"the request needs {prompt_tokens + wanted}: "
             f"{prompt_tokens} in the prompt and {wanted} for the answer"
         )
-        raise too_long(name("max_tokens" if room > 0 else "prompt"), context_length, needs)
+        limit = "min_tokens" if options.max_tokens is None else "max_tokens"
+        raise too_long(name(limit if room > 0 else "prompt"), context_length, needs)
     if options.min_tokens > wanted:
         raise invalid(name("min_tokens"), f"must not exceed `{name('max_tokens')}`")
     return wanted

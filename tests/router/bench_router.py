@@ -1,0 +1,160 @@
+"""What one router process costs, before a worker that computes nothing.
+
+python -m tests.router.bench_router
+
+The router is a real process with real sockets on both sides; the worker and the clients share this
+one. Rates are per second of the router's own CPU time, so that they hold on a busy machine.
+"""
+
+import asyncio
+import io
+import json
+import subprocess
+import time
+from contextlib import suppress
+from itertools import pairwise
+from statistics import median
+
+import aiohttp
+import grpc
+import psutil
+import uvloop
+
+from baton_proto import rpc
+from baton_proto.v1.inference_pb2 import GenerateRequest
+from baton_proto.v1.inference_pb2_grpc import InferenceStub
+from baton_proto.v1.worker_pb2 import FINISH_LENGTH, Report, WorkerInfo
+from baton_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from tests.support.cluster import BATON, environment, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = " word" * 128
+STREAMS, TOKENS = 64, 256
+
+
+class NullWorker(WorkerServicer):
+    """Gives every request one token a step, so that the router sends one event per token."""
+
+    step_seconds = 0.0
+
+    async def Attach(self, commands, context):
+        sizes = {"context_length": 8192, "pool_tokens": 1 << 20, "vocab_size": 49152}
+        info = WorkerInfo(id="null", role="unified", max_queued_requests=1024, **sizes)
+        await context.write(Report(info=info))
+        left, busy = {}, asyncio.Event()
+
+        async def step():
+            while await busy.wait():
+                report = Report()
+                for name in list(left):
+                    left[name] -= 1
+                    output = report.outputs.add(request_id=name, tokens=[1000 + left[name]])
+                    if not left[name]:
+                        output.finish = FINISH_LENGTH
+                        del left[name]
+                if not left:
+                    busy.clear()
+                await context.write(report)
+                if left:
+                    await asyncio.sleep(self.step_seconds)
+
+        stepping = asyncio.create_task(step())
+        try:
+            async for batch in commands:
+                for command in batch.commands:
+                    if command.HasField("submit"):
+                        left[command.request_id] = command.submit.max_tokens
+                        busy.set()
+        finally:
+            stepping.cancel()
+
+
+async def measure(http, stub, worker, router):
+    async def post(path, **body):
+        """When each piece of the reply arrived."""
+        async with http.post(path, json=body) as reply:
+            assert reply.status == 200
+            return [time.perf_counter() async for _ in reply.content.iter_any()]
+
+    async def call(**fields):
+        return [time.perf_counter() async for _ in stub.Generate(GenerateRequest(**fields))]
+
+    def cpu_seconds():
+        return sum(router.cpu_times()[:2])
+
+    def doors(tokens):
+        limit = {"max_tokens": tokens, "stream": True}
+        chat = {"messages": [{"role": "user", "content": PROMPT}], **limit}
+        native = {"sampling_params": {"max_new_tokens": tokens}, "stream": True}
+        return {
+            "completions": lambda: post("/v1/completions", prompt=PROMPT, **limit),
+            "chat": lambda: post("/v1/chat/completions", **chat),
+            "chat, 4 stops": lambda: post("/v1/chat/completions", stop=[" zz", *"§¶¤"], **chat),
+            "generate": lambda: post("/generate", text=PROMPT, **native),
+            "gRPC": lambda: call(text=PROMPT, sampling_params={"max_tokens": tokens}),
+        }
+
+    print(f"{'':16}{'tokens/CPU s':>14}{'CPU ms/request':>16}{'round trip ms':>15}")
+    for name, stream in doors(TOKENS).items():
+        worker.step_seconds = 0.015  # slow enough that tokens do not pile up and share an event
+        before = cpu_seconds()
+        await asyncio.gather(*(stream() for _ in range(STREAMS)))
+        rate = STREAMS * TOKENS / (cpu_seconds() - before)
+        before, trips = cpu_seconds(), []
+        for _ in range(500):
+            start = time.perf_counter()
+            trips.append((await doors(1)[name]())[-1] - start)
+        cost = (cpu_seconds() - before) / len(trips)
+        print(f"{name:16}{rate:14,.0f}{cost * 1e3:16.2f}{median(trips) * 1e3:15.2f}")
+
+    worker.step_seconds = 0.002
+    print("\nlongest gap in a stream of one token each 2 ms, beside:")
+    for name, body in {
+        "nothing": {"prompt": ""},
+        "8 MB of text": {"prompt": " word" * 1_600_000},
+        "8 MB of lists": {"prompt": "", "x": [[]] * 2_000_000},
+        "50,000 fields": {str(number): 1 for number in range(50_000)},
+        "15,000 messages": {"messages": [{"role": "user", "content": "Hi"}] * 15_000},
+    }.items():
+        data = io.BytesIO(json.dumps(body).encode())
+        watching = asyncio.create_task(doors(400)["completions"]())
+        await asyncio.sleep(0.05)
+        start = time.perf_counter()
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        async with http.post(path, data=data) as reply:
+            took = time.perf_counter() - start
+        gap = max(later - earlier for earlier, later in pairwise(await watching))
+        print(f"{name:16}{gap * 1e3:6.1f} ms   ({reply.status} after {took * 1e3:.0f} ms)")
+
+
+async def main():
+    worker, server = NullWorker(), rpc.new_server(rpc.INTERNAL_MESSAGE_BYTES)
+    add_WorkerServicer_to_server(worker, server)
+    discovery = f"static://127.0.0.1:{rpc.bind(server, '127.0.0.1', 0)}"
+    await server.start()
+    port, grpc_port = free_port(), free_port()
+    flags = f"--model {MODEL} --port {port} --grpc-port {grpc_port} --discovery {discovery}"
+    router = psutil.Popen(
+        [*BATON, "router", *flags.split(), "--log-level", "error"],
+        env=environment(BATON_CLUSTER_TOKEN="bench"),
+        stdin=subprocess.DEVNULL,
+    )
+    try:
+        async with (
+            aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
+            grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel,
+        ):
+            while router.poll() is None:
+                with suppress(aiohttp.ClientError):
+                    if (await http.get("/health")).ok:
+                        break
+                await asyncio.sleep(0.1)
+            await measure(http, InferenceStub(channel), worker, router)
+    finally:
+        router.terminate()
+        router.wait()
+        await server.stop(None)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

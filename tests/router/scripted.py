@@ -1,0 +1,175 @@
+"""The real front doors and fleet, before a worker that says what a test tells it to."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import aiohttp
+import grpc
+import numpy as np
+from tokenizers import Tokenizer
+
+from baton_proto.rpc import StreamClosed
+from baton_proto.settings import RouterSettings
+from baton_proto.v1.inference_pb2 import GenerateRequest
+from baton_proto.v1.inference_pb2_grpc import InferenceStub
+from baton_proto.v1.worker_pb2 import FINISH_LENGTH, FINISH_STOP, Output, Report, WorkerInfo
+from baton_router.fleet.fleet import Fleet
+from baton_router.main import front_doors
+from tests.router.small_tokenizers import byte_level
+
+VOCAB, CONTEXT, EOS = 300, 512, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}{{ m.name }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}{{ mood }}"
+)
+HELLO = [{"role": "user", "content": "Hi"}]
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+PROMPTS = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}, GENERATE: {"text": "Hi"}}
+
+
+class ScriptedWorker:
+    """A unified worker. It says `script`, `batch` tokens at a time, and then falls silent."""
+
+    def __init__(self, script, context_length=CONTEXT, max_queued_requests=64):
+        self.script, self.batch = script, 1
+        self.submits, self.aborts, self.flushes = [], [], 0
+        self._reports = asyncio.Queue()
+        info = WorkerInfo(
+            id="unified-1",
+            role="unified",
+            context_length=context_length,
+            pool_tokens=context_length,
+            vocab_size=VOCAB,
+            eos_tokens=[EOS],
+            max_queued_requests=max_queued_requests,
+        )
+        self._reports.put_nowait(Report(info=info))
+
+    @property
+    def prompt(self):
+        return np.frombuffer(self.submits[-1].tokens, "<i4").tolist()
+
+    def die(self):
+        self._reports.put_nowait(None)
+
+    async def receive(self):
+        await asyncio.sleep(0)  # so that each report is seen by itself
+        if (report := await self._reports.get()) is None:
+            raise StreamClosed("killed")
+        return report
+
+    async def send(self, commands):
+        for command in commands.commands:
+            if command.HasField("submit"):
+                self.submits.append(command.submit)
+                self._answer(command.request_id, command.submit)
+            elif command.HasField("abort"):
+                self.aborts.append(command.request_id)
+            else:
+                self.flushes += 1
+                self._reports.put_nowait(Report(outputs=[Output(request_id=command.request_id)]))
+
+    def _answer(self, name, submit):
+        if self.script is None:  # it stays queued
+            return
+        outputs = [Output(request_id=name, cached_tokens=1)]
+        finish = FINISH_LENGTH if len(self.script) >= submit.max_tokens else None
+        for position, token in enumerate(self.script[: submit.max_tokens]):
+            if position % self.batch == 0:
+                outputs.append(Output(request_id=name))
+            outputs[-1].tokens.append(token)
+            if submit.sampling.HasField("top_logprobs"):
+                ranks = range(submit.sampling.top_logprobs)
+                outputs[-1].logprobs.add(
+                    logprob=-position,
+                    top_tokens=[token + rank for rank in ranks],
+                    top_logprobs=[-position if rank == 0 else float("-inf") for rank in ranks],
+                )
+            if token in submit.sampling.stop_tokens:
+                finish = FINISH_STOP
+                break
+        if finish:
+            outputs[-1].finish = finish
+        for output in outputs:
+            self._reports.put_nowait(Report(outputs=[output]))
+
+
+@dataclass
+class Router:
+    url: str
+    fleet: Fleet
+    tokenizer: Tokenizer
+    http: aiohttp.ClientSession
+    channel: grpc.aio.Channel
+    tasks: list
+    worker: ScriptedWorker = None
+
+    async def join(self, **options):
+        self.worker = ScriptedWorker(self.encode("Hello" * 200), **options)
+        count = len(self.fleet.describe())
+        self.tasks.append(asyncio.create_task(self.fleet.attach("nowhere", self.worker)))
+        await until(lambda: len(self.fleet.describe()) > count)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def say(self, text):
+        self.worker.script = self.encode(text)
+
+    def send(self, path, **fields):
+        return self.http.post(path, json=PROMPTS.get(path, {}) | fields)
+
+    async def post(self, path, **fields):
+        async with self.send(path, **fields) as reply:
+            assert reply.status == 200, await reply.text()
+            return await reply.json()
+
+    async def stream(self, path, **fields):
+        async with self.send(path, stream=True, **fields) as reply:
+            return await events(reply)
+
+    def call(self, metadata=None, **fields):
+        return InferenceStub(self.channel).Generate(GenerateRequest(**fields), metadata=metadata)
+
+
+async def events(reply):
+    """The rest of a stream, which must end with `[DONE]`."""
+    assert (reply.status, reply.content_type) == (200, "text/event-stream")
+    *chunks, done, rest = (await reply.content.read()).split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    return [json.loads(chunk.removeprefix(b"data: ")) for chunk in chunks]
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@asynccontextmanager
+async def serving(folder, tokenizer=None, template=TEMPLATE, **settings):
+    """A router that has no worker until one is told to `join`."""
+    tokenizer = tokenizer or byte_level()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    config = {"chat_template": template, "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    settings = RouterSettings(
+        model_path=str(folder), served_model_name="org/tiny", port=0, discovery="", **settings
+    )
+    fleet, tasks = Fleet("cache_aware"), []
+    async with front_doors(settings, folder, fleet) as (port, grpc_port):
+        url = f"http://127.0.0.1:{port}"
+        async with (
+            aiohttp.ClientSession(url) as http,
+            grpc.aio.insecure_channel(
+                f"127.0.0.1:{grpc_port}", [("grpc.enable_http_proxy", 0)]
+            ) as channel,
+        ):
+            yield Router(url, fleet, tokenizer, http, channel, tasks)
+    for task in tasks:
+        task.cancel()
+        with suppress(asyncio.CancelledError, StreamClosed):
+            await task

@@ -25,7 +25,7 @@ lint: $(VENV)/.dev ## Check style, types, imports and generated files
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/python scripts/stubs.py --check
 	$(BIN)/python scripts/settings_page.py --check
 

@@ -35,8 +35,6 @@ def pool_tokens(
 ) -> int:
     """The pool's size, in whole pages. Refuses a model or a pool that does not fit."""
     page, wanted = settings.page_size, settings.max_total_tokens
-    if wanted is not None and wanted < page:
-        raise StartupError(f"--max-total-tokens {wanted} is less than one page of {page} tokens")
     budget = int(free / settings.local_workers * settings.mem_fraction_static)
     share = (
         f"this worker may take {_size(budget)} ({_size(free)} free on {device}, divided by "

@@ -78,8 +78,8 @@ class ReferenceStep:
 
     def attention(self, qkv: Tensor, layer: Attention, pool: KvPool) -> Tensor:
         assert isinstance(pool, ReferencePool)
-        heads = qkv.unflatten(1, (-1, layer.head_dim)).transpose(0, 1)  # [heads, rows, head_dim]
-        q, k, v = heads.split([layer.heads, layer.kv_heads, layer.kv_heads])
+        heads = qkv.view(len(qkv), -1, layer.head_dim).transpose(0, 1)  # [heads, rows, head_dim]
+        q, k, v = torch.split(heads, [layer.heads, layer.kv_heads, layer.kv_heads])
         angles = layer.rope.index_select(0, self._positions)
         q = _rotate(_normalise(q, layer.q_norm), angles).to(self._product_dtype)
         k = _rotate(_normalise(k, layer.k_norm), angles)

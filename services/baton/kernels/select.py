@@ -14,11 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 def select_device(settings: EngineSettings) -> torch.device:
-    if settings.device == "cuda":
-        if settings.kernel_backend == "cpu":
-            raise StartupError("--kernel-backend cpu cannot run on --device cuda")
-        if not torch.cuda.is_available():
-            raise StartupError(f"--device cuda was asked for, but {_why_no_gpu()}")
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"--device cuda was asked for, but {_why_no_gpu()}")
     wanted = settings.device != "cpu" and settings.kernel_backend != "cpu"
     return torch.device("cuda" if wanted and torch.cuda.is_available() else "cpu")
 

@@ -92,7 +92,7 @@ def eos_tokens(folder: Path, defaults: Mapping[str, Any], vocab_size: int) -> tu
     paths = [folder / "generation_config.json", folder / "config.json"]
     files = [read_json(path) for path in paths if path.is_file()]
     tokens = []
-    for content in [file for file in files if "eos_token_id" in file] or [defaults]:
+    for content in [file for file in files if "eos_token_id" in file] or [dict(defaults)]:
         named = content.get("eos_token_id")
         if named is not None:
             tokens += named if isinstance(named, list) else [named]

@@ -1,0 +1,127 @@
+"""Every family and spelling of its config, against transformers."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import AutoConfig
+
+from baton.models.config import parse_config
+from baton.models.families import find_family
+from baton_proto.checkpoint import locate
+from tests.support.checkpoints import edit_config, tiny_checkpoint
+from tests.support.oracle import Oracle
+from tests.support.plans import BACKENDS, Request, generate, load_small, random_tokens
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ORIGINAL = {"original_max_position_embeddings": 64}
+SCALINGS = {
+    "default": ("default", {}),
+    "linear": ("linear", {"factor": 4.0}),
+    "llama3": (
+        "llama3",
+        {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    ),
+    "yarn": ("yarn", {"factor": 4.0} | ORIGINAL),
+    "yarn-no-original": ("yarn", {"factor": 4.0}),
+    "yarn-no-factor": ("yarn", {"factor": None} | ORIGINAL),
+    "yarn-betas": ("yarn", {"factor": 4.0, "beta_fast": 4.0, "beta_slow": 0.5} | ORIGINAL),
+    "yarn-untruncated": ("yarn", {"factor": 4.0, "truncate": False} | ORIGINAL),
+    "yarn-mscale": ("yarn", {"factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5} | ORIGINAL),
+    "yarn-amplitude": ("yarn", {"factor": 4.0, "attention_factor": 0.8} | ORIGINAL),
+}
+
+
+def assert_answers_like_transformers(folder, backend="reference"):
+    loaded = load_small(folder, backend)
+    generate(loaded, Request(loaded, random_tokens(150)), 6).assert_matches(Oracle(folder))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "rms_norm_eps": 0.1}),
+        ("llama", {"mlp_bias": True, "tie_word_embeddings": True}),
+        ("llama", {"head_dim": 24, "num_key_value_heads": 1, "max_shard_size": "100KB"}),
+        ("qwen2", {}),
+        ("qwen2", {"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}),
+        ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+        ("qwen3", {"attention_bias": True, "vocab_size": 391, "intermediate_size": 100}),
+    ],
+    ids=str,
+)
+def test_a_family_matches(tmp_path, family, config, backend):
+    assert_answers_like_transformers(tiny_checkpoint(tmp_path, family, **config), backend)
+
+
+@pytest.mark.parametrize("spelling", ["type", "rope_type", "rope_parameters"])
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_rope_scaling_matches_in_each_spelling(tmp_path, scaling, spelling):
+    kind, parameters = SCALINGS[scaling]
+    tiny_checkpoint(tmp_path)
+    if spelling == "rope_parameters":
+        edit_config(tmp_path, rope_parameters={"rope_type": kind, "rope_theta": 500.0} | parameters)
+    else:
+        old = {"rope_theta": 500.0, "rope_scaling": {spelling: kind} | parameters}
+        edit_config(tmp_path, remove=["rope_parameters"], **old)
+    assert_answers_like_transformers(tmp_path)
+
+
+def test_old_scaling_added_to_a_new_config_is_read_as_transformers_does(tmp_path):
+    tiny_checkpoint(tmp_path, "qwen3")
+    edit_config(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0} | ORIGINAL)
+    assert_answers_like_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_absent_keys_take_transformers_defaults(family):
+    written = {"model_type": family}
+    config = parse_config(written, find_family(written).DEFAULTS)
+    theirs = AutoConfig.for_model(family).to_dict()
+    ours = config.model_dump() | {"max_position_embeddings": config.max_position_embeddings}
+    shared = ours.keys() & theirs.keys()
+    assert len(shared) >= 12
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
+
+
+def test_a_head_stored_apart_counts_even_if_the_config_says_tied(tmp_path):
+    edit_config(tiny_checkpoint(tmp_path), tie_word_embeddings=True)
+    assert_answers_like_transformers(tmp_path)
+
+
+def test_a_stored_copy_of_tied_embeddings_is_not_loaded(tmp_path):
+    file = tiny_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    without_copy = load_small(tmp_path).weights_id
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
+    assert load_small(tmp_path).weights_id == without_copy
+
+
+@pytest.fixture(scope="module")
+def smol():
+    folder = locate(SMOL, weights=True)
+    text = "<|im_start|>user\nTell me of the sea.<|im_end|>\n<|im_start|>assistant\n"
+    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    return folder, prompt, Oracle(folder)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_smollm2_matches_in_float32(smol, backend):
+    folder, prompt, oracle = smol
+    loaded = load_small(folder, backend, dtype="float32")
+    generate(loaded, Request(loaded, prompt), 12, chunk=7, pending=True).assert_matches(oracle)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_smollm2_in_bfloat16_errs_at_most_twice_as_much_as_transformers(smol, backend):
+    folder, prompt, oracle = smol
+    loaded = load_small(folder, backend)
+    assert loaded.dtype == "bfloat16"
+    request = generate(loaded, Request(loaded, prompt), 12)
+    chosen = torch.arange(12), torch.tensor(request.output)
+    exact = oracle.logprobs(prompt, request.output)[chosen]
+    theirs = Oracle(folder, torch.bfloat16).logprobs(prompt, request.output)[chosen]
+    assert (torch.tensor(request.logprobs) - exact).abs().max() <= 2 * (theirs - exact).abs().max()

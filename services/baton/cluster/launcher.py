@@ -6,6 +6,7 @@ import json
 import logging
 import secrets
 import shlex
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _BOARD_BYTES = 4096
 _POLL_SECONDS = 0.05
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def run(settings: ServeSettings) -> None:
@@ -54,6 +56,8 @@ def run(settings: ServeSettings) -> None:
                 await asyncio.sleep(_POLL_SECONDS)
             print(_banner(settings, time.monotonic() - started), flush=True)
 
+        if sys.stderr.isatty():  # a worker killed during its progress bar leaves no cursor
+            held.callback(print, _SHOW_CURSOR, end="", file=sys.stderr, flush=True)
         asyncio.run(Supervisor(plan(settings, held)).run(until_ready))
 
 

@@ -71,14 +71,18 @@ class CheckingDevice:
             for extent in extents:
                 self._staged(extent)[:] = self._pools[extent.group][self._rows(extent)]
 
-        return self._copies.submit(self._random.expovariate(1 / COPY_SECONDS), copy)
+        return self._copies.submit(self._copy_seconds(), copy)
 
     def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[None]:
         def copy() -> None:
             for extent in extents:
                 self._pools[extent.group][self._rows(extent)] = self._staged(extent)
 
-        return self._copies.submit(self._random.expovariate(1 / COPY_SECONDS), copy)
+        return self._copies.submit(self._copy_seconds(), copy)
+
+    def _copy_seconds(self) -> float:
+        """Now and then longer than a step, so that copies and steps cross in either order."""
+        return COPY_SECONDS * self._random.lognormvariate(0, 1.2)
 
     def _step(self, plan: Plan) -> StepResult:
         for copy in plan.copies:

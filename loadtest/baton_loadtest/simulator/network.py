@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -73,15 +74,23 @@ class FabricTransport:
     worker_id: str
     name: str = "simulated"
     metadata: bytes = b""
+    _landings: dict[int, asyncio.Event] = field(default_factory=dict)
 
     async def read(self, peer: Peer, metadata: bytes, source: int, target: int, size: int) -> str:
-        """A stalled read lands late, with whatever its source holds by then."""
+        """A stalled read lands late, with whatever its source holds by then.
+
+        If another read has the same target meanwhile, it lands just after: the worst moment.
+        """
         fabric = self.fabric
+        landing = self._landings.setdefault(target, asyncio.Event())
         delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
         if fabric.random.random() < fabric.stall_rate:
             fabric.faults["stalls"] += 1
-            delay += fabric.random.uniform(0, fabric.stall_seconds)
-        await asyncio.sleep(delay)
+            delay += fabric.stall_seconds * fabric.random.random() ** 3
+        with suppress(TimeoutError):
+            await asyncio.wait_for(landing.wait(), delay)
+        landing.set()
+        self._landings.pop(target, None)
         data = fabric.buffers[peer.id][source : source + size]
         fabric.buffers[self.worker_id][target : target + size] = data
         return self.name

@@ -73,7 +73,7 @@ class _Run:
 
     async def play(self, requests: int) -> Counter[str]:
         random = self._random
-        faults = Faults(random.choice([0, 0.05]), random.choice([0, 0.1]))
+        faults = Faults(random.choice([0, 0.05, 0.4]), random.choice([0, 0.1]))
         policy = random.choice(["cache_aware", "cache_aware", "round_robin", "least_loaded"])
         async with Cluster(random, faults, policy) as cluster:
             await self._add_workers(cluster)
@@ -114,7 +114,7 @@ class _Run:
                 schedule_policy="lpm" if random.random() < 0.7 else "fcfs",
                 disable_radix_cache=random.random() < 0.1,
                 staging_size_mb=random.choice([2, 16]) / 1024,
-                transfer_timeout=random.choice([0.1, 0.5]),
+                transfer_timeout=random.choice([0.02, 0.1, 0.5]),
                 handoff_lease=random.choice([0.01, 30]),
             )
             await cluster.add_worker(settings, random.choices([1, 4, 8, 16], k=groups))

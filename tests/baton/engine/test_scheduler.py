@@ -1,0 +1,190 @@
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from baton.cache.kv import KvCache
+from baton.engine.plan import StepResult
+from baton.engine.queue import MAX_OVERTAKES
+from baton.engine.request import Aborted, Arrived, Request
+from baton.engine.scheduler import Scheduler
+from baton_loadtest.simulator.device import group
+from baton_proto.v1.worker_pb2 import (
+    FINISH_ERROR,
+    FINISH_LENGTH,
+    FINISH_STOP,
+    Sampling,
+    Submit,
+)
+from tests.support.simulation import settings, words
+
+DRAWN = 7
+
+
+class Bench:
+    """A scheduler whose steps always draw the same token."""
+
+    def __init__(self, tokens=1024, **changes):
+        self.scheduler = Scheduler(KvCache([group("kv", 4)], tokens), settings(**changes))
+        self.outputs = defaultdict(list)
+        self.admitted = []
+        self.rows = 0
+
+    def add(self, id, tokens, max_tokens=1, **sampling):
+        prompt = np.array(tokens, "<i4").tobytes()
+        submit = Submit(tokens=prompt, max_tokens=max_tokens, sampling=Sampling(**sampling))
+        self.scheduler.handle(Arrived(request := Request(id, 0, submit)))
+        return request
+
+    def commit(self, plan):
+        self.rows += sum(span.end - span.start for span in plan.spans)
+        draws = sum(span.sampling is not None for span in plan.spans)
+        self.scheduler.commit(StepResult([DRAWN] * draws, [None] * draws))
+        self.collect()
+
+    def collect(self):
+        for output in self.scheduler.take_effects().outputs[0]:
+            self.outputs[output.request_id].append(output)
+            if output.HasField("cached_tokens"):
+                self.admitted.append(output.request_id)
+
+    def step(self):
+        if plan := self.scheduler.plan():
+            self.commit(plan)
+        return plan
+
+    def drain(self):
+        while self.step():
+            pass
+        assert not self.scheduler.requests
+        assert self.scheduler.load().in_use_tokens == 0
+
+    def answer(self, id):
+        return [token for output in self.outputs[id] for token in output.tokens]
+
+
+def shapes(plan):
+    return [(span.start, span.end, span.sampling is not None) for span in plan.spans]
+
+
+def test_a_long_prompt_goes_in_chunks_while_a_stream_goes_on():
+    bench = Bench(chunked_prefill_size=8)
+    bench.add("stream", words(3, 0), 10)
+    bench.step()
+    bench.add("long", words(20, 1))
+    assert [shapes(bench.step()) for _ in range(3)] == [
+        [(3, 4, True), (0, 8, False)],
+        [(4, 5, True), (8, 16, False)],
+        [(5, 6, True), (16, 20, True)],
+    ]
+
+
+def test_the_next_plan_refers_to_a_token_that_is_still_being_drawn():
+    bench = Bench()
+    bench.add("a", words(3, 0), 2)
+    first, second = bench.scheduler.plan(), bench.scheduler.plan()
+    assert (first.spans[0].pending, second.spans[0].pending) == (False, True)
+    bench.commit(first)
+    assert bench.scheduler.plan() is None  # no step is spent beyond max_tokens
+    bench.commit(second)
+    assert [output.finish for output in bench.outputs["a"]][-1] == FINISH_LENGTH
+
+
+@pytest.mark.parametrize("ending", ["abort", "stop token"])
+def test_a_step_in_flight_keeps_the_pages_of_a_request_that_has_ended(ending):
+    bench = Bench()
+    bench.add("a", words(6, 0), 10, stop_tokens=[DRAWN] if ending == "stop token" else [])
+    first, second = bench.scheduler.plan(), bench.scheduler.plan()
+    bench.commit(first)
+    if ending == "abort":
+        bench.scheduler.handle(Aborted("a"))
+    else:
+        assert bench.outputs["a"][-1].finish == FINISH_STOP
+    assert (bench.scheduler.load().running, bench.scheduler.load().in_use_tokens) == (0, 8)
+    bench.commit(second)
+    assert (bench.answer("a"), bench.scheduler.load().in_use_tokens) == ([DRAWN], 0)
+
+
+def test_a_prefix_shared_by_waiting_requests_is_computed_once():
+    bench = Bench(chunked_prefill_size=64)
+    for index in range(8):
+        bench.add(str(index), words(101, 31) + words(5, index))
+    bench.drain()
+    assert bench.rows == 101 + 8 * 5
+
+
+@pytest.mark.parametrize(("policy", "order"), [("lpm", "cba"), ("fcfs", "abc")])
+def test_the_order_of_admission(policy, order):
+    bench = Bench(max_running_requests=1, schedule_policy=policy)
+    bench.add("warm", words(40, 31))
+    bench.drain()
+    for index, id in enumerate("abc"):
+        bench.add(id, words(40, 31)[: 15 * index] + words(10, index))
+    bench.drain()
+    assert "".join(bench.admitted[1:]) == order
+
+
+def test_a_stream_of_cache_hits_starves_nobody():
+    bench = Bench(max_running_requests=1)
+    bench.add("warm", words(40, 31))
+    bench.drain()
+    bench.add("cold", words(10, 0))
+    for index in range(2 * MAX_OVERTAKES):
+        bench.add(f"hit {index}", words(40, 31))
+        bench.step()
+    assert bench.admitted[1:].index("cold") == MAX_OVERTAKES
+
+
+def test_small_requests_do_not_starve_one_that_needs_the_whole_pool():
+    bench = Bench(64)
+    bench.add("first", words(4, 1), 3)
+    bench.step()
+    bench.add("large", words(63, 0))
+    for index in range(10):
+        bench.add(str(index), words(4, 2 + index), 3)
+        bench.step()
+    assert bench.admitted[:2] == ["first", "large"]
+
+
+def test_the_request_that_is_cheapest_to_recompute_is_preempted():
+    bench = Bench(128)
+    requests = [
+        bench.add("owner", words(48, 0) + words(12, 1), 40),
+        bench.add("alone", words(20, 2), 40),
+        bench.add("sharer", words(48, 0) + words(2, 3), 40),  # longer, but mostly shared
+    ]
+    while not bench.scheduler.preemptions:
+        assert bench.step()
+    assert [request.id for request in requests if request.preemptions] == ["sharer"]
+    bench.drain()
+    assert [len(bench.answer(request.id)) for request in requests] == [40, 40, 40]
+
+
+def test_a_request_for_no_tokens_only_fills_the_cache():
+    bench = Bench()
+    bench.add("warm", words(10, 0), 0)
+    bench.drain()
+    assert (bench.answer("warm"), bench.outputs["warm"][-1].finish) == ([], FINISH_LENGTH)
+    assert bench.scheduler.cache.tree.match(np.array(words(10, 0)), "").length == 10
+
+
+def test_without_the_radix_cache_nothing_is_reused_or_kept():
+    bench = Bench(disable_radix_cache=True)
+    for id in "ab":
+        bench.add(id, words(40, 0))
+        bench.drain()
+    assert (bench.rows, bench.scheduler.load().cached_tokens) == (80, 0)
+
+
+def test_a_failed_step_ends_its_requests_and_caches_nothing_of_theirs():
+    bench = Bench(max_running_requests=1)
+    bench.add("doomed", words(10, 0), 5)
+    bench.add("waiting", words(10, 0), 5)
+    bench.scheduler.plan()
+    second = bench.scheduler.plan()
+    bench.scheduler.fail("out of luck")
+    bench.commit(second)
+    bench.drain()
+    last = bench.outputs["doomed"][-1]
+    assert (last.finish, last.error, bench.answer("doomed")) == (FINISH_ERROR, "out of luck", [])
+    assert (bench.outputs["waiting"][0].cached_tokens, len(bench.answer("waiting"))) == (0, 5)

@@ -1,0 +1,86 @@
+"""Handoffs on the simulator's clock, whose device checks every row that a step reads."""
+
+import asyncio
+
+import pytest
+
+from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
+from baton_router.errors import RequestError
+from tests.support.simulation import job, new_cluster, settings, simulated, words
+
+
+async def pair(cluster, **changes):
+    return [await cluster.add_worker(settings(role, **changes)) for role in ("prefill", "decode")]
+
+
+@simulated
+async def test_decode_is_sent_only_what_it_lacks():
+    async with new_cluster() as cluster:
+        await pair(cluster)
+        first = job(words(50, 0), 10)
+        assert (await ask(cluster, first)).transfer.tokens == 50
+        assert (await ask(cluster, first)).transfer.tokens == 0
+        # It has the answer too, but for the last token, which was drawn and never computed.
+        turn = job([*words(50, 0), *expected_answer(first), *words(7, 1)])
+        assert (await ask(cluster, turn)).transfer.tokens == 1 + 7
+
+
+@simulated
+async def test_a_prefix_shared_by_a_burst_is_transferred_once():
+    async with new_cluster() as cluster:
+        _, decode = await pair(cluster)
+        await asyncio.gather(*(ask(cluster, job(words(99, 31) + words(5, i))) for i in range(8)))
+        assert decode.pulled["tokens"] == 99 + 8 * 5
+
+
+@simulated
+async def test_finished_chunks_travel_while_later_ones_compute():
+    async with new_cluster() as cluster:
+        prefill, decode = await pair(cluster, chunked_prefill_size=100)
+        steps_done, scatter = [], decode.engine.device.scatter
+        decode.engine.device.scatter = lambda extents: (
+            steps_done.append(prefill.engine.steps) or scatter(extents)
+        )
+        await ask(cluster, job(words(400, 0)))
+        assert steps_done == [1, 2, 3, 4]
+
+
+@simulated
+async def test_the_first_token_does_not_wait_for_the_transfer():
+    async with new_cluster(stalled_read=1) as cluster:
+        _, decode = await pair(cluster)
+        generation = cluster.fleet.start(job(words(40, 0)))
+        assert len((await anext(generation)).tokens) == 1
+        assert (generation.trace.transfer, decode.engine.steps) == (None, 0)
+        generation.close()
+
+
+@simulated
+async def test_a_read_that_outlives_its_source_slot_is_not_used():
+    async with new_cluster(stalled_read=1) as cluster:
+        await cluster.add_worker(settings("prefill", transfer_timeout=0.001))
+        await cluster.add_worker(settings("decode"))
+        traces = await asyncio.gather(*(ask(cluster, job(words(40, i))) for i in range(20)))
+        assert {(t.transfer.tokens, t.transfer.recomputed_tokens) for t in traces} == {(0, 40)}
+        await check_clean(cluster)
+
+
+@simulated
+async def test_when_decode_refuses_a_request_prefill_is_clean_at_once():
+    async with new_cluster() as cluster:
+        prefill, decode = await pair(cluster, chunked_prefill_size=8)
+        decode.info.context_length = 100  # behind the router's back
+        with pytest.raises(RequestError, match="904 tokens were asked for, and 100 fit"):
+            await ask(cluster, job(words(900, 0)))
+        await asyncio.sleep(0.03)
+        load = prefill.engine.scheduler.load()
+        assert (load.running, load.in_use_tokens) == (0, 0)
+        assert prefill.engine.device.computed_tokens < 100
+
+
+@simulated
+async def test_another_worker_at_the_same_address_is_not_read_from():
+    async with new_cluster() as cluster:
+        prefill, _ = await pair(cluster)
+        prefill.mover.worker_id = "its successor"
+        assert (await ask(cluster, job(words(40, 0)))).transfer.recomputed_tokens == 40

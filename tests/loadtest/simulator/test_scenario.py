@@ -1,0 +1,43 @@
+from collections import Counter
+
+import pytest
+
+from baton.cache.pool import Lease
+from baton.engine.scheduler import Scheduler
+from baton.transfer.staging import Slot
+from baton.worker.node import Node
+from baton_loadtest.simulator.scenario import simulate
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.full)])
+def test_every_answer_is_right_and_the_cluster_ends_clean(seeds):
+    counts = sum(map(simulate, seeds), Counter())
+    for event in ("answers", "aborts", "preemptions", "cached", "recomputed", "stalls", "cuts"):
+        assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
+
+
+def test_a_seed_gives_the_same_run():
+    assert simulate(3) == simulate(3) != simulate(4)
+
+
+def skip_page_copies(self, reservation, step):
+    reservation.source.release()
+
+
+async def skip_quarantine(self, copy, during=Slot.during):
+    return await during(Slot(self.offset, self.generation), copy)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        (Scheduler, "_copy_partial_pages", skip_page_copies),
+        (Slot, "during", skip_quarantine),
+        (Lease, "release", lambda self: None),
+        (Node, "_announce_prefixes", lambda self: None),
+    ],
+)
+def test_a_planted_bug_is_found_and_its_seed_named(monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=r"failed with seed \d+"):
+        sum(map(simulate, range(60)), Counter())

@@ -1,0 +1,129 @@
+"""Routing and a request's life, with real workers on the simulator's clock."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from baton_loadtest.simulator.scenario import ask, check_clean
+from baton_router.errors import RequestError
+from tests.support.simulation import job, new_cluster, settings, simulated, words
+
+
+async def add(cluster, *roles, **changes):
+    for role in roles:
+        await cluster.add_worker(settings(role, **changes))
+
+
+@pytest.mark.parametrize("n", [1, 5, 16, 37])
+@simulated
+async def test_a_prompt_goes_to_the_holder_of_its_longest_prefix(n):
+    async with new_cluster() as cluster:
+        await add(cluster, "prefill", "prefill", "decode")
+        holders = [(await ask(cluster, job(words(60, i)))).prefill_worker for i in range(2)]
+        assert holders[0] != holders[1]
+        for i, holder in enumerate(holders):
+            prompt = words(60, i)
+            prompt[n] ^= 1
+            trace = await ask(cluster, job(prompt))
+            assert (trace.prefill_worker, trace.cached_tokens) == (holder, n)
+
+
+@simulated
+async def test_a_burst_with_one_hot_prefix_spreads():
+    async with new_cluster() as cluster:
+        await add(cluster, "prefill", "prefill", "decode", max_total_tokens=4096)
+        await ask(cluster, job(words(200, 31)))
+        jobs = [job(words(200, 31) + words(100, i)) for i in range(30)]
+        traces = await asyncio.gather(*(ask(cluster, each) for each in jobs))
+        assert min(Counter(trace.prefill_worker for trace in traces).values()) in range(10, 15)
+
+
+@pytest.mark.parametrize("policy", ["round_robin", "least_loaded"])
+@simulated
+async def test_the_baselines_ignore_the_cache(policy):
+    async with new_cluster(policy) as cluster:
+        await add(cluster, "unified", "unified")
+        await ask(cluster, job(words(200, 0)))
+        traces = await asyncio.gather(*(ask(cluster, job(words(200, 0))) for _ in range(2)))
+        assert len({trace.prefill_worker for trace in traces}) == 2
+
+
+@simulated
+async def test_the_index_follows_a_flush_and_is_rebuilt_after_a_lost_link():
+    async with new_cluster() as cluster:
+        await add(cluster, "unified")
+        await ask(cluster, job(words(40, 0)))
+        await asyncio.sleep(0.1)
+        before = cluster.fleet.members[0].prefixes
+        cluster.links["unified-0"].cut()
+        await asyncio.sleep(0.1)
+        assert not cluster.fleet.can_serve()
+        await cluster.connect("unified-0")
+        assert cluster.fleet.members[0].prefixes == before != set()
+        await cluster.fleet.flush()
+        assert cluster.fleet.members[0].prefixes == set()
+
+
+@pytest.mark.parametrize(
+    ("lost", "tokens_first"), [("prefill-0", 0), ("decode-1", 0), ("decode-1", 3)]
+)
+@simulated
+async def test_a_lost_worker_fails_its_requests_at_once_and_by_name(lost, tokens_first):
+    async with new_cluster() as cluster:
+        await add(cluster, "prefill", "decode")
+        generation = cluster.fleet.start(job(words(300, 0), 100))
+        for _ in range(tokens_first):
+            await anext(generation)
+        cluster.links[lost].cut()
+        with pytest.raises(RequestError, match=f"{lost} was lost") as error:
+            async with asyncio.timeout(0.02):
+                [progress async for progress in generation]
+        assert error.value.status == 503
+        await cluster.connect(lost)
+        await check_clean(cluster)
+
+
+@simulated
+async def test_after_the_first_token_a_request_outlives_its_prefill_worker():
+    async with new_cluster(stalled_read=1) as cluster:
+        await add(cluster, "prefill", "decode")
+        answer = asyncio.ensure_future(ask(cluster, job(words(40, 0))))
+        await asyncio.sleep(0.05)
+        assert not answer.done()
+        cluster.links["prefill-0"].cut()
+        assert (await answer).decode_worker == "decode-1"
+
+
+@simulated
+async def test_workers_with_different_weights_are_not_paired():
+    async with new_cluster() as cluster:
+        await cluster.add_worker(settings("prefill"), weights="old")
+        await cluster.add_worker(settings("decode"), weights="new")
+        with pytest.raises(RequestError, match="same weights"):
+            cluster.fleet.start(job([1]))
+        await cluster.add_worker(settings("decode"), weights="old")
+        assert (await ask(cluster, job([1]))).decode_worker == "decode-2"
+
+
+@simulated
+async def test_a_full_queue_refuses_with_429():
+    async with new_cluster() as cluster:
+        await add(cluster, "prefill", "decode", max_queued_requests=3)
+        asks = [ask(cluster, job(words(9, i))) for i in range(4)]
+        results = await asyncio.gather(*asks, return_exceptions=True)
+        assert [getattr(result, "status", 200) for result in results] == [200, 200, 200, 429]
+        await check_clean(cluster)
+
+
+@simulated
+async def test_the_timings_add_up_and_one_token_needs_no_decode_worker():
+    async with new_cluster() as cluster:
+        await add(cluster, "prefill", "decode")
+        assert (await ask(cluster, job(words(9, 1), 1))).decode_worker is None
+        clock = asyncio.get_running_loop().time
+        began, generation = clock(), cluster.fleet.start(job(words(300, 0), 20))
+        [progress async for progress in generation]
+        parts = vars(generation.timings()).values()
+        assert min(parts) > 0
+        assert sum(parts) == pytest.approx(clock() - began)

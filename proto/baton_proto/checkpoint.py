@@ -1,11 +1,19 @@
 """Finds a model's folder, downloading from the hub what is missing."""
 
+import logging
 import os
+import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from baton_proto.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 _TEXT_FILES = ["*.json", "*.jinja"]
+_SECONDS_BETWEEN_LINES = 5
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -27,9 +35,38 @@ def _download(model: str, weights: bool) -> Path:
 
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with ExitStack() as bars:
+            folder = snapshot_download(
+                model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_progress(bars)
+            )
+        return Path(folder)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the hub: {reason}"
         ) from error
+
+
+def _progress(bars: ExitStack) -> Any:
+    """The hub's bars, made silent when all is cached, and a few log lines without a terminal."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Progress(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self.terminal = sys.stderr.isatty()
+            self.quiet_until = time.monotonic() + (1 if self.terminal else _SECONDS_BETWEEN_LINES)
+            options = {"disable": False, "leave": False, "delay": 1}
+            super().__init__(*args, **kwargs | options)  # type: ignore[no-untyped-call]
+            bars.callback(self.close)  # the hub leaves some open
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+            if time.monotonic() < self.quiet_until:
+                return False
+            if self.terminal:
+                return bool(super().display(msg, pos))
+            if msg is None:
+                self.quiet_until = time.monotonic() + _SECONDS_BETWEEN_LINES
+                logger.info("%s", self)
+            return False
+
+    return Progress

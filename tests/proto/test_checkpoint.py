@@ -1,5 +1,8 @@
 """Finding a model's folder."""
 
+import logging
+import time
+
 import huggingface_hub
 import pytest
 
@@ -36,3 +39,25 @@ def test_a_failed_download_gives_its_reason_in_one_line(monkeypatch, error, reas
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     with pytest.raises(StartupError, match=f"^owner/model is not a folder.*{reason}"):
         locate("owner/model", weights=True)
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(0, 0), (12, 2)])
+def test_only_a_slow_download_logs_progress(tmp_path, monkeypatch, caplog, capsys, seconds, lines):
+    huggingface_hub.utils.enable_progress_bars()  # the oracle turns them off
+    clock = [0]
+
+    def download(model, tqdm_class, **patterns):
+        with tqdm_class(total=12, desc="Downloading") as bar:
+            for _ in range(seconds):
+                clock[0] += 1
+                bar.update()
+                bar.refresh()
+        (tmp_path / "config.json").touch()
+        return tmp_path
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with caplog.at_level(logging.INFO, "baton_proto"):
+        assert locate("owner/model", weights=True) == tmp_path
+    assert sum("Downloading" in message for message in caplog.messages) == lines
+    assert capsys.readouterr().err == ""

@@ -53,7 +53,7 @@ def test_auto_dtype_follows_either_spelling_and_then_the_tensors(folder, config,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 def test_a_float32_checkpoint_runs_in_a_narrower_type(folder, backend, dtype):
     wide, narrow = (load_small(folder, backend, dtype=name) for name in ("float32", dtype))
     exact, rounded = (generate(one, Request(one, range(40)), 1) for one in (wide, narrow))

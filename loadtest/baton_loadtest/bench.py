@@ -25,9 +25,9 @@ async def benchmark(
     *,
     repeat: int,
     progress: Progress,
-    measure: Callable[[], Awaitable[Roofline | None]],
+    measure: Callable[[str], Awaitable[Roofline | None]],
 ) -> Report:
-    """`measure` is called only where the server is Baton's CPU backend on this machine."""
+    """`measure(dtype)` is called only if the server is Baton's CPU backend on this machine."""
     rng = random.Random()  # unseeded: a cache that cannot be flushed must not have seen the prompts
     task = progress.add_task("warming up", total=None)
     warm_up = await client.complete(model, "".join(words(rng, 32)), 8)
@@ -36,7 +36,7 @@ async def benchmark(
 
     worker = await _local_cpu_worker(client) if "single" in workloads else None
     progress.update(task, description="measuring")
-    before = await measure() if worker else None
+    before = await measure(worker["dtype"]) if worker else None
 
     scripts = [(name, make(rng)) for _ in range(repeat) for name, make in workloads.items()]
     turns = sum(len(c) for _, groups in scripts for group in groups for c in group.conversations)
@@ -53,7 +53,7 @@ async def benchmark(
         return report
     progress.update(task, description="measuring")
     limit = floor(
-        before.best(await measure() or before),
+        before.best(await measure(worker["dtype"]) or before),
         worker["step_bytes"],
         worker["dtype"],
         single.prompt_tokens / single.requests,

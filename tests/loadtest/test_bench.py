@@ -124,7 +124,7 @@ async def test_a_server_without_flush_gets_new_prompts_in_every_run_and_no_floor
             {"single": WORKLOADS["single"]},
             repeat=2,
             progress=Progress(disable=True),
-            measure=lambda: pytest.fail("the server may be on another machine"),
+            measure=lambda _: pytest.fail("the server may be on another machine"),
         )
     assert len(set(server.prompts)) == 2 * (1 + 2 * 4)
     assert [run.hit_rate for run in report.workloads["single"]] == [None, None]

@@ -67,6 +67,7 @@ def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command
             # Until a service installs its handlers there is nothing to tidy, and a
             # KeyboardInterrupt would wait for download threads or break an import.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each closed connection
             run(sources.resolve(settings, flags, os.environ, config))
 
         return command

@@ -8,9 +8,9 @@ import click
 from baton_loadtest.floor import Roofline
 
 
-async def measure() -> Roofline | None:
+async def measure(dtype: str) -> Roofline | None:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__),
+        *(sys.executable, "-P", "-m", __name__, dtype),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
     )
@@ -23,6 +23,8 @@ async def measure() -> Roofline | None:
 
 
 if __name__ == "__main__":
+    import torch
+
     from baton.kernels.cpu import roofline
 
-    print(roofline.read_bandwidth(), roofline.matrix_rate())
+    print(roofline.read_bandwidth(), roofline.matrix_rate(getattr(torch, sys.argv[1])))

@@ -26,8 +26,10 @@ class Member:
 
     @classmethod
     async def start(cls, name: str, settings: RouterSettings | WorkerSettings) -> Self:
-        is_worker = isinstance(settings, WorkerSettings)
-        board = settings.core_board_fd if isinstance(settings, WorkerSettings) else None
+        worker = settings if isinstance(settings, WorkerSettings) else None
+        board = worker.core_board_fd if worker else None
+        # Progress bars would overwrite each other on one terminal, so only one worker draws.
+        quiet = {"TTY_INTERACTIVE": "0"} if worker and worker.core_board_seat else {}
         link, theirs = socket.socketpair()
         with theirs:
             link.sendall(json.dumps(dict(settings), default=SecretStr.get_secret_value).encode())
@@ -35,8 +37,9 @@ class Member:
             link.setblocking(False)
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "baton.cluster.child"),
-                *(("worker", name) if is_worker else (name,)),
+                *(("worker", name) if worker else (name,)),
                 stdin=theirs.fileno(),
+                env=os.environ | quiet,
                 pass_fds=() if board is None else (board,),
                 process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
             )

@@ -19,7 +19,8 @@ from baton_router.text.vocabulary import Vocabulary
 MAX_REQUEST_BYTES = 8 << 20
 
 # Text up to this long is always tokenized whole, so that a refusal can give its exact length.
-_WHOLE_CHARACTERS = 256 << 10
+_WHOLE_CHARACTERS = 512 << 10
+_OPENING_CHARACTERS = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Pipeline:
     def check_model(self, name: str | None) -> None:
         """A request need not name the model, but must not name another."""
         if name is not None and name != self.model_name:
-            message = f"The model `{name[:200]}` is not served here; `{self.model_name}` is."
+            message = f"The model {name[:200]!r} is not served here; {self.model_name!r} is."
             raise RequestError(404, "model_not_found", message, "model")
 
     async def start(self, request: Request) -> Answer:
@@ -78,8 +79,8 @@ class Pipeline:
 
     def _encode(self, text: str, add_special: bool, param: str, limits: Limits) -> list[int]:
         # Megabytes take seconds to tokenize, and their opening is enough to refuse them.
-        size = max(_WHOLE_CHARACTERS, 4 * limits.context_length)
-        while 2 * size < len(text):
+        size = max(_OPENING_CHARACTERS, 4 * limits.context_length)
+        while len(text) > max(_WHOLE_CHARACTERS, 2 * size):
             count = len(self.vocabulary.encode(text[:size], add_special))
             if count > 1.5 * limits.context_length:
                 needs = f"the first {size} of the prompt's {len(text)} characters need {count}"

@@ -3,7 +3,8 @@
 python -m tests.router.bench_router
 
 The router is a real process with real sockets on both sides; the worker and the clients share this
-one. Rates are per second of the router's own CPU time, so that they hold on a busy machine.
+one. Events carry one token each, and are counted against the router's own CPU time. Flat out, the
+worker never pauses, tokens may share an event, and the clock is the wall's.
 """
 
 import asyncio
@@ -94,18 +95,21 @@ async def measure(http, stub, worker, router):
             "gRPC": lambda: call(text=PROMPT, sampling_params={"max_tokens": tokens}),
         }
 
-    print(f"{'':16}{'tokens/CPU s':>14}{'CPU ms/request':>16}{'round trip ms':>15}")
+    print(" " * 16, " events/CPU s  flat out, tokens/s  CPU ms/request  round trip ms")
     for name, stream in doors(TOKENS).items():
         worker.step_seconds = 0.015  # slow enough that tokens do not pile up and share an event
         before = cpu_seconds()
         await asyncio.gather(*(stream() for _ in range(STREAMS)))
         rate = STREAMS * TOKENS / (cpu_seconds() - before)
+        worker.step_seconds, start = 0, time.perf_counter()
+        await asyncio.gather(*(stream() for _ in range(STREAMS)))
+        peak = STREAMS * TOKENS / (time.perf_counter() - start)
         before, trips = cpu_seconds(), []
         for _ in range(500):
             start = time.perf_counter()
             trips.append((await doors(1)[name]())[-1] - start)
         cost = (cpu_seconds() - before) / len(trips)
-        print(f"{name:16}{rate:14,.0f}{cost * 1e3:16.2f}{median(trips) * 1e3:15.2f}")
+        print(f"{name:16}{rate:14,.0f}{peak:20,.0f}{cost * 1e3:16.2f}{median(trips) * 1e3:15.2f}")
 
     worker.step_seconds = 0.002
     print("\nlongest gap in a stream of one token each 2 ms, beside:")

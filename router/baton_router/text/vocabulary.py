@@ -54,11 +54,10 @@ class Vocabulary:
 
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        self.size: int = max(tokenizer.get_vocab_size(), max(added, default=0) + 1)
         self._falls_back = "ByteFallback" in kinds
         self._anchor = next(
             token
-            for token in range(self.size)
+            for token in range(tokenizer.get_vocab_size())
             if self.exists(token) and not self.is_raw_byte(token)
         )
         probe = tokenizer.encode("a")

@@ -35,7 +35,10 @@ class UcxTransport:
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._nixl = nixl
         self._agent = nixl.nixlAgent(worker_id, config)
-        self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+        try:
+            self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+        finally:
+            self._log.drain()  # only the log says why it failed
         self._staging = staging  # registered memory must outlive the agent
         self._base = staging.ctypes.data
         region = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._base, staging.nbytes, 0, "")])

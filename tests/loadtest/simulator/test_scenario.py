@@ -32,7 +32,7 @@ async def skip_quarantine(self, copy, during=Slot.during):
     ("owner", "name", "bug"),
     [
         (Scheduler, "_copy_partial_pages", skip_page_copies),
-        (Slot, "during", skip_quarantine),
+        pytest.param(Slot, "during", skip_quarantine, marks=pytest.mark.full),
         (Lease, "release", lambda self: None),
         (Node, "_announce_prefixes", lambda self: None),
     ],

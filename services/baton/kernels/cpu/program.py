@@ -185,7 +185,8 @@ class Recorder:
                     totals=array(queries),
                     scores=array(tile),
                     weights=array(tile, self._operand),
-                    blocks=array(2 * CHUNK // BLOCK, torch.int64),
+                    blocks=array(CHUNK // BLOCK + 1, torch.int64),
+                    upcoming=array(CHUNK // BLOCK, torch.int64),
                     staged=array(2 * CHUNK * width, getattr(torch, self._target.dtype)),
                 )
                 for _ in range(self._threads)

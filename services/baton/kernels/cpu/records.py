@@ -98,7 +98,8 @@ class Workspace:
     totals: Floats  # [queries]: the softmax denominator so far
     scores: Floats  # [tile_rows, CHUNK]
     weights: Operands  # [tile_rows, CHUNK]
-    blocks: Words  # [2 * CHUNK / BLOCK]: addresses of this chunk's blocks, then of the next one's
+    blocks: Words  # [CHUNK / BLOCK + 1]: addresses of this chunk's blocks; a tile may read two
+    upcoming: Words  # [CHUNK / BLOCK]: those of the next chunk, to prefetch
     staged: Stored  # [CHUNK / BLOCK] blocks
 
 

@@ -99,14 +99,28 @@ def attend(op: Attend, task: int, thread: int) -> None:
         space.peaks[query], space.totals[query] = -math.inf, 0
 
     tiles = ceil_div(queries, TILE_ROWS)
-    for start in range(0, length, CHUNK):
-        blocks = _locate(pool, table, op.layer, head, start, length, space)
+    # Chunks are of equal size, since each has the time to prefetch only as much as it reads.
+    chunk = ceil_div(ceil_div(length, BLOCK), ceil_div(length, CHUNK)) * BLOCK
+    for index in range(ceil_div(length, chunk)):
+        start, end = index * chunk, min((index + 1) * chunk, length)
+        blocks = ceil_div(end - start, BLOCK)
+        _list_blocks(op, task, start, blocks + 1, space.blocks)
+        if end < length:
+            _list_blocks(op, task, end, blocks, space.upcoming)
+        else:
+            _list_blocks(op, min(task + 1, count(op) - 1), 0, blocks, space.upcoming)
+        _stage(pool, table, op.layer, head, start, end, space)
         for tile in range(tiles):
             first = queries * tile // tiles
             rows = queries * (tile + 1) // tiles - first
             softmax.score(space, first, rows, blocks, padded)
             for row in range(rows):
-                visible = piece.position + (first + row) // group + 1 - start
+                piece_row, member = divmod(first + row, group)
+                if start == 0:  # this query's output, and its counterpart in the next piece
+                    at, column = piece.row + piece_row, (head * group + member) * width
+                    _prefetch(op.out + (at * op.out_stride + column), width)
+                    _prefetch(op.qkv + ((at + piece.rows) * op.qkv_stride + column), width)
+                visible = piece.position + piece_row + 1 - start
                 softmax.weigh(space, first + row, row, visible, blocks, padded, op.scale * _LOG2_E)
             softmax.mix(space, first, rows, blocks, padded)
 
@@ -119,19 +133,24 @@ def attend(op: Attend, task: int, thread: int) -> None:
 
 
 @kernel
-def _locate(
-    pool: Pool, table: Address, layer: int, head: int, start: int, length: int, space: Workspace
-) -> int:
-    """Lists the blocks of the chunk at `start` and of the next. Returns how many this one has."""
-    size = 2 * BLOCK * pool.padded_width
-    blocks = ceil_div(min(length - start, CHUNK), BLOCK)
-    for index in range(2 * CHUNK // BLOCK):
-        slot = pages.slot_of(pool, table, min(start + index * BLOCK, length - 1))
-        space.blocks[index] = address_of(pages.block_of(pool, slot, layer, head))
-
+def _list_blocks(op: Attend, task: int, start: int, blocks: int, out: Address) -> None:
+    """The addresses of a task's blocks from position `start`. Past its end, the last repeats."""
+    head, piece, table, pool, _ = _unpack(op, task, 0)
+    last = piece.position + piece.rows - 1
     for index in range(blocks):
+        slot = pages.slot_of(pool, table, min(start + index * BLOCK, last))
+        out[index] = address_of(pages.block_of(pool, slot, op.layer, head))
+
+
+@kernel
+def _stage(
+    pool: Pool, table: Address, layer: int, head: int, start: int, end: int, space: Workspace
+) -> None:
+    """Replaces each listed block that cannot be read where it lies with a copy."""
+    size = 2 * BLOCK * pool.padded_width
+    for index in range(ceil_div(end - start, BLOCK)):
         position = start + index * BLOCK
-        valid = min(length - position, BLOCK)
+        valid = min(end - position, BLOCK)
         block, staged = as_stored(space.blocks[index]), space.staged + index * size
         if pool.page_size % BLOCK:  # the positions are not one block of the pool
             for d in range(size):
@@ -143,7 +162,12 @@ def _locate(
         elif valid < BLOCK:
             _copy_valid(block, staged, valid, pool.padded_width)
             space.blocks[index] = address_of(staged)
-    return blocks
+
+
+@emitted
+def _prefetch(code: Code, floats: Pointer, size: Value) -> None:
+    for d in code.range(size, 16):
+        (floats + d).prefetch()
 
 
 @emitted

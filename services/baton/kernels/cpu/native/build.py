@@ -54,6 +54,11 @@ def build() -> bytes:
     options.loop_unrolling = False  # the loops that gain from it are unrolled already
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    if runtime := [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_"))]:
+        raise RuntimeError(
+            f"A kernel can raise or allocate, and so needs Numba's runtime ({runtime[0]}). "
+            "Even a range with a variable step can raise."
+        )
     return bytes(machine.emit_object(module))
 
 

@@ -7,13 +7,12 @@ import math
 
 from baton.kernels.cpu.native.bridge import address_of, ceil_div, emitted, kernel
 from baton.kernels.cpu.native.target import BF16_DOT, LANES, LINE, PAIR, PANEL, TILE_ROWS
-from baton.kernels.cpu.native.tile import UNROLL, Tile
+from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import Code, Pointer, Value, Variable
 from baton.kernels.cpu.records import Linear
 
 _BLOCK_OPERANDS = 256 * 1024 // (2 if BF16_DOT else 4)  # a block of rows stays in the L2 cache
-_ROUND = UNROLL * PAIR * PANEL  # weights that one round of the inner loop reads
-_PREFETCHES = _ROUND // LINE
+_PREFETCHES = max(1, PAIR * PANEL // LINE)  # in each step
 
 
 @kernel
@@ -37,7 +36,9 @@ def run(op: Linear, task: int, thread: int, threads: int) -> None:
     ahead = op.weight + (panel + 1) % op.panels * size
     if task + 1 == blocks * op.panels * (thread + 1) // threads and address_of(op.next_weight):
         ahead = op.next_weight + op.next_panels * thread // threads * op.next_depth * PANEL
-    pace = ceil_div(LINE, last - first)
+    pace = ceil_div(PAIR * PANEL // _PREFETCHES, last - first)
+    if tiles == 1:  # one plain stream, which the processor's own prefetcher reads a third faster
+        ahead, pace = op.weight + panel * size, 0
 
     for tile in range(first, last):
         row = rows * tile // tiles
@@ -77,13 +78,11 @@ def _multiply(
     for rows in code.cases(row_count, TILE_ROWS):
         tile = Tile(code, rows)
         fetched = Variable(pace * 0)
-        for start in code.range(depth, UNROLL * PAIR):
-            for step in range(UNROLL):
-                for _ in range(_PREFETCHES * (step + 1) // UNROLL - _PREFETCHES * step // UNROLL):
-                    (ahead + fetched.value).prefetch(2)
-                    fetched.value += pace
-                k = start + step * PAIR
-                tile.step(x + k, x_stride, panel + k * PANEL, panel + k * PANEL + LANES * PAIR)
+        for k in tile.steps(depth):
+            for _ in range(_PREFETCHES):
+                (ahead + fetched.value).prefetch()
+                fetched.value += pace
+            tile.step(x + k, x_stride, panel + k * PANEL, panel + k * PANEL + LANES * PAIR)
 
         with code.when(bias.present):
             for vector in range(2):

@@ -7,7 +7,7 @@ import math
 
 from baton.kernels.cpu.native.bridge import emitted, kernel
 from baton.kernels.cpu.native.target import LANES, LINE, PAIR, PANEL, TILE_ROWS
-from baton.kernels.cpu.native.tile import UNROLL, Tile
+from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import F32, Code, Pointer, Value, Variable
 from baton.kernels.cpu.records import BLOCK, CHUNK, Workspace
 
@@ -41,7 +41,7 @@ def weigh(
 def mix(space: Workspace, first: int, rows: int, blocks: int, width: int) -> None:
     """`sums += weights @ values`."""
     sums = space.sums + first * width
-    _mix(rows, space.weights, width, space.blocks, blocks, space.staged, sums)
+    _mix(rows, space.weights, width, space.blocks, space.upcoming, blocks, space.staged, sums)
 
 
 @emitted
@@ -60,13 +60,10 @@ def _score(
             left = (blocks + index).follow(stored)
             right = left + LANES * PAIR if PANEL == BLOCK else (blocks + index + 1).follow(stored)
             tile = Tile(code, rows)
-            for start in code.range(width, UNROLL * PAIR):
-                for step in range(UNROLL):
-                    d = start + step * PAIR
-                    if step * PAIR * BLOCK % LINE == 0:
-                        for keys in (left,) if PANEL == BLOCK else (left, right):
-                            (keys + (width + d) * BLOCK).prefetch(2)
-                    tile.step(queries + d, width, left + d * BLOCK, right + d * BLOCK)
+            for d in tile.steps(width):
+                for keys in (left,) if PANEL == BLOCK else (left, right):
+                    (keys + (width + d) * BLOCK).prefetch()
+                tile.step(queries + d, width, left + d * BLOCK, right + d * BLOCK)
             for row in range(rows):
                 for vector in range(2):
                     offset = index * BLOCK + row * CHUNK + vector * LANES
@@ -115,6 +112,7 @@ def _mix(
     weights: Pointer,
     width: Value,
     blocks: Pointer,
+    upcoming: Pointer,
     block_count: Value,
     stored: Pointer,
     sums: Pointer,
@@ -124,14 +122,12 @@ def _mix(
             tile = Tile(code, rows)
             for index in code.range(block_count):
                 values = (blocks + index).follow(stored) + width * BLOCK + d * PAIR
-                next_keys = (blocks + index + CHUNK // BLOCK).follow(stored) + d * BLOCK
-                for start in code.range(BLOCK, UNROLL * PAIR):
-                    for line in range(0, UNROLL * PAIR * PANEL, LINE):
-                        (next_keys + start * PANEL + line).prefetch(2)
-                    for step in range(UNROLL):
-                        slot = start + step * PAIR
-                        left = values + slot * width
-                        tile.step(weights + index * BLOCK + slot, CHUNK, left, left + LANES * PAIR)
+                next_keys = (upcoming + index).follow(stored) + d * BLOCK
+                for slot in tile.steps(BLOCK):
+                    for line in range(0, PAIR * PANEL, LINE):
+                        (next_keys + slot * PANEL + line).prefetch()
+                    left = values + slot * width
+                    tile.step(weights + index * BLOCK + slot, CHUNK, left, left + LANES * PAIR)
             for row in range(rows):
                 for vector in range(2):
                     target = sums + width * row + d + vector * LANES

@@ -2,22 +2,28 @@
 
 import functools
 import operator
+from collections.abc import Iterator
 
 from baton.kernels.cpu.native.target import BF16_DOT, PAIR, TILE_ROWS
 from baton.kernels.cpu.native.vector import F32, FLOATS, I32, INTS, Code, Pointer, Value, Variable
-
-UNROLL = 4  # steps in the body of a loop over the depth
 
 
 class Tile:
     def __init__(self, code: Code, rows: int) -> None:
         # With few rows, each sum would wait for its own last step. So steps alternate between
         # copies of the sums, which are added at the end.
-        copies = min(UNROLL, TILE_ROWS // rows)
+        copies = max(n for n in (1, 2, 4) if n * rows <= TILE_ROWS)
+        self._code = code
         self._sums = [
             [[Variable(code.constant(0.0)) for _ in range(2)] for _ in range(rows)]
             for _ in range(copies)
         ]
+
+    def steps(self, depth: Value | int) -> Iterator[Value]:
+        """The loop over the depth. Unrolled any further, LLVM hoists loads and spills them."""
+        for start in self._code.range(depth, len(self._sums) * PAIR):
+            for copy in range(len(self._sums)):
+                yield start + copy * PAIR
 
     def step(self, x: Pointer, stride: Value | int, left: Pointer, right: Pointer) -> None:
         """Adds `PAIR` terms to each sum: rows of `x` times the `[lanes, PAIR]` vectors."""

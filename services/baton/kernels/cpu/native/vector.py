@@ -238,8 +238,8 @@ class Pointer:
             value = rounded.where(value.equals(value), 0x7FC0).cast("trunc", SHORTS)
         self.write(value)
 
-    def prefetch(self, locality: int = 3) -> None:
+    def prefetch(self) -> None:
         """A hint, so the address need not be valid."""
         address = Value(self.code, self.ir).bits(ir.IntType(8).as_pointer())
-        flags = [self.code.constant(flag, I32) for flag in (0, locality, 1)]  # to read, as data
+        flags = [self.code.constant(flag, I32) for flag in (0, 2, 1)]  # to read, into L2, as data
         self.code.call("llvm.prefetch.p0", ir.VoidType(), address, *flags)

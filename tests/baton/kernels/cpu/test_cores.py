@@ -1,0 +1,38 @@
+import os
+import tempfile
+
+import pytest
+
+from baton.kernels.cpu.cores import BOARD_BYTES, CoreBoard, usable_cores
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "9900000 100000"}, 64),
+        ({"pod/cpu.max": "400000 100000", "pod/worker/cpu.max": "max 100000"}, 4),
+        ({"pod/worker/cpu.max": "10000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_usable_cores_keep_within_affinity_and_quotas(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    for name, text in {**files, "membership": "0::/pod/worker\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def test_a_seat_shows_to_others_for_as_long_as_its_worker_computes():
+    with tempfile.TemporaryFile() as file:
+        file.truncate(BOARD_BYTES)
+        mine, theirs = CoreBoard(file.fileno(), 5), CoreBoard(file.fileno(), 0)
+    with mine.computing():
+        with mine.computing():
+            pass
+        assert theirs.seats.nonzero()[0].tolist() == [5]
+    assert not theirs.seats.any()

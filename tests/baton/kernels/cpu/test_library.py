@@ -1,0 +1,76 @@
+import logging
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from baton.kernels.cpu import library
+from baton.kernels.cpu.backend import CpuBackend
+from baton.kernels.cpu.isa import AVX2, ISAS, NEON, SSE2, Target, supported
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+def foreign_targets():
+    for isa in ISAS.values():
+        for dtype in ("bfloat16", "float32", "float16"):
+            if isa not in supported() and (isa, dtype) != (SSE2, "float16"):
+                marks = () if dtype == "bfloat16" else pytest.mark.full
+                yield pytest.param(Target(isa, dtype), id=f"{isa.name}-{dtype}", marks=marks)
+
+
+@pytest.mark.parametrize("target", list(foreign_targets()))
+def test_paths_that_this_processor_cannot_run_compile(target):
+    code = library.cached(library.cache_path(target), lambda: library.build(target))
+    assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[target.isa.machine]
+    assert b"baton_lead" in code
+
+
+def test_describing_a_backend_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    description = CpuBackend(torch.bfloat16, threads=2).description
+    assert description == f"cpu ({supported()[0].name}, 2 threads)"
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_cache_key_follows_the_target_and_every_kernel_source(tmp_path):
+    sources = shutil.copytree(library.SOURCES, tmp_path / "cpu")
+    target = Target(AVX2, "bfloat16")
+    targets = target, Target(AVX2, "float32"), Target(NEON, "bfloat16")
+    paths = [library.cache_path(each, sources) for each in targets]
+    assert paths[0] == library.cache_path(target)
+    for source in [sources / "records.py", sources / "isa.py", *sources.glob("native/*.py")]:
+        source.write_text(source.read_text() + "\n")
+        paths.append(library.cache_path(target, sources))
+    assert len(set(paths)) == len(paths)
+
+
+def test_workers_that_start_together_compile_once(tmp_path):
+    builders = []
+
+    def make():
+        builders.append(threading.get_ident())
+        time.sleep(0.2)
+        return b"code"
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: library.cached(tmp_path / "k", make), range(4)))
+    assert (results, len(builders)) == ([b"code"] * 4, 1)
+
+
+def test_a_damaged_file_is_compiled_again(tmp_path):
+    path = tmp_path / "k"
+    library.cached(path, lambda: b"first")
+    path.write_bytes(path.read_bytes()[:-1])
+    assert library.cached(path, lambda: b"second") == b"second"
+    assert library.cached(path, lambda: b"third") == b"second"
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with caplog.at_level(logging.WARNING):
+        assert library.cached(tmp_path / "file" / "k", lambda: b"code") == b"code"
+    assert "Cannot cache" in caplog.text

@@ -9,6 +9,7 @@ from baton_proto.v1.worker_pb2 import FINISH_NONE, FINISH_STOP, Logprobs
 from baton_router.fleet.generation import Generation
 from baton_router.fleet.job import Progress
 from baton_router.metrics import Metrics
+from baton_router.pacing import Pacer
 from baton_router.request import Request
 from baton_router.text.transcript import Transcript
 
@@ -35,12 +36,15 @@ class Answer:
         generation: Generation,
         transcript: Transcript,
         metrics: Metrics,
+        pacer: Pacer,
         arrived: float,
     ) -> None:
         self._request = request
         self._generation = generation
         self._transcript = transcript
         self._metrics = metrics
+        self._pacer = pacer
+        self._pause = 0.0
         self._arrived = self._last_token = arrived
         self._backlog: Progress | None = None
         self.prompt_tokens = prompt_tokens
@@ -53,6 +57,7 @@ class Answer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._generation.close()
+        self._pacer.leave(self)
         failed = kind and issubclass(kind, Exception) and not issubclass(kind, ConnectionError)
         outcome = self.finish or ("error" if failed else "abort")
         self._metrics.requests.labels(self._request.api, outcome).inc()
@@ -68,6 +73,8 @@ class Answer:
         if self.finish:
             raise StopAsyncIteration
         if (progress := self._backlog) is None:
+            if self._pause:
+                await asyncio.sleep(self._pause)
             progress = await anext(self._generation)
         else:
             await asyncio.sleep(0)
@@ -103,7 +110,9 @@ class Answer:
         if self.completion_tokens:
             for _ in range(tokens):
                 metrics.between_tokens.observe(waited / tokens)
+            self._pause = self._pacer.pause(waited / tokens)
         else:
+            self._pacer.join(self, self._request.api)
             metrics.first_token.observe(now - self._arrived)
         self.completion_tokens += tokens
         metrics.generation_tokens.inc(tokens)

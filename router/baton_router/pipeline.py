@@ -10,6 +10,7 @@ from baton_router.fleet.fleet import Fleet
 from baton_router.fleet.job import Job, Limits
 from baton_router.lanes import Lanes
 from baton_router.metrics import Metrics
+from baton_router.pacing import Pacer
 from baton_router.request import Chat, Request
 from baton_router.text.detokenizer import detokenizer
 from baton_router.text.template import ChatTemplate
@@ -33,6 +34,7 @@ class Pipeline:
     fleet: Fleet
     lanes: Lanes = field(default_factory=Lanes)
     metrics: Metrics = field(default_factory=Metrics)
+    pacer: Pacer = field(default_factory=Pacer)
 
     def check_model(self, name: str | None) -> None:
         """A request need not name the model, but must not name another."""
@@ -57,7 +59,9 @@ class Pipeline:
             min_tokens=options.min_tokens,
         )
         generation = self.fleet.start(job)
-        return Answer(request, len(job.tokens), generation, transcript, self.metrics, arrived)
+        return Answer(
+            request, len(job.tokens), generation, transcript, self.metrics, self.pacer, arrived
+        )
 
     def _prepare(self, request: Request, limits: Limits) -> Job:
         checks.check_options(request, limits)

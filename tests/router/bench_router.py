@@ -2,14 +2,15 @@
 
 python -m tests.router.bench_router
 
-The router is a real process with real sockets on both sides; the worker and the clients share this
-one. Events carry one token each, and are counted against the router's own CPU time. Flat out, the
-worker never pauses, tokens may share an event, and the clock is the wall's.
+The router, the worker and the clients are three processes with real sockets between them.
+Events carry one token each, and are counted against the router's own CPU time. Flat out, the
+worker never pauses, tokens may share an event, and both clocks are shown.
 """
 
 import asyncio
 import io
 import json
+import multiprocessing
 import subprocess
 import time
 from contextlib import suppress
@@ -30,13 +31,14 @@ from tests.support.cluster import BATON, environment, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = " word" * 128
-STREAMS, TOKENS = 64, 256
+STREAMS, TOKENS = 64, 128
 
 
 class NullWorker(WorkerServicer):
     """Gives every request one token a step, so that the router sends one event per token."""
 
-    step_seconds = 0.0
+    def __init__(self, step_seconds):
+        self._step_seconds = step_seconds
 
     async def Attach(self, commands, context):
         sizes = {"context_length": 8192, "pool_tokens": 1 << 20, "vocab_size": 49152}
@@ -57,7 +59,7 @@ class NullWorker(WorkerServicer):
                     busy.clear()
                 await context.write(report)
                 if left:
-                    await asyncio.sleep(self.step_seconds)
+                    await asyncio.sleep(self._step_seconds.value)
 
         stepping = asyncio.create_task(step())
         try:
@@ -70,7 +72,18 @@ class NullWorker(WorkerServicer):
             stepping.cancel()
 
 
-async def measure(http, stub, worker, router):
+def run_worker(port, step_seconds):
+    async def serve():
+        server = rpc.new_server(rpc.INTERNAL_MESSAGE_BYTES)
+        add_WorkerServicer_to_server(NullWorker(step_seconds), server)
+        rpc.bind(server, "127.0.0.1", port)
+        await server.start()
+        await server.wait_for_termination()
+
+    uvloop.run(serve())
+
+
+async def measure(http, stub, step_seconds, router):
     async def post(path, **body):
         """When each piece of the reply arrived."""
         async with http.post(path, json=body) as reply:
@@ -95,23 +108,27 @@ async def measure(http, stub, worker, router):
             "gRPC": lambda: call(text=PROMPT, sampling_params={"max_tokens": tokens}),
         }
 
-    print(" " * 16, " events/CPU s  flat out, tokens/s  CPU ms/request  round trip ms")
+    print(
+        " " * 16, " events/CPU s  flat out, tokens/s  and per CPU s  CPU ms/request  round trip ms"
+    )
     for name, stream in doors(TOKENS).items():
-        worker.step_seconds = 0.015  # slow enough that tokens do not pile up and share an event
+        step_seconds.value = 0.02  # slow enough that tokens do not pile up and share an event
         before = cpu_seconds()
         await asyncio.gather(*(stream() for _ in range(STREAMS)))
         rate = STREAMS * TOKENS / (cpu_seconds() - before)
-        worker.step_seconds, start = 0, time.perf_counter()
-        await asyncio.gather(*(stream() for _ in range(STREAMS)))
-        peak = STREAMS * TOKENS / (time.perf_counter() - start)
+        step_seconds.value, before, start = 0, cpu_seconds(), time.perf_counter()
+        await asyncio.gather(*(doors(4 * TOKENS)[name]() for _ in range(STREAMS)))
+        peak = 4 * STREAMS * TOKENS / (time.perf_counter() - start)
+        dense = 4 * STREAMS * TOKENS / (cpu_seconds() - before)
         before, trips = cpu_seconds(), []
-        for _ in range(500):
+        for _ in range(200):
             start = time.perf_counter()
             trips.append((await doors(1)[name]())[-1] - start)
         cost = (cpu_seconds() - before) / len(trips)
-        print(f"{name:16}{rate:14,.0f}{peak:20,.0f}{cost * 1e3:16.2f}{median(trips) * 1e3:15.2f}")
+        rates = f"{rate:14,.0f}{peak:20,.0f}{dense:15,.0f}"
+        print(f"{name:16}{rates}{cost * 1e3:16.2f}{median(trips) * 1e3:15.2f}")
 
-    worker.step_seconds = 0.002
+    step_seconds.value = 0.002
     print("\nlongest gap in a stream of one token each 2 ms, beside:")
     for name, body in {
         "nothing": {"prompt": ""},
@@ -132,11 +149,11 @@ async def measure(http, stub, worker, router):
 
 
 async def main():
-    worker, server = NullWorker(), rpc.new_server(rpc.INTERNAL_MESSAGE_BYTES)
-    add_WorkerServicer_to_server(worker, server)
-    discovery = f"static://127.0.0.1:{rpc.bind(server, '127.0.0.1', 0)}"
-    await server.start()
-    port, grpc_port = free_port(), free_port()
+    port, grpc_port, worker_port = free_port(), free_port(), free_port()
+    processes = multiprocessing.get_context("spawn")
+    step_seconds = processes.RawValue("d")
+    processes.Process(target=run_worker, args=(worker_port, step_seconds), daemon=True).start()
+    discovery = f"static://127.0.0.1:{worker_port}"
     flags = f"--model {MODEL} --port {port} --grpc-port {grpc_port} --discovery {discovery}"
     router = psutil.Popen(
         [*BATON, "router", *flags.split(), "--log-level", "error"],
@@ -153,11 +170,10 @@ async def main():
                     if (await http.get("/health")).ok:
                         break
                 await asyncio.sleep(0.1)
-            await measure(http, InferenceStub(channel), worker, router)
+            await measure(http, InferenceStub(channel), step_seconds, router)
     finally:
         router.terminate()
         router.wait()
-        await server.stop(None)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Standard input is a socket to the launcher. One line of settings arrives on it, 
 secrets out of `ps` and the environment, and the reason for a failed start goes back.
 """
 
-import ctypes
 import json
 import os
 import signal
@@ -15,12 +14,9 @@ from baton_proto import logs
 from baton_proto.errors import StartupError
 
 _LAUNCHER = 0
-_PR_SET_PDEATHSIG = 1
 
 
 def main(service: str, name: str) -> None:
-    if sys.platform == "linux":  # unlike the thread below, this works on a frozen process too
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     fields = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_exit_with_launcher, name="lifeline", daemon=True).start()

@@ -1,13 +1,16 @@
 """One process of a local cluster, as the launcher sees it: start it, wait for it, stop it."""
 
 import asyncio
+import ctypes
 import json
 import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from pydantic import SecretStr
@@ -15,6 +18,17 @@ from pydantic import SecretStr
 from baton_proto.settings import RouterSettings, WorkerSettings
 
 _MAX_REASON_BYTES = 65536
+_PR_SET_PDEATHSIG = 1
+
+
+def _tie_to_launcher() -> Callable[[], object] | None:
+    """Has Linux kill the child when the launcher dies, even if it is frozen as it starts.
+
+    The result runs between fork and exec, so it is one system call that takes no lock.
+    """
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,7 @@ class Member:
                 stdin=theirs.fileno(),
                 env=os.environ | quiet,
                 pass_fds=() if board is None else (board,),
+                preexec_fn=_tie_to_launcher(),
                 process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
             )
         return cls(name, settings, process, link)

@@ -4,12 +4,18 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from baton.cli.options import ALREADY_SO, Option, flag, options_of
 from baton_proto.settings import RouterSettings, ServeSettings, WorkerSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 
-COMMANDS = {"serve": ServeSettings, "router": RouterSettings, "worker": WorkerSettings}
+COMMANDS: dict[str, type[BaseModel]] = {
+    "serve": ServeSettings,
+    "router": RouterSettings,
+    "worker": WorkerSettings,
+}
 
 INTRODUCTION = """\
 # Settings

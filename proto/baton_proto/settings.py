@@ -1,5 +1,6 @@
 """Every setting, declared once: the flags, the variables and the reference page come from here."""
 
+import json
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -55,6 +56,10 @@ class ProcessSettings(BaseModel):
         "info", description="The least severe messages to log."
     )
 
+    def to_json(self) -> str:
+        """With the secrets, for a child process."""
+        return json.dumps(dict(self), default=SecretStr.get_secret_value)
+
     @property
     def grpc_listen_port(self) -> int:
         """The gRPC port to bind, where 0 asks for a free one."""
@@ -78,9 +83,22 @@ class EngineSettings(ProcessSettings):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="`auto` takes a GPU if there is one."
     )
-    kernel_backend: Literal["auto", "cpu", "reference"] = Field(
-        "auto", description="`cpu` is the tuned Numba kernels; `reference` is plain torch."
+    kernel_backend: Literal["auto", "cpu", "cuda", "reference"] = Field(
+        "auto",
+        description="`cpu` is Numba, `cuda` FlashInfer and Triton, and `reference` plain torch.",
     )
+    attention_backend: Literal["auto", "flashinfer", "triton"] = Field(
+        "auto", description="On a GPU. `auto` takes FlashInfer where it is installed and fits."
+    )
+    disable_decode_cuda_graph: bool = Field(False, description="Launch decode kernels one by one.")
+    tp_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        validation_alias=AliasChoices("tp_size", "tensor_parallel_size", "tp"),
+        description="The tensor-parallel ranks of each worker, each a process.",
+    )
+    base_gpu_id: int = Field(0, ge=0, description="The first GPU to use.")
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes random weights and downloads none."
     )
@@ -97,7 +115,9 @@ class EngineSettings(ProcessSettings):
     max_queued_requests: Count = Field(
         256, description="How many requests may wait for a worker. More get 429."
     )
-    chunked_prefill_size: Count = Field(512, description="The most prompt tokens in one step.")
+    chunked_prefill_size: Count | None = Field(
+        None, description="The most prompt tokens in one step: 512 on a CPU, 8192 on a GPU."
+    )
     page_size: Count = Field(16, le=1024, description="The tokens in one page of KV.")
     schedule_policy: Literal["lpm", "fcfs"] = Field(
         "lpm", description="Admit the longest cached prefix first, or in order of arrival."
@@ -106,11 +126,16 @@ class EngineSettings(ProcessSettings):
     radix_eviction_policy: Literal["lru"] = Field(
         "lru", description="Which cached prefix makes room first."
     )
-    transport: Literal["auto", "ucx", "tcp"] = Field(
-        "auto", description="How KV travels. `auto` takes UCX where NIXL is installed."
+    transport: Literal["auto", "ucx", "rdma", "tcp"] = Field(
+        "auto",
+        description="How KV travels. `auto` takes UCX where NIXL is installed; `rdma` is UCX "
+        "that refuses slower lanes.",
     )
-    staging_size_mb: float = Field(
-        64, gt=0, allow_inf_nan=False, description="The size of each worker's staging ring, in MiB."
+    staging_size_mb: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Each rank's staging ring, in MiB: 64 on a CPU, 1024 on a GPU.",
     )
     transfer_timeout: Seconds = Field(
         5, description="Seconds that one chunk of KV may take before it is recomputed instead."
@@ -121,6 +146,12 @@ class EngineSettings(ProcessSettings):
     cpu_threads: Count | None = Field(
         None, description="The most threads for CPU kernels. Default: the usable cores."
     )
+
+    def chunk_tokens(self, *, on_gpu: bool) -> int:
+        return self.chunked_prefill_size or (8192 if on_gpu else 512)
+
+    def staging_bytes(self, *, on_gpu: bool) -> int:
+        return int((self.staging_size_mb or (1024 if on_gpu else 64)) * 2**20)
 
     @model_validator(mode="after")
     def _engine_is_possible(self) -> Self:
@@ -152,9 +183,9 @@ class WorkerSettings(EngineSettings):
     """`baton worker`. Fields outside the schema are the launcher's, and have no flag."""
 
     role: Role = Field(description="The part of each request that this worker does.")
-    local_workers: SkipJsonSchema[int] = 1  # how many divide this machine's memory
-    core_board_fd: SkipJsonSchema[int | None] = None  # one byte per local worker: 1 while busy
-    core_board_seat: SkipJsonSchema[int] = 0
+    local_workers: SkipJsonSchema[int] = 1  # how many ranks divide the memory of its device
+    core_board_fd: SkipJsonSchema[int | None] = None  # one byte per local rank: 1 while busy
+    core_board_seat: SkipJsonSchema[int] = 0  # of rank 0
 
 
 class RouterSettings(FrontSettings):
@@ -174,6 +205,15 @@ class ServeSettings(EngineSettings, FrontSettings):
         None, ge=0, description="Decode workers: 1, or 0 when `--unified` is given alone."
     )
     unified: int = Field(0, ge=0, description="Workers that both prefill and decode.")
+    prefill_tp: int | None = Field(
+        None, ge=1, le=64, description="The ranks of each prefill worker. Default: `--tp-size`."
+    )
+    decode_tp: int | None = Field(
+        None, ge=1, le=64, description="The ranks of each decode worker. Default: `--tp-size`."
+    )
+
+    def tp_of(self, role: Role) -> int:
+        return {"prefill": self.prefill_tp, "decode": self.decode_tp}.get(role) or self.tp_size
 
     @property
     def worker_counts(self) -> dict[Role, int]:
@@ -192,5 +232,9 @@ class ServeSettings(EngineSettings, FrontSettings):
             raise ValueError(
                 f"--prefill {counts['prefill']} with --decode {counts['decode']} cannot serve: "
                 "start at least one of each, or give --unified N alone"
+            )
+        if (self.prefill_tp or self.decode_tp) and not counts["prefill"]:
+            raise ValueError(
+                "--prefill-tp and --decode-tp do not apply to unified workers: use --tp-size"
             )
         return self

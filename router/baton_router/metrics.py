@@ -28,8 +28,9 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens in accepted prompts.")
         self._cached = counter("cached_tokens", "Prompt tokens that came from the cache.")
         self._transfer = seconds("kv_transfer", "Moving one request's KV to its decode worker.")
-        self._moved = counter("kv_transfer_tokens", "Tokens whose KV was moved.", "transport")
-        self._bytes = counter("kv_transfer_bytes", "Bytes of KV moved.", "transport")
+        way = "transport", "lane"
+        self._moved = counter("kv_transfer_tokens", "Tokens whose KV was moved.", *way)
+        self._bytes = counter("kv_transfer_bytes", "Bytes of KV moved.", *way)
         self._recomputed = counter("kv_recomputed_tokens", "Tokens whose KV did not arrive.")
 
     def count_trace(self, trace: Trace) -> None:
@@ -39,5 +40,5 @@ class Metrics:
         self._recomputed.inc(transfer.recomputed_tokens)
         if transfer.tokens:
             self._transfer.observe(transfer.seconds)
-            self._moved.labels(transfer.transport).inc(transfer.tokens)
-            self._bytes.labels(transfer.transport).inc(transfer.bytes)
+            self._moved.labels(transfer.transport, transfer.lane).inc(transfer.tokens)
+            self._bytes.labels(transfer.transport, transfer.lane).inc(transfer.bytes)

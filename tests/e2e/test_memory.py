@@ -1,6 +1,7 @@
 """Memory is released neither too early nor too late, on real processes and real sockets."""
 
 import asyncio
+import urllib.error
 from random import Random
 
 import pytest
@@ -15,7 +16,8 @@ POOL = 1024
 @pytest.fixture(scope="module")
 def started(tiny_model):
     flags = "--max-total-tokens", POOL, "--handoff-lease", 0.3, "--transfer-timeout", 30
-    with RelayedCluster(tiny_model, *flags, "--chunked-prefill-size", 128) as cluster:
+    prefill = "--chunked-prefill-size", 128, "--page-size", 64  # decode's pages have 16 tokens
+    with RelayedCluster(tiny_model, *flags, prefill=prefill) as cluster:
         yield cluster
 
 
@@ -98,6 +100,25 @@ async def test_of_eight_that_overfill_the_pool_the_uncancelled_half_match(cluste
         answer.cancel()
     for prompt, answer in zip(prompts[1::2], answers[1::2], strict=True):
         assert check(tiny_oracle, prompt, await answer)["completion_tokens"] == 256
+
+
+def test_a_damaged_chunk_is_recomputed_and_counted(cluster, tiny_oracle):
+    (decode,) = cluster.workers("decode")
+    before = metric(decode, "baton_kv_checksum_failures_total")
+    cluster.data.flips = 1
+    assert ask(cluster, tiny_oracle, words(100, 0))["kv_transfer"]["recomputed_tokens"] == 100
+    assert metric(decode, "baton_kv_checksum_failures_total") == before + 1
+
+
+def test_a_prompt_larger_than_the_pool_is_refused(cluster):
+    with pytest.raises(urllib.error.HTTPError) as error:
+        cluster.generate(words(POOL + 1, 0), max_new_tokens=1)
+    assert "context_length_exceeded" in error.value.__notes__[0]
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 63, 64, 65, 127, 128, 129])
+def test_lengths_around_either_sides_page_and_a_chunk_match(cluster, tiny_oracle, length):
+    assert ask(cluster, tiny_oracle, words(length, 0), 3)["kv_transfer"]["tokens"] == length
 
 
 def test_closed_idle_connections_are_opened_again(cluster, tiny_oracle):

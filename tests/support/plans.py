@@ -58,7 +58,7 @@ class Request:
 
 def step(loaded, spans, copies=()):
     """Runs `{request: span}`, and gives each request what was drawn for it."""
-    result = loaded.executor.run(Plan(copies, list(spans.values())))
+    result = loaded.executor.launch(Plan(copies, list(spans.values())))()
     drawing = [request for request, span in spans.items() if span.sampling is not None]
     for request, token, logprobs in zip(drawing, result.tokens, result.logprobs, strict=True):
         request.output.append(token)

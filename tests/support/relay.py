@@ -21,6 +21,7 @@ class Relay:
         self.flowing = threading.Event()
         self.flowing.set()
         self.holding = threading.Event()  # set once bytes have been held back
+        self.flips = 0  # how many of the next long messages get a bit flipped
         self._port, self._spared = port, spared
         self._connections = []
         self._listener = socket.create_server((RELAY_HOST, port))
@@ -57,6 +58,9 @@ class Relay:
                 if not (spared or self.flowing.is_set()):
                     self.holding.set()
                     self.flowing.wait()
+                if self.flips and len(data) > 1000:
+                    self.flips -= 1
+                    data = data[:-1] + bytes([data[-1] ^ 1])
                 target.sendall(data)
         _hang_up(source, target)
 
@@ -73,8 +77,9 @@ class RelayedCluster(Cluster):
     `control` relays decode's gRPC calls to prefill, and `data` the KV.
     """
 
-    def __init__(self, model, *worker_flags):
+    def __init__(self, model, *worker_flags, prefill=(), decode=()):
         super().__init__(model)
+        self._role_flags = {"prefill": prefill, "decode": decode}
         self._worker_flags = ["--transport", "tcp", *worker_flags]
 
     def __enter__(self):
@@ -82,7 +87,9 @@ class RelayedCluster(Cluster):
         with ExitStack() as self._stack:
             ports = {role: (free_port(), free_port()) for role in ("prefill", "decode")}
             workers = {
-                role: self._run("worker", *pair, "--role", role, *self._worker_flags)
+                role: self._run(
+                    "worker", *pair, "--role", role, *self._worker_flags, *self._role_flags[role]
+                )
                 for role, pair in ports.items()
             }
             wait_for(lambda: self.log().count("is ready on gRPC") == 2, START_SECONDS, self.log)

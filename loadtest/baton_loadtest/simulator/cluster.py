@@ -14,7 +14,9 @@ from baton.engine.loop import Engine
 from baton.engine.scheduler import Scheduler
 from baton.transfer import wire
 from baton.transfer.mover import Mover
+from baton.transfer.rank import Rank
 from baton.transfer.staging import StagingRing
+from baton.transfer.transport import rank_name
 from baton.worker.node import Node
 from baton_loadtest.simulator import device, network
 from baton_proto.settings import WorkerSettings
@@ -28,6 +30,7 @@ class Faults:
 
     stalled_read: float = 0
     cut_pull: float = 0
+    flipped_bit: float = 0
 
 
 class Cluster:
@@ -37,7 +40,9 @@ class Cluster:
         self.fleet = Fleet(policy)
         self.nodes: dict[str, Node] = {}
         self.links: dict[str, network.End] = {}  # the router's end of each worker's stream
-        self.fabric = network.Fabric(random, faults.stalled_read, stall_seconds=1)
+        self.fabric = network.Fabric(
+            random, faults.stalled_read, faults.flipped_bit, stall_seconds=1
+        )
         self._random = random
         self._faults = faults
         self._group = asyncio.TaskGroup()
@@ -53,28 +58,40 @@ class Cluster:
         await self._group.__aexit__(*error)
 
     async def add_worker(
-        self, settings: WorkerSettings, page_sizes: Sequence[int] = (), weights: str = ""
+        self,
+        settings: WorkerSettings,
+        page_sizes: Sequence[int] = (),
+        weights: str = "",
+        heads: int = 1,
     ) -> Node:
         """With one state group for each of `page_sizes`. Returns once the router knows it."""
         id = f"{settings.role}-{len(self.nodes)}"
         sizes = page_sizes or [settings.page_size]
-        groups = [device.group(str(index), size) for index, size in enumerate(sizes)]
+        groups = [device.group(str(index), size, heads) for index, size in enumerate(sizes)]
         tokens = settings.max_total_tokens or 1024
-        staging = self.fabric.buffers[id] = np.zeros(int(settings.staging_size_mb * 2**20), "u1")
-        transport = network.FabricTransport(self.fabric, id)
+        staging = settings.staging_bytes(on_gpu=False)
+        devices, ranks = [], []
+        for rank in range(settings.tp_size):
+            name = rank_name(id, rank)
+            buffer = self.fabric.buffers[name] = np.zeros(staging, np.uint8)
+            seat = rank, settings.tp_size
+            devices.append(device.CheckingDevice(groups, seat, tokens, buffer, self._random))
+            ranks.append(Rank(devices[-1], network.FabricTransport(self.fabric, name)))
         info = WorkerInfo(
             id=id,
             role=settings.role,
-            fingerprint=wire.fingerprint(weights, groups, transport.name),
+            fingerprint=wire.fingerprint(weights, groups, "simulated"),
             context_length=tokens,
             vocab_size=device.VOCABULARY,
             pool_tokens=tokens,
             max_queued_requests=settings.max_queued_requests,
         )
-        scheduler = Scheduler(KvCache(groups, tokens), settings)
-        engine = Engine(scheduler, device.CheckingDevice(groups, tokens, staging, self._random))
-        ring, timeout = StagingRing(len(staging)), settings.transfer_timeout
-        mover = Mover(id, info.fingerprint, engine, ring, transport, self._dial, timeout)
+        scheduler = Scheduler(
+            KvCache(groups, tokens), settings, settings.chunk_tokens(on_gpu=False)
+        )
+        engine = Engine(scheduler, device.AllRanks(devices))
+        ring, timeout = StagingRing(staging), settings.transfer_timeout
+        mover = Mover(id, info.fingerprint, engine, ring, ranks, self._dial, timeout)
         node = self.nodes[id] = Node(info, engine, mover, settings.handoff_lease)
         self._spawn(node.run())
         await self.connect(id)

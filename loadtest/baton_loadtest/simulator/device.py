@@ -1,6 +1,7 @@
 """A model whose KV is the hash of its prefix, so that every read can be checked."""
 
 import asyncio
+import zlib
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, TypeVar
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.cache.groups import Full, StateGroup
-from baton.engine.plan import Extent, Ints, Plan, Span, StepResult
+from baton.cache.heads import heads_of
+from baton.engine.plan import Checksums, Extent, Ints, Plan, Span, StepResult
 from baton_proto.prefix import prefix_hashes
 
 T = TypeVar("T")
@@ -18,11 +20,9 @@ VOCABULARY = 32
 STEP_SECONDS, TOKEN_SECONDS, COPY_SECONDS = 0.004, 0.0002, 0.001
 
 
-def group(name: str, page_size: int) -> StateGroup:
-    """Eight bytes a token: one hash."""
-    return StateGroup(
-        name, Full(), layers=1, heads=1, width=1, dtype="float32", page_size=page_size
-    )
+def group(name: str, page_size: int, heads: int = 1) -> StateGroup:
+    """Eight bytes for a token and head: the hash, plus the head's number."""
+    return StateGroup(name, Full(), 1, heads, width=1, dtype="float32", page_size=page_size)
 
 
 def next_token(tokens: Ints, seed: int) -> int:
@@ -49,12 +49,24 @@ class _Thread:
 
 
 class CheckingDevice:
+    """One rank. Its pools are `[heads, pages, page_size]`."""
+
     def __init__(
-        self, groups: Sequence[StateGroup], tokens: int, staging: NDArray[np.uint8], random: Random
+        self,
+        groups: Sequence[StateGroup],
+        seat: tuple[int, int],
+        tokens: int,
+        staging: NDArray[np.uint8],
+        random: Random,
     ) -> None:
+        rank, ranks = seat
         self.computed_tokens = 0
         self._groups = groups
-        self._pools = [np.zeros((tokens // g.page_size, g.page_size), np.uint64) for g in groups]
+        self._heads = [np.array(heads_of(g.heads, ranks, rank), np.uint64)[:, None] for g in groups]
+        self._pools = [
+            np.zeros((len(heads), tokens // group.page_size, group.page_size), np.uint64)
+            for group, heads in zip(groups, self._heads, strict=True)
+        ]
         self._staging = staging
         self._random = random
         self._last_draws: dict[int, int] = {}
@@ -66,19 +78,24 @@ class CheckingDevice:
         seconds = (STEP_SECONDS + rows * TOKEN_SECONDS) * self._random.uniform(0.5, 1.5)
         return self._steps.submit(seconds, lambda: self._step(plan))
 
-    def gather(self, extents: Sequence[Extent]) -> asyncio.Future[None]:
-        def copy() -> None:
+    def gather(self, extents: Sequence[Extent]) -> asyncio.Future[Checksums]:
+        def copy() -> Checksums:
             for extent in extents:
                 self._staged(extent)[:] = self._pools[extent.group][self._rows(extent)]
+            return self._checksums(extents)
 
         return self._copies.submit(self._copy_seconds(), copy)
 
-    def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[None]:
-        def copy() -> None:
+    def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[Checksums]:
+        def copy() -> Checksums:
             for extent in extents:
                 self._pools[extent.group][self._rows(extent)] = self._staged(extent)
+            return self._checksums(extents)
 
         return self._copies.submit(self._copy_seconds(), copy)
+
+    def _checksums(self, extents: Sequence[Extent]) -> Checksums:
+        return [[zlib.crc32(head.data) for head in self._staged(extent)] for extent in extents]
 
     def _copy_seconds(self) -> float:
         """Now and then longer than a step, so that copies and steps cross in either order."""
@@ -87,14 +104,14 @@ class CheckingDevice:
     def _step(self, plan: Plan) -> StepResult:
         for copy in plan.copies:
             pool = self._pools[copy.group]
-            pool[copy.target, : copy.rows] = pool[copy.source, : copy.rows]
+            pool[:, copy.target, : copy.rows] = pool[:, copy.source, : copy.rows]
         # All writes come before all reads, so that two spans with one page cannot both pass.
         written = [(span, self._write(span)) for span in plan.spans]
         tokens = []
         for span, hashes in written:
             for index, pool in enumerate(self._pools):
                 wrong = pool[self._rows(Extent(index, range(span.end), span.pages[index], 0))]
-                wrong = np.flatnonzero(wrong != hashes)
+                wrong = np.flatnonzero((wrong != hashes + self._heads[index]).any(axis=0))
                 assert not len(wrong), f"group {index} has wrong KV at positions {wrong}"
             if span.sampling is not None:
                 token = self._last_draws[span.slot] = _draw(int(hashes[-1]), span.sampling.seed)
@@ -108,14 +125,29 @@ class CheckingDevice:
         hashes = prefix_hashes(tokens, "")
         for index, pool in enumerate(self._pools):
             extent = Extent(index, range(span.start, span.end), span.pages[index], 0)
-            pool[self._rows(extent)] = hashes[span.start :]
+            pool[self._rows(extent)] = hashes[span.start :] + self._heads[index]
         return hashes
 
-    def _rows(self, extent: Extent) -> tuple[Any, Any]:
+    def _rows(self, extent: Extent) -> tuple[Any, ...]:
         positions = np.arange(extent.positions.start, extent.positions.stop)
         pages, rows = np.divmod(positions, self._groups[extent.group].page_size)
-        return extent.pages[pages], rows
+        return slice(None), extent.pages[pages], rows
 
     def _staged(self, extent: Extent) -> NDArray[np.uint64]:
-        end = extent.offset + 8 * len(extent.positions)
-        return self._staging[extent.offset : end].view(np.uint64)
+        shape = len(self._heads[extent.group]), len(extent.positions)
+        return np.ndarray(shape, np.uint64, self._staging, extent.offset)
+
+
+class AllRanks:
+    """Each rank takes its own time over a step, which is done when all are."""
+
+    def __init__(self, devices: Sequence[CheckingDevice]) -> None:
+        self._devices = devices
+
+    def run(self, plan: Plan) -> asyncio.Future[StepResult]:
+        steps = [device.run(plan) for device in self._devices]
+
+        async def wait() -> StepResult:
+            return (await asyncio.gather(*steps))[0]
+
+        return asyncio.ensure_future(wait())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.transfer.transport import ByteSpan, Remote
 from baton_proto.rpc import StreamClosed
-from baton_proto.v1.worker_pb2 import Peer
 
 LATENCY_SECONDS = 0.0005
 
@@ -59,29 +60,31 @@ def stream(random: Random) -> tuple[End, End]:
 
 @dataclass
 class Fabric:
-    """Every worker's staging buffer, and how often a read between two of them goes wrong."""
+    """Every rank's staging buffer, and how often a read between two of them goes wrong."""
 
     random: Random
     stall_rate: float
+    damage_rate: float
     stall_seconds: float
     buffers: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     faults: Counter[str] = field(default_factory=Counter)
+    reads: list[tuple[str, str]] = field(default_factory=list)  # from and to which rank
 
 
 @dataclass
 class FabricTransport:
     fabric: Fabric
-    worker_id: str
+    rank_name: str
     name: str = "simulated"
     metadata: bytes = b""
     _landings: dict[int, asyncio.Event] = field(default_factory=dict)
 
-    async def read(self, peer: Peer, metadata: bytes, source: int, target: int, size: int) -> str:
+    async def read(self, remote: Remote, spans: Sequence[ByteSpan]) -> str:
         """A stalled read lands late, with whatever its source holds by then.
 
         If another read has the same target meanwhile, it lands just after: the worst moment.
         """
-        fabric = self.fabric
+        fabric, (_, target, _) = self.fabric, spans[0]
         landing = self._landings.setdefault(target, asyncio.Event())
         delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
         if fabric.random.random() < fabric.stall_rate:
@@ -91,9 +94,11 @@ class FabricTransport:
             await asyncio.wait_for(landing.wait(), delay)
         landing.set()
         self._landings.pop(target, None)
-        data = fabric.buffers[peer.id][source : source + size]
-        fabric.buffers[self.worker_id][target : target + size] = data
+        here, there = fabric.buffers[self.rank_name], fabric.buffers[remote.name]
+        for source, target, size in spans:
+            here[target : target + size] = there[source : source + size]
+        if fabric.random.random() < fabric.damage_rate:
+            fabric.faults["flips"] += 1
+            here[target + fabric.random.randrange(size)] ^= 1 << fabric.random.randrange(8)
+        fabric.reads.append((remote.name, self.rank_name))
         return self.name
-
-    def close(self) -> None:
-        del self.fabric.buffers[self.worker_id]

@@ -10,6 +10,7 @@ from random import Random
 
 import numpy as np
 
+from baton.cache.heads import can_share
 from baton_loadtest.simulator.clock import VirtualLoop
 from baton_loadtest.simulator.cluster import Cluster, Faults
 from baton_loadtest.simulator.device import VOCABULARY, next_token
@@ -73,7 +74,9 @@ class _Run:
 
     async def play(self, requests: int) -> Counter[str]:
         random = self._random
-        faults = Faults(random.choice([0, 0.05, 0.4]), random.choice([0, 0.1]))
+        faults = Faults(
+            random.choice([0, 0.05, 0.4]), random.choice([0, 0.1]), random.choice([0, 0.02])
+        )
         policy = random.choice(["cache_aware", "cache_aware", "round_robin", "least_loaded"])
         async with Cluster(random, faults, policy) as cluster:
             await self._add_workers(cluster)
@@ -93,7 +96,9 @@ class _Run:
             for node in cluster.nodes.values():
                 scheduler = node.engine.scheduler
                 assert all(pool.free == pool.total for pool in scheduler.cache.pools)
-                self._counts.update(node.pulled, preemptions=scheduler.preemptions)
+                # A late write that met a live slot would be caught by a checksum, and so hidden.
+                assert node.mover.counts["damaged"] <= cluster.fabric.faults["flips"]
+                self._counts.update(node.mover.counts, preemptions=scheduler.preemptions)
         return self._counts + cluster.fabric.faults
 
     async def _add_workers(self, cluster: Cluster) -> None:
@@ -102,22 +107,23 @@ class _Run:
         if random.random() < 0.8:
             roles = ["prefill", "decode", *random.choices(["prefill", "decode", "unified"], k=2)]
             del roles[random.randint(2, 4) :]
-        groups = random.randint(1, 2)
+        groups, heads = random.randint(1, 2), random.choice([1, 2, 6])
         for role in roles:
             settings = WorkerSettings(
                 model_path="simulated",
                 role=role,
+                tp_size=random.choice([n for n in (1, 1, 1, 2, 3, 4) if can_share(heads, n)]),
                 max_total_tokens=16 * random.randint(6, 14),
                 max_running_requests=random.choice([2, 8, 64]),
                 max_queued_requests=10**6,
                 chunked_prefill_size=random.choice([1, 7, 32, 512]),
                 schedule_policy="lpm" if random.random() < 0.7 else "fcfs",
                 disable_radix_cache=random.random() < 0.1,
-                staging_size_mb=random.choice([2, 16]) / 1024,
+                staging_size_mb=random.choice([2, 16]) * heads / 1024,
                 transfer_timeout=random.choice([0.02, 0.1, 0.5]),
                 handoff_lease=random.choice([0.01, 30]),
             )
-            await cluster.add_worker(settings, random.choices([1, 4, 8, 16], k=groups))
+            await cluster.add_worker(settings, random.choices([1, 4, 8, 16], k=groups), heads=heads)
 
     async def _client(self, cluster: Cluster) -> None:
         random = self._random

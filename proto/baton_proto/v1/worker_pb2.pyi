@@ -232,24 +232,26 @@ class PullRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., read: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("request_id", "reader_id", "fingerprint", "tokens", "cache_salt", "start", "slot_bytes", "source_id")
+    __slots__ = ("request_id", "reader_id", "fingerprint", "tokens", "cache_salt", "start", "chunk_tokens", "source_id", "ranks")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     READER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
-    SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_ID_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     reader_id: str
     fingerprint: str
     tokens: bytes
     cache_salt: str
     start: int
-    slot_bytes: int
+    chunk_tokens: int
     source_id: str
-    def __init__(self, request_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., source_id: _Optional[str] = ...) -> None: ...
+    ranks: int
+    def __init__(self, request_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., source_id: _Optional[str] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class PullReply(_message.Message):
     __slots__ = ("offer", "confirmed")
@@ -260,15 +262,29 @@ class PullReply(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., confirmed: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("end", "offset", "generation", "gather_seconds", "transport_metadata")
+    __slots__ = ("end", "offset", "generation", "gather_seconds", "sources")
     END_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     GATHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    TRANSPORT_METADATA_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     end: int
     offset: int
     generation: int
     gather_seconds: float
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, end: _Optional[int] = ..., offset: _Optional[int] = ..., generation: _Optional[int] = ..., gather_seconds: _Optional[float] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("transport_metadata", "checksums")
+    TRANSPORT_METADATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     transport_metadata: bytes
-    def __init__(self, end: _Optional[int] = ..., offset: _Optional[int] = ..., generation: _Optional[int] = ..., gather_seconds: _Optional[float] = ..., transport_metadata: _Optional[bytes] = ...) -> None: ...
+    checksums: _containers.RepeatedCompositeFieldContainer[HeadChecksums]
+    def __init__(self, transport_metadata: _Optional[bytes] = ..., checksums: _Optional[_Iterable[_Union[HeadChecksums, _Mapping]]] = ...) -> None: ...
+
+class HeadChecksums(_message.Message):
+    __slots__ = ("heads",)
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    heads: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, heads: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,7 +1,9 @@
 """State groups: what a model's layers remember, and how much of it is needed to go on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
+
+from baton.cache.heads import heads_of
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -40,6 +42,10 @@ class StateGroup:
     @property
     def token_bytes(self) -> int:
         return self.heads * self.layers * len(self.parts) * self.width * DTYPE_BYTES[self.dtype]
+
+    def on_one_of(self, ranks: int) -> "StateGroup":
+        """What each of so many TP ranks holds."""
+        return replace(self, heads=len(heads_of(self.heads, ranks, 0)))
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

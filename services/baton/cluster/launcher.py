@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from baton.cluster import ports
+from baton.cluster import placement, ports
 from baton.cluster.supervisor import Supervisor
 from baton_proto import checkpoint
 from baton_proto.settings import (
@@ -66,6 +66,8 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
     board = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     board.truncate(_BOARD_BYTES)
     seats = [(role, n) for role, count in settings.worker_counts.items() for n in range(count)]
+    sizes = [settings.tp_of(role) for role, _ in seats]
+    places = placement.place(sizes, placement.count_gpus(settings), settings.base_gpu_id)
     workers = {
         f"{role}-{n}": WorkerSettings.model_validate(
             _fields(settings, EngineSettings)
@@ -74,9 +76,11 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
                 "host": _LOOPBACK,
                 "port": ports.reserve(held, _LOOPBACK),
                 "grpc_port": ports.reserve(held, _LOOPBACK),
-                "local_workers": len(seats),
+                "tp_size": sizes[seat],
+                "base_gpu_id": places[seat].base_gpu_id,
+                "local_workers": places[seat].sharers,
                 "core_board_fd": board.fileno(),
-                "core_board_seat": seat,
+                "core_board_seat": sum(sizes[:seat]),
             }
         )
         for seat, (role, n) in enumerate(seats)

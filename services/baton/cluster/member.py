@@ -1,34 +1,17 @@
 """One process of a local cluster, as the launcher sees it: start it, wait for it, stop it."""
 
 import asyncio
-import ctypes
-import json
 import os
 import signal
 import socket
-import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
-from pydantic import SecretStr
-
+from baton_proto import children
 from baton_proto.settings import RouterSettings, WorkerSettings
 
 _MAX_REASON_BYTES = 65536
-_PR_SET_PDEATHSIG = 1
-
-
-def _tie_to_launcher() -> Callable[[], object] | None:
-    """Has Linux kill the child when the launcher dies, even if it is frozen as it starts.
-
-    The result runs between fork and exec, so it is one system call that takes no lock.
-    """
-    if sys.platform != "linux":
-        return None
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 @dataclass(frozen=True)
@@ -42,22 +25,17 @@ class Member:
     async def start(cls, name: str, settings: RouterSettings | WorkerSettings) -> Self:
         worker = settings if isinstance(settings, WorkerSettings) else None
         board = worker.core_board_fd if worker else None
-        # Progress bars would overwrite each other on one terminal, so only one worker draws.
-        quiet = {"TTY_INTERACTIVE": "0"} if worker and worker.core_board_seat else {}
         link, theirs = socket.socketpair()
-        with theirs:
-            link.sendall(json.dumps(dict(settings), default=SecretStr.get_secret_value).encode())
-            link.sendall(b"\n")
-            link.setblocking(False)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "baton.cluster.child"),
-                *(("worker", name) if worker else (name,)),
-                stdin=theirs.fileno(),
-                env=os.environ | quiet,
-                pass_fds=() if board is None else (board,),
-                preexec_fn=_tie_to_launcher(),
-                process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
-            )
+        link.sendall(settings.to_json().encode() + b"\n")
+        link.setblocking(False)
+        process = await children.spawn(
+            "baton.cluster.child",
+            *(("worker", name) if worker else (name,)),
+            link=theirs,
+            quiet=bool(worker and worker.core_board_seat),
+            pass_fds=() if board is None else (board,),
+            process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order
+        )
         return cls(name, settings, process, link)
 
     async def ended(self) -> str:

@@ -75,7 +75,7 @@ class Supervisor:
             if isinstance(settings, RouterSettings):  # only the first start waits for everyone
                 settings = settings.model_copy(update={"expected_workers": 0})
             elif settings.core_board_fd is not None:  # or the others would leave it its cores
-                os.pwrite(settings.core_board_fd, b"\0", settings.core_board_seat)
+                os.pwrite(settings.core_board_fd, bytes(settings.tp_size), settings.core_board_seat)
             if time.monotonic() - started > _STEADY_SECONDS:
                 delay = _FIRST_DELAY
             log.warning("%s; restarting it in %g s", reason, delay)

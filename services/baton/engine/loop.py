@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from baton.cache.pool import Ints, Lease
-from baton.engine.plan import Extent, Plan, StepResult
+from baton.engine.plan import Plan, StepResult
 from baton.engine.request import Event
 from baton.engine.scheduler import Effects, Scheduler
 
@@ -18,13 +18,9 @@ STEPS_IN_FLIGHT = 2
 
 
 class Device(Protocol):
-    """An `Executor` whose calls return at once. Steps finish in order; nothing is cancelled."""
+    """Runs plans on every rank. Steps finish in order, and are never cancelled."""
 
     def run(self, plan: Plan) -> asyncio.Future[StepResult]: ...
-
-    def gather(self, extents: Sequence[Extent]) -> asyncio.Future[None]: ...
-
-    def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[None]: ...
 
 
 class Engine:

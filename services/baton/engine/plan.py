@@ -1,6 +1,6 @@
 """What the scheduler asks of an executor, and what it gets back. No tensors cross this line."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from baton_proto.v1.worker_pb2 import Logprobs, Sampling
 
 Ints = NDArray[np.int32]
+Checksums = list[list[int]]  # per extent, per head of this rank: signed 64-bit
 
 
 @dataclass(slots=True)
@@ -65,17 +66,30 @@ class Extent:
     offset: int
 
 
-class Executor(Protocol):
-    """Owns the weights, the pools' memory and the staging buffer. Every call blocks.
+@dataclass(frozen=True)
+class Staging:
+    """A rank's staging buffer, as a transport sees it."""
 
-    Plans run in order on one thread. Gathers and scatters run beside them on another, and never
-    touch rows that a step in flight writes.
+    host: NDArray[np.uint8]  # the buffer itself or, if that is on a GPU, a pinned mirror
+    address: int  # of the buffer itself
+    gpu: int | None = None
+    # These take an offset and a size, block, and copy to and from the mirror.
+    download: Callable[[int, int], None] = lambda offset, size: None
+    upload: Callable[[int, int], None] = lambda offset, size: None
+
+
+class Executor(Protocol):
+    """Owns one rank's weights, the memory of its pools and its staging buffer.
+
+    Plans are launched in order on one thread, and waited for on a second. Gathers and scatters run
+    beside them on a third, block until they are done, and never touch rows that a step writes.
     """
 
-    def run(self, plan: Plan) -> StepResult: ...
+    def launch(self, plan: Plan) -> Callable[[], StepResult]:
+        """Returns once the device has been given the step. Calling the result waits for it."""
 
-    def gather(self, extents: Sequence[Extent]) -> None:
+    def gather(self, extents: Sequence[Extent]) -> Checksums:
         """Copies from pages into staging."""
 
-    def scatter(self, extents: Sequence[Extent]) -> None:
+    def scatter(self, extents: Sequence[Extent]) -> Checksums:
         """Copies from staging into pages."""

@@ -43,11 +43,11 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, settings: EngineSettings) -> None:
+    def __init__(self, cache: KvCache, settings: EngineSettings, chunk_tokens: int) -> None:
         self.cache = cache
         self.requests: dict[str, Request] = {}  # waiting, running and parked
         self.preemptions = 0
-        self._chunk = settings.chunked_prefill_size
+        self._chunk = chunk_tokens
         self._reuse = not settings.disable_radix_cache
         self._waiting = WaitingQueue(
             cache.tree, longest_prefix_first=settings.schedule_policy == "lpm", reuse=self._reuse

@@ -1,28 +1,31 @@
-"""Runs an executor off the event loop: steps on one thread, and copies beside them on another."""
+"""Runs an executor off the event loop, on the three threads that `Executor` describes."""
 
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from baton.engine.plan import Executor, Extent, Plan, StepResult
+from baton.engine.plan import Checksums, Executor, Extent, Plan, StepResult
 
 
 class ThreadedDevice:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._loop = asyncio.get_running_loop()
-        self._steps = ThreadPoolExecutor(1, "step")
+        self._launches = ThreadPoolExecutor(1, "launch")
+        self._results = ThreadPoolExecutor(1, "result")
         self._copies = ThreadPoolExecutor(1, "copy")
 
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
-        return self._loop.run_in_executor(self._steps, self._executor.run, plan)
+        launched = self._launches.submit(self._executor.launch, plan)
+        return self._loop.run_in_executor(self._results, lambda: launched.result()())
 
-    def gather(self, extents: Sequence[Extent]) -> asyncio.Future[None]:
+    def gather(self, extents: Sequence[Extent]) -> asyncio.Future[Checksums]:
         return self._loop.run_in_executor(self._copies, self._executor.gather, extents)
 
-    def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[None]:
+    def scatter(self, extents: Sequence[Extent]) -> asyncio.Future[Checksums]:
         return self._loop.run_in_executor(self._copies, self._executor.scatter, extents)
 
     def close(self) -> None:
-        for thread in (self._steps, self._copies):
-            thread.shutdown(cancel_futures=True)
+        """Waits for what has begun."""
+        for thread in (self._launches, self._results, self._copies):
+            thread.shutdown()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.cache.groups import StateGroup
+from baton.kernels.collectives import Collectives
 
 Ints = NDArray[np.int32]
 Packed = Any  # weights in a backend's own layout; only that backend looks inside
@@ -85,8 +86,11 @@ class Step(Protocol):
     never computes on them itself, or branches on their values or their number of rows.
     """
 
-    def embed(self, table: Packed) -> Tensor:
-        """The rows of a `Backend.pack` matrix for the batch's tokens."""
+    def embed(self, table: Packed, *, first: int | None = None) -> Tensor:
+        """The rows of a `Backend.pack` matrix for the batch's tokens.
+
+        With `first`, the matrix has only the tokens from there on, and all others get zeros.
+        """
 
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
@@ -104,6 +108,12 @@ class Step(Protocol):
 
     def logits(self, x: Tensor, weight: Packed, *, norm: Norm) -> Tensor:
         """Like `linear`, but always float32."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """`Collectives.all_reduce`. May overwrite `x`."""
+
+    def all_gather(self, x: Tensor, features: int) -> Tensor:
+        """`Collectives.all_gather`."""
 
 
 class Backend(Protocol):
@@ -127,7 +137,10 @@ class Backend(Protocol):
 
     def pool(self, group: StateGroup, pages: int) -> KvPool: ...
 
+    def checksums(self, rows: Tensor) -> Tensor:
+        """As `baton.kernels.checksum` defines them. Called like `KvPool.gather`."""
+
     def compile(
-        self, forward: Callable[[Step], Tensor], limits: Limits
+        self, forward: Callable[[Step], Tensor], limits: Limits, ranks: Collectives | None = None
     ) -> Callable[[Batch], Tensor]:
         """Makes `forward` runnable. Its `[output_rows, vocab]` result lasts until the next run."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.cache.groups import StateGroup
+from baton.kernels import checksum
+from baton.kernels.collectives import Collectives
 from baton.kernels.interface import Attention, Batch, Ints, KvPool, Limits, Norm, Step
 
 
@@ -48,7 +50,8 @@ class ReferencePool:
 class ReferenceStep:
     """Activations are float32. Only the operands of products are in `product_dtype`."""
 
-    def __init__(self, batch: Batch, product_dtype: torch.dtype) -> None:
+    def __init__(self, batch: Batch, product_dtype: torch.dtype, ranks: Collectives | None) -> None:
+        self._ranks = ranks
         self._batch = batch
         self._product_dtype = product_dtype
         self._spans = list(pairwise(batch.row_starts.tolist()))
@@ -57,8 +60,12 @@ class ReferenceStep:
         self._positions = self._to_device(np.arange(len(shifts), dtype=np.int32) + shifts)
         self._contexts: dict[int, list[Tensor]] = {}  # per group and span, its rows in the pool
 
-    def embed(self, table: Matrix) -> Tensor:
-        return table.weight.index_select(0, self._batch.tokens).float()
+    def embed(self, table: Matrix, *, first: int | None = None) -> Tensor:
+        if first is None:
+            return table.weight.index_select(0, self._batch.tokens).float()
+        wanted = self._batch.tokens - first
+        held = wanted.clamp(0, len(table.weight) - 1)
+        return table.weight.index_select(0, held).float() * (held == wanted).unsqueeze(1)
 
     def linear(
         self, x: Tensor, weight: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None
@@ -113,6 +120,14 @@ class ReferenceStep:
     def logits(self, x: Tensor, weight: Matrix, *, norm: Norm) -> Tensor:
         return self.linear(x, weight, norm=norm)
 
+    def all_reduce(self, x: Tensor) -> Tensor:
+        assert self._ranks
+        return self._ranks.all_reduce(x)
+
+    def all_gather(self, x: Tensor, features: int) -> Tensor:
+        assert self._ranks
+        return self._ranks.all_gather(x, features)
+
     def _context_rows(self, group: int, pool: ReferencePool) -> list[Tensor]:
         if group not in self._contexts:
             tables = zip(self._batch.page_tables[group], self._batch.lengths, strict=True)
@@ -148,12 +163,15 @@ class ReferenceBackend:
     def pool(self, group: StateGroup, pages: int) -> ReferencePool:
         return ReferencePool(group, pages, self.device)
 
+    def checksums(self, rows: Tensor) -> Tensor:
+        return checksum.checksums(rows)
+
     def compile(
-        self, forward: Callable[[Step], Tensor], limits: Limits
+        self, forward: Callable[[Step], Tensor], limits: Limits, ranks: Collectives | None = None
     ) -> Callable[[Batch], Tensor]:
         # Without native instructions, torch's 16-bit products are ten times slower on a CPU.
         product_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
-        return lambda batch: forward(ReferenceStep(batch, product_dtype))
+        return lambda batch: forward(ReferenceStep(batch, product_dtype, ranks))
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:

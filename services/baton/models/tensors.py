@@ -16,6 +16,7 @@ from baton.models.config import read_json
 from baton_proto.errors import StartupError
 
 Shape = tuple[int, ...]
+Part = tuple[range, ...]  # of each axis
 
 _FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -28,8 +29,8 @@ class Tensors(Protocol):
     def check(self, name: str, shape: Shape) -> None:
         """Raises a `StartupError` if `read` could not deliver this. Reads no data."""
 
-    def read(self, name: str, shape: Shape) -> Tensor:
-        """The tensor, on the host."""
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
+        """A part of the tensor, on the host."""
 
     def differs(self, name: str, original: str) -> bool:
         """Whether `name` is stored, and is not a copy of `original`."""
@@ -77,17 +78,18 @@ class Safetensors:
                 f"but config.json implies {list(shape)}"
             )
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         # A mapping for each tensor: its pages leave this process as soon as it has been packed.
         with _opened(self._entries[name].file) as shard:
-            tensor: Tensor = shard.get_tensor(name)
+            tensor: Tensor = shard.get_slice(name)[_slices(part)]
         return tensor
 
     def differs(self, name: str, original: str) -> bool:
         if name not in self._entries:
             return False
         shape = self._entries[original].shape
-        return not torch.equal(self.read(name, shape), self.read(original, shape))
+        whole = tuple(map(range, shape))
+        return not torch.equal(self.read(name, shape, whole), self.read(original, shape, whole))
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,21 @@ class RandomTensors:
     def check(self, name: str, shape: Shape) -> None:
         """Any tensor can be made."""
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         # Integers, because torch's random floats depend on the processor's vector width.
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
-        values = torch.randint(-127, 128, shape, generator=generator, dtype=torch.int8).bfloat16()
+        values = torch.randint(-127, 128, shape, generator=generator, dtype=torch.int8)
+        values = values[_slices(part)].bfloat16()
         if len(shape) == 1 and name.endswith("weight"):
             return values / 1024 + 1
         return values.div_(64 * math.isqrt(shape[-1]))
 
     def differs(self, name: str, original: str) -> bool:
         return False
+
+
+def _slices(part: Part) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in part)
 
 
 def _shards(folder: Path) -> list[Path]:

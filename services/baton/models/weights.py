@@ -5,21 +5,29 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
-import xxhash
 from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm, Packed
+from baton.models import identity
 from baton.models.config import ModelConfig
-from baton.models.tensors import Shape, Tensors
+from baton.models.shard import Cut, Shard
+from baton.models.tensors import Part, Shape, Tensors
+
+Axis = int | Cut  # an int is an axis that every rank has whole
 
 
 class Weights(Protocol):
     """Names are those of a checkpoint's modules, without `.weight` or `.bias`."""
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Packed:
-        """One matrix from those of `outputs`, each with so many rows, stacked in that order."""
+    shard: Shard
 
-    def gated(self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool) -> Packed: ...
+    def linear(self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False) -> Packed:
+        """One matrix from those of `outputs`, stacked in that order.
+
+        If `inputs` is cut, the ranks' products will be added, so only rank 0 gets the bias.
+        """
+
+    def gated(self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool) -> Packed: ...
 
     def norm(self, name: str, size: int) -> Norm: ...
 
@@ -33,21 +41,22 @@ class Weights(Protocol):
 class Survey:
     """Checks and counts the tensors, and hands out placeholders."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, shard: Shard) -> None:
+        self.shard = shard
+        self.parameters = 0  # of this rank
         self._tensors = tensors
-        self.parameters = 0
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> None:
+    def linear(self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False) -> None:
         for name, rows in outputs.items():
-            self._count(f"{name}.weight", (rows, inputs))
-            if bias:
-                self._count(f"{name}.bias", (rows,))
+            self._count(f"{name}.weight", rows, inputs)
+            if _has_bias(self.shard, inputs, bias):
+                self._count(f"{name}.bias", rows)
 
-    def gated(self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool) -> None:
+    def gated(self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool) -> None:
         self.linear({gate: outputs, up: outputs}, inputs, bias=bias)
 
     def norm(self, name: str, size: int) -> Norm:
-        self._count(f"{name}.weight", (size,))
+        self._count(f"{name}.weight", size)
         return Norm(torch.empty(0), 0)
 
     def rope(self) -> Tensor:
@@ -56,22 +65,26 @@ class Survey:
     def differs(self, name: str, original: str) -> bool:
         return self._tensors.differs(f"{name}.weight", f"{original}.weight")
 
-    def _count(self, name: str, shape: Shape) -> None:
+    def _count(self, name: str, *axes: Axis) -> None:
+        shape, part = _shape_and_part(axes)
         self._tensors.check(name, shape)
-        self.parameters += math.prod(shape)
+        self.parameters += math.prod(map(len, part))
 
 
 class Loader:
-    """Reads the tensors one at a time, hashes them, and gives them to the backend."""
+    """Reads this rank's part of one tensor at a time, hashes it, and gives it to the backend."""
 
     def __init__(
         self,
         tensors: Tensors,
         config: ModelConfig,
+        shard: Shard,
         backend: Backend,
         context_length: int,
         advance: Callable[[int], None],
     ) -> None:
+        self.shard = shard
+        self.contribution = 0  # to `identity.weights_id`
         self._tensors = tensors
         self._backend = backend
         self._advance = advance  # told each tensor's number of parameters
@@ -79,26 +92,21 @@ class Loader:
         self._rope = config.rope_parameters.table(context_length, config.head_dim).to(
             backend.device
         )
-        self._hash = xxhash.xxh3_128(config.model_dump_json().encode())
 
-    @property
-    def weights_id(self) -> str:
-        """Of the config and all that has been read, however it was split into files."""
-        return self._hash.hexdigest()
-
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Packed:
+    def linear(self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False) -> Packed:
         weight = self._stack("weight", outputs, inputs)
-        return self._backend.pack(weight, self._stack("bias", outputs) if bias else None)
+        biased = _has_bias(self.shard, inputs, bias)
+        return self._backend.pack(weight, self._stack("bias", outputs) if biased else None)
 
-    def gated(self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool) -> Packed:
-        weights = [self._read(f"{name}.weight", (outputs, inputs)) for name in (gate, up)]
+    def gated(self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool) -> Packed:
+        weights = [self._read(f"{name}.weight", outputs, inputs) for name in (gate, up)]
         biases = None
         if bias:
-            biases = self._read(f"{gate}.bias", (outputs,)), self._read(f"{up}.bias", (outputs,))
+            biases = self._read(f"{gate}.bias", outputs), self._read(f"{up}.bias", outputs)
         return self._backend.pack_gated(weights[0], weights[1], biases)
 
     def norm(self, name: str, size: int) -> Norm:
-        weight = self._read(f"{name}.weight", (size,))
+        weight = self._read(f"{name}.weight", size)
         return Norm(weight.to(self._backend.device, torch.float32, copy=True), self._eps)
 
     def rope(self) -> Tensor:
@@ -107,13 +115,25 @@ class Loader:
     def differs(self, name: str, original: str) -> bool:
         return self._tensors.differs(f"{name}.weight", f"{original}.weight")
 
-    def _stack(self, kind: str, outputs: Mapping[str, int], *inputs: int) -> Tensor:
-        parts = [self._read(f"{name}.{kind}", (rows, *inputs)) for name, rows in outputs.items()]
+    def _stack(self, kind: str, outputs: Mapping[str, Axis], *inputs: Axis) -> Tensor:
+        parts = [self._read(f"{name}.{kind}", rows, *inputs) for name, rows in outputs.items()]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _read(self, name: str, shape: Shape) -> Tensor:
-        tensor = self._tensors.read(name, shape)
-        self._hash.update(f"{name} {tensor.dtype}".encode())
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
+    def _read(self, name: str, *axes: Axis) -> Tensor:
+        shape, part = _shape_and_part(axes)
+        tensor = self._tensors.read(name, shape, part)
+        cuts = [axis.is_first_copy for axis in axes if isinstance(axis, Cut)]
+        if all(cuts) if cuts else self.shard.rank == 0:  # what ranks share counts once
+            own = identity.contribution(name, shape, part, tensor)
+            self.contribution = identity.wrap(self.contribution + own)
         self._advance(tensor.numel())
         return tensor
+
+
+def _shape_and_part(axes: tuple[Axis, ...]) -> tuple[Shape, Part]:
+    cuts = [axis if isinstance(axis, Cut) else Cut(axis, range(axis)) for axis in axes]
+    return tuple(cut.whole for cut in cuts), tuple(cut.part for cut in cuts)
+
+
+def _has_bias(shard: Shard, inputs: Axis, bias: bool) -> bool:
+    return bias and not (shard.rank and isinstance(inputs, Cut))

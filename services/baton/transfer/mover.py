@@ -1,30 +1,34 @@
-"""Both ends of a handoff.
+"""Both ends of a handoff. A slot is the same bytes of every rank's staging buffer.
 
     reader                                 source
     open: tokens, what it has  ──────▶     waits for the next chunk, gathers it into a slot
-                               ◀──────     offer
+                               ◀──────     offer, with checksums
     reads into a slot of its own  ◀══▶
     read                       ──────▶     frees the slot
                                ◀──────     confirmed
-    scatters into its pages
+    scatters into its pages, and compares the checksums
 
 A one-sided read cannot tell that its source was reused, so nothing reaches a page unconfirmed.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import perf_counter
 
 import numpy as np
 
 from baton.cache.pool import Lease
 from baton.engine.loop import Engine
+from baton.engine.plan import Checksums
 from baton.engine.request import Request
 from baton.transfer import wire
-from baton.transfer.staging import StagingRing
-from baton.transfer.transport import Transport
+from baton.transfer.rank import Rank, all_ended
+from baton.transfer.staging import Slot, StagingRing
+from baton.transfer.transport import Remote, rank_name
 from baton_proto.rpc import Stream
 from baton_proto.v1.worker_pb2 import Offer, Open, Peer, PullReply, PullRequest, Transfer
 
@@ -44,19 +48,20 @@ class Mover:
     fingerprint: str
     engine: Engine
     ring: StagingRing
-    transport: Transport
+    ranks: Sequence[Rank]
     dial: Dial
     timeout: float  # for one chunk
+    counts: Counter[str] = field(default_factory=Counter)  # of all pulls, for the metrics
 
     def __post_init__(self) -> None:
         self._groups = self.engine.scheduler.cache.groups
-        self._clock = asyncio.get_running_loop().time
+        self._chunk_tokens = self.ring.slot_bytes // wire.token_bytes(self._groups, len(self.ranks))
 
     async def pull(self, request: Request) -> Transfer:
         """Fetches what the request lacks of its prompt. A failure only makes the result shorter."""
         peer, start = request.source, request.scheduled
         assert peer
-        done = Transfer(transport=self.transport.name)
+        done = Transfer(transport=self.ranks[0].transport.name)
         if start == request.prompt_length:
             return done
         opening = Open(
@@ -67,7 +72,8 @@ class Mover:
             tokens=request.prompt.astype("<i4", copy=False).tobytes(),
             cache_salt=request.salt,
             start=start,
-            slot_bytes=self.ring.slot_bytes,
+            chunk_tokens=self._chunk_tokens,
+            ranks=len(self.ranks),
         )
         try:
             async with self.dial(peer) as stream:
@@ -83,6 +89,7 @@ class Mover:
                 peer.id,
                 str(error) or f"a chunk took over {self.timeout:g} s",
             )
+        self.counts.update(tokens=done.tokens, bytes=done.bytes, recomputed=done.recomputed_tokens)
         return done
 
     async def serve(self, stream: Stream[PullReply, PullRequest]) -> None:
@@ -91,33 +98,41 @@ class Mover:
         if (opening.source_id, opening.fingerprint) != (self.worker_id, self.fingerprint):
             raise Refused(f"{self.worker_id} is not the worker, or has not the model, asked for")
         prefix = opening.request_id, np.frombuffer(opening.tokens, "<i4"), opening.cache_salt
-        total = len(prefix[1])
-        most = min(self.ring.slot_bytes, opening.slot_bytes) // wire.token_bytes(self._groups)
+        total, most = len(prefix[1]), min(self._chunk_tokens, opening.chunk_tokens)
         position = opening.start
         while position < total:
             await self.engine.wait_for_kv(*prefix, beyond=position)
             async with self.ring.slot(opening.reader_id) as slot:
                 lease, length, _ = self.engine.scheduler.find_kv(*prefix)
-                chunk = range(position, min(length, position + most))
-                if not chunk:
+                positions = range(position, min(length, position + most))
+                if not positions:
                     lease.release()
                     return
-                began = self._clock()
-                extents, _ = wire.lay_out(self._groups, lease, chunk, total, slot.offset)
-                await slot.during(self._releasing(lease, self.engine.device.gather(extents)))
-                offer = Offer(
-                    end=chunk.stop,
-                    offset=slot.offset,
-                    generation=slot.generation,
-                    gather_seconds=self._clock() - began,
-                    transport_metadata=self.transport.metadata,
-                )
+                chunk = wire.Chunk(self._groups, positions, total)
+                offer = await self._stage(chunk, lease, slot, opening.ranks)
                 async with asyncio.timeout(self.timeout):
                     await stream.send(PullReply(offer=offer))
                     if (await stream.receive()).read != slot.generation:
                         raise Refused("the reader answered for another chunk")
             await stream.send(PullReply(confirmed=slot.generation))
-            position = chunk.stop
+            position = positions.stop
+
+    async def _stage(self, chunk: wire.Chunk, lease: Lease, slot: Slot, readers: int) -> Offer:
+        """Gathers on the ranks whose turn it is, and releases `lease`."""
+        began = perf_counter()
+        extents = chunk.extents(lease.pages, wire.Side(len(self.ranks), slot.offset))
+        senders = chunk.senders(len(self.ranks), readers, turn=slot.generation)
+        copies = [self.ranks[rank].device.gather(extents) for rank in senders]
+        sums = dict(zip(senders, await self._copy(copies, slot, lease), strict=True))
+        offer = Offer(end=chunk.positions.stop, offset=slot.offset, generation=slot.generation)
+        for index, rank in enumerate(self.ranks):
+            source = offer.sources.add()
+            if index in sums:
+                source.transport_metadata = rank.transport.metadata
+                for heads in sums[index]:
+                    source.checksums.add(heads=heads)
+        offer.gather_seconds = perf_counter() - began
+        return offer
 
     async def _take(
         self, request: Request, offer: Offer, stream: PullStream, done: Transfer
@@ -125,26 +140,46 @@ class Mover:
         peer, lease, total = request.source, request.lease, request.prompt_length
         assert peer
         assert lease
-        chunk = range(request.scheduled + done.tokens, offer.end)
-        began = self._clock()
+        positions = range(request.scheduled + done.tokens, offer.end)
+        if not 0 < len(positions) <= self._chunk_tokens or offer.end > total or not offer.sources:
+            raise Refused(f"it offered positions {positions.start} to {offer.end} of {total}")
+        chunk, began = wire.Chunk(self._groups, positions, total), perf_counter()
         async with asyncio.timeout(self.timeout) as deadline, self.ring.slot(peer.id) as slot:
-            extents, size = wire.lay_out(self._groups, lease, chunk, total, slot.offset)
-            if not chunk or chunk.stop > total or size > self.ring.slot_bytes:
-                raise Refused(f"it offered positions {chunk.start} to {chunk.stop} of {total}")
-            lane = await slot.during(
-                self.transport.read(peer, offer.transport_metadata, offer.offset, slot.offset, size)
+            here = wire.Side(len(self.ranks), slot.offset)
+            reads = chunk.reads(wire.Side(len(offer.sources), offer.offset), here, offer.generation)
+            lanes = await slot.during(
+                all_ended(
+                    self.ranks[target].transport.read(_remote(peer, offer, source), spans)
+                    for (source, target), spans in reads.items()
+                )
             )
             await stream.send(PullRequest(read=offer.generation))
             if (await stream.receive()).confirmed != offer.generation:
                 raise Refused("it confirmed another chunk")
             # Recomputing must not begin while a scatter is still writing the same rows.
             deadline.reschedule(None)
-            await slot.during(self._releasing(lease.hold(), self.engine.device.scatter(extents)))
-        done.tokens += len(chunk)
-        done.bytes += size
-        done.seconds += offer.gather_seconds + self._clock() - began
-        done.lane = lane
+            extents = chunk.extents(lease.pages, here)
+            copies = [rank.device.scatter(extents) for rank in self.ranks]
+            received = await self._copy(copies, slot, lease.hold())
 
-    def _releasing(self, lease: Lease, copy: asyncio.Future[None]) -> asyncio.Future[None]:
-        copy.add_done_callback(lambda _: self.engine.release(lease))
-        return copy
+        sent = [[list(sums.heads) for sums in source.checksums] for source in offer.sources]
+        if route := chunk.damage(sent, received, offer.generation):
+            self.counts["damaged"] += 1
+            raise Refused(f"a chunk from its rank {route.source} has the wrong checksum")
+        done.tokens += len(positions)
+        done.bytes += sum(size for spans in reads.values() for _, _, size in spans)
+        done.seconds += offer.gather_seconds + perf_counter() - began
+        done.lane = ", ".join(sorted(set(lanes)))
+
+    def _copy(
+        self, copies: Iterable[Awaitable[Checksums]], slot: Slot, lease: Lease
+    ) -> Awaitable[list[Checksums]]:
+        """Keeps both the slot and the pages until the copies end, whoever still waits for them."""
+        ended = asyncio.ensure_future(all_ended(copies))
+        ended.add_done_callback(lambda _: self.engine.release(lease))
+        return slot.during(ended)
+
+
+def _remote(peer: Peer, offer: Offer, rank: int) -> Remote:
+    host = peer.address.rpartition(":")[0].strip("[]")
+    return Remote(rank_name(peer.id, rank), host, offer.sources[rank].transport_metadata)

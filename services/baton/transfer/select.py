@@ -2,11 +2,11 @@
 
 import ipaddress
 import logging
+import os
 from importlib.util import find_spec
 
-import numpy as np
-from numpy.typing import NDArray
-
+from baton.engine.plan import Staging
+from baton.transfer import rdma
 from baton.transfer.tcp import TcpTransport
 from baton.transfer.transport import Transport
 from baton.transfer.ucx import UcxTransport
@@ -22,22 +22,31 @@ def choose(settings: EngineSettings) -> str:
     """The transport's name. It is quick, so a wrong choice is refused before weights load."""
     if settings.transport == "tcp":
         return "tcp"
-    if find_spec("nixl_cu13"):
-        return "ucx"
-    if settings.transport == "ucx":
-        raise StartupError(f"--transport ucx cannot be used: {_NO_NIXL}")
-    return "tcp"
+    obstacle = None if find_spec("nixl_cu13") else _NO_NIXL
+    if settings.transport == "rdma":
+        obstacle = obstacle or _no_rdma(settings)
+    if obstacle and settings.transport != "auto":
+        raise StartupError(f"--transport {settings.transport} cannot be used: {obstacle}")
+    return "tcp" if obstacle else "ucx"
 
 
-def open_transport(
-    settings: EngineSettings, staging: NDArray[np.uint8], worker_id: str, token: str
-) -> Transport:
+def open_transport(settings: EngineSettings, staging: Staging, name: str, token: str) -> Transport:
+    """`name` is the rank's, and unique in the cluster."""
     if choose(settings) == "ucx":
+        if settings.transport == "rdma":
+            # Given no other lane, UCX fails where it would have fallen back. GPU memory needs
+            # the CUDA lanes too, which between the GPUs of one machine are faster than RDMA.
+            os.environ["UCX_TLS"] = "ib" if staging.gpu is None else "ib,cuda"
+        elif _is_loopback(settings.host):  # or UCX would listen on every interface
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
         try:
-            return UcxTransport(staging, worker_id, local_only=_is_loopback(settings.host))
+            return UcxTransport(staging, name)
         except Exception as error:  # a missing library, or any of NIXL's errors
-            if settings.transport == "ucx":
-                raise StartupError(f"UCX did not start: {error}") from error
+            if settings.transport != "auto":
+                raise StartupError(
+                    f"--transport {settings.transport} cannot be used: UCX did not start "
+                    f"({error}); the log has its reasons"
+                ) from error
             log.warning("KV will travel over TCP, which is slower: UCX did not start: %s", error)
     elif settings.transport == "auto":
         log.warning("KV will travel over TCP, which is slower: %s", _NO_NIXL)
@@ -46,10 +55,16 @@ def open_transport(
 
 def describe(settings: EngineSettings) -> dict[str, str]:
     """For `baton doctor`."""
-    if choose(settings) == "ucx":
-        return {"transport": "ucx", "why": "NIXL is installed; each answer names UCX's lane"}
-    reason = "--transport tcp" if settings.transport == "tcp" else _NO_NIXL
-    return {"transport": "tcp", "why": reason}
+    name = choose(settings)
+    if name == "ucx":
+        why = "NIXL is installed; each answer names UCX's lane"
+    else:
+        why = "--transport tcp" if settings.transport == "tcp" else _NO_NIXL
+    return {"transport": name, "why": why, "rdma": _no_rdma(settings) or "a port is active"}
+
+
+def _no_rdma(settings: EngineSettings) -> str | None:
+    return rdma.missing(settings.staging_bytes(on_gpu=False))  # a GPU's memory needs no locking
 
 
 def _is_loopback(host: str) -> bool:

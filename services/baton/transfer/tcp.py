@@ -9,14 +9,13 @@ import hmac
 import socket
 import struct
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import numpy as np
-from numpy.typing import NDArray
-
+from baton.engine.plan import Staging
 from baton.transfer.staging import SLOTS
-from baton_proto.v1.worker_pb2 import Peer
+from baton.transfer.transport import ByteSpan, Remote
 
 _SPAN = struct.Struct("<QQ")
 _PORT = struct.Struct("<H")
@@ -25,8 +24,9 @@ _PORT = struct.Struct("<H")
 class TcpTransport:
     name = "tcp"
 
-    def __init__(self, staging: NDArray[np.uint8], host: str, token: str, timeout: float) -> None:
-        self._staging = staging.data
+    def __init__(self, staging: Staging, host: str, token: str, timeout: float) -> None:
+        self._staging = staging
+        self._bytes = staging.host.data
         self._digest = hashlib.sha256(token.encode()).digest()
         self._timeout = timeout
         self._readers = ThreadPoolExecutor(SLOTS, "tcp-read")
@@ -36,14 +36,18 @@ class TcpTransport:
         self.metadata = _PORT.pack(self._listener.getsockname()[1])
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
-    async def read(self, peer: Peer, metadata: bytes, source: int, target: int, size: int) -> str:
-        address = peer.address.rpartition(":")[0].strip("[]"), _PORT.unpack(metadata)[0]
-        into = self._staging[target : target + size]
+    async def read(self, remote: Remote, spans: Sequence[ByteSpan]) -> str:
+        address = remote.host, _PORT.unpack(remote.metadata)[0]
+
+        def fetch() -> None:
+            for source, target, size in spans:
+                self._fetch(address, source, self._bytes[target : target + size])
+                self._staging.upload(target, size)
+
         try:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(self._readers, self._fetch, address, source, into)
+            await asyncio.get_running_loop().run_in_executor(self._readers, fetch)
         except OSError as error:
-            raise ConnectionError(f"TCP read from {peer.id} failed: {error}") from error
+            raise ConnectionError(f"TCP read from {remote.name} failed: {error}") from error
         return "tcp"
 
     def close(self) -> None:
@@ -85,9 +89,10 @@ class TcpTransport:
             while True:
                 _fill(connection, memoryview(span))
                 offset, size = _SPAN.unpack(span)
-                if offset + size > len(self._staging):
+                if offset + size > len(self._bytes):
                     return
-                connection.sendall(self._staging[offset : offset + size])
+                self._staging.download(offset, size)
+                connection.sendall(self._bytes[offset : offset + size])
 
 
 def _exchange(connection: socket.socket, request: bytes, into: memoryview) -> socket.socket:

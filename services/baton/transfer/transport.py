@@ -1,8 +1,23 @@
-"""What a transport must do: read a span of bytes from another worker's staging buffer."""
+"""What a transport must do: read spans of bytes from another rank's staging buffer."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from baton_proto.v1.worker_pb2 import Peer
+ByteSpan = tuple[int, int, int]  # the offset there, the offset here, and the size
+
+
+@dataclass(frozen=True)
+class Remote:
+    """One rank of another worker."""
+
+    name: str
+    host: str
+    metadata: bytes
+
+
+def rank_name(worker_id: str, rank: int) -> str:
+    return f"{worker_id}/{rank}"
 
 
 class Transport(Protocol):
@@ -11,10 +26,10 @@ class Transport(Protocol):
 
     @property
     def metadata(self) -> bytes:
-        """What a reader needs to reach this worker's buffer. Only authenticated peers get it."""
+        """What a reader needs to reach this rank's buffer. Only authenticated peers get it."""
 
-    async def read(self, peer: Peer, metadata: bytes, source: int, target: int, size: int) -> str:
-        """Copies from offset `source` there to offset `target` here, and names the lane taken.
+    async def read(self, remote: Remote, spans: Sequence[ByteSpan]) -> str:
+        """Copies the spans in one transfer, and names the lane that it took.
 
         It raises `ConnectionError` on failure, and may never return if the peer is frozen. Once
         it has returned or raised, no more bytes land. It is therefore never cancelled.

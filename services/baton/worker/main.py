@@ -1,25 +1,24 @@
-"""`baton worker`: binds its ports, loads the model, and puts the parts together."""
+"""`baton worker`: binds its ports, starts its ranks, and puts the parts together."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
-import threading
-from concurrent.futures import Future
+import socket
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from baton.cache.kv import KvCache
-from baton.engine.loading import Loaded, load
+from baton.engine.loading import ALONE, Loaded, Seat
 from baton.engine.loop import Device, Engine
 from baton.engine.scheduler import Scheduler
-from baton.engine.threads import ThreadedDevice
 from baton.transfer import select, wire
 from baton.transfer.mover import Dial, Mover
+from baton.transfer.rank import Rank
 from baton.transfer.staging import ALIGNMENT, SLOTS, StagingRing
-from baton.transfer.transport import Transport
 from baton.worker.node import Node
 from baton.worker.probes import Probes
+from baton.worker.ranks import leader, local
 from baton.worker.service import Dialer, WorkerService
 from baton_proto import process, rpc
 from baton_proto.errors import StartupError
@@ -39,44 +38,6 @@ def run(settings: WorkerSettings) -> None:
     process.run(lambda: _serve(settings, token))
 
 
-def assemble(
-    id: str,
-    settings: WorkerSettings,
-    loaded: Loaded,
-    device: Device,
-    transport: Transport,
-    dial: Dial,
-) -> Node:
-    ring = StagingRing(loaded.staging.nbytes)
-    token_bytes = wire.token_bytes(loaded.groups)
-    if ring.slot_bytes < token_bytes:
-        least = SLOTS * (token_bytes + ALIGNMENT) / 2**20
-        raise StartupError(
-            f"--staging-size-mb {settings.staging_size_mb:g} is too small: each of the {SLOTS} "
-            f"slots must hold a token's {token_bytes} bytes, which takes {least:.3g} MiB"
-        )
-    info = WorkerInfo(
-        id=id,
-        role=settings.role,
-        host=settings.host,
-        pid=os.getpid(),
-        tp=1,
-        fingerprint=wire.fingerprint(loaded.weights_id, loaded.groups, transport.name),
-        context_length=loaded.context_length,
-        vocab_size=loaded.vocab_size,
-        eos_tokens=loaded.eos_tokens,
-        pool_tokens=loaded.pool_tokens,
-        max_queued_requests=settings.max_queued_requests,
-        backend=loaded.backend,
-        transport=transport.name,
-        dtype=loaded.dtype,
-        step_bytes=loaded.step_bytes,
-    )
-    engine = Engine(Scheduler(KvCache(loaded.groups, loaded.pool_tokens), settings), device)
-    mover = Mover(id, info.fingerprint, engine, ring, transport, dial, settings.transfer_timeout)
-    return Node(info, engine, mover, settings.handoff_lease)
-
-
 async def _serve(settings: WorkerSettings, token: str) -> None:
     id = f"{settings.role}-{secrets.token_hex(4)}"
     async with AsyncExitStack() as stack:
@@ -86,36 +47,78 @@ async def _serve(settings: WorkerSettings, token: str) -> None:
         server = rpc.new_server(rpc.INTERNAL_MESSAGE_BYTES)
         grpc_port = rpc.bind(server, settings.host, settings.grpc_listen_port)
 
-        loaded = await _load_in_background(settings)
-        device = ThreadedDevice(loaded.executor)
-        stack.callback(device.close)
-        transport = select.open_transport(settings, loaded.staging, id, token)
-        stack.callback(transport.close)
-        node = assemble(id, settings, loaded, device, transport, Dialer(token))
+        loaded, device, ranks = await _start_ranks(id, settings, stack)
+        node = _assemble(id, settings, loaded, device, ranks, Dialer(token))
         node.info.http_port = http_port
-        gc.freeze()  # a full collection would otherwise walk all of torch, in mid-stream
 
         add_WorkerServicer_to_server(WorkerService(node, token), server)
         await server.start()
         stack.push_async_callback(server.stop, None)
         probes.node = node
         log.info(
-            "%s is ready on gRPC port %d: %s, %s, %d tokens of KV, transport %s",
-            *(id, grpc_port, loaded.backend, loaded.dtype, loaded.pool_tokens, transport.name),
+            "%s is ready on gRPC port %d: %s, %s, TP %d, %d tokens of KV, transport %s",
+            *(id, grpc_port, loaded.backend, loaded.dtype, len(ranks), loaded.pool_tokens),
+            node.info.transport,
         )
         await node.run()
 
 
-def _load_in_background(settings: WorkerSettings) -> asyncio.Future[Loaded]:
-    """On a daemon thread, unlike an executor's, so that a signal need not wait for the weights."""
-    result: Future[Loaded] = Future()
-    result.set_running_or_notify_cancel()
+async def _start_ranks(
+    id: str, settings: WorkerSettings, stack: AsyncExitStack
+) -> tuple[Loaded, Device, list[Rank]]:
+    seat = ALONE
+    if settings.tp_size > 1:
+        listener = socket.create_server(("127.0.0.1", 0))
+        seat = Seat(0, listener.getsockname()[1], listener.detach())
+    followers = [
+        await stack.enter_async_context(leader.spawn(rank, settings))
+        for rank in range(1, settings.tp_size)
+    ]
+    starting = asyncio.ensure_future(local.start(settings, id, seat))
+    await asyncio.gather(starting, *(each.start(settings, id, seat.port) for each in followers))
+    own = starting.result()
+    stack.push_async_callback(own.close)
+    ranks = [Rank(own.device, own.transport), *(Rank(each, each) for each in followers)]
+    if len(names := {rank.transport.name for rank in ranks}) > 1:
+        raise StartupError(f"the ranks got different transports: {', '.join(sorted(names))}")
+    return own.loaded, leader.Lockstep(own.device, followers) if followers else own.device, ranks
 
-    def work() -> None:
-        try:
-            result.set_result(load(settings))
-        except BaseException as error:
-            result.set_exception(error)
 
-    threading.Thread(target=work, name="load", daemon=True).start()
-    return asyncio.wrap_future(result)
+def _assemble(
+    id: str,
+    settings: WorkerSettings,
+    loaded: Loaded,
+    device: Device,
+    ranks: Sequence[Rank],
+    dial: Dial,
+) -> Node:
+    ring = StagingRing(loaded.staging.host.nbytes)
+    token_bytes = wire.token_bytes(loaded.groups, len(ranks))
+    if ring.slot_bytes < token_bytes:
+        least = SLOTS * (token_bytes + ALIGNMENT) / 2**20
+        raise StartupError(
+            f"--staging-size-mb {settings.staging_size_mb} is too small: each of the {SLOTS} "
+            f"slots must hold a token's {token_bytes} bytes, which takes {least:.3g} MiB"
+        )
+    transport = ranks[0].transport.name
+    info = WorkerInfo(
+        id=id,
+        role=settings.role,
+        host=settings.host,
+        pid=os.getpid(),
+        tp=len(ranks),
+        fingerprint=wire.fingerprint(loaded.weights_id, loaded.groups, transport),
+        context_length=loaded.context_length,
+        vocab_size=loaded.vocab_size,
+        eos_tokens=loaded.eos_tokens,
+        pool_tokens=loaded.pool_tokens,
+        max_queued_requests=settings.max_queued_requests,
+        backend=loaded.backend,
+        transport=transport,
+        dtype=loaded.dtype,
+        step_bytes=loaded.step_bytes * len(ranks),
+    )
+    cache = KvCache(loaded.groups, loaded.pool_tokens)
+    engine = Engine(Scheduler(cache, settings, loaded.chunk_tokens), device)
+    mover = Mover(id, info.fingerprint, engine, ring, ranks, dial, settings.transfer_timeout)
+    return Node(info, engine, mover, settings.handoff_lease)

@@ -5,7 +5,6 @@ makes it a prefill, `source` a decode, and neither both.
 """
 
 import asyncio
-from collections import Counter
 from itertools import count
 
 import numpy as np
@@ -32,7 +31,6 @@ class Node:
         self.info = info
         self.engine = engine
         self.mover = mover
-        self.pulled: Counter[str] = Counter()  # tokens, bytes and recomputed tokens, in all
         self._lease_seconds = lease_seconds
         self._outboxes: dict[int, Outbox] = {}
         self._owners = count()
@@ -120,9 +118,6 @@ class Node:
     async def _pull(self, request: Request) -> None:
         transfer = await self.mover.pull(request)
         del self._errands[request.id]
-        self.pulled.update(
-            tokens=transfer.tokens, bytes=transfer.bytes, recomputed=transfer.recomputed_tokens
-        )
         self.engine.handle(Pulled(request.id, transfer))
 
     async def _expire(self, id: str) -> None:

@@ -26,7 +26,7 @@ class Probes:
         """Everything is read when it is scraped, so a step pays nothing for it."""
         if self.node is None:
             return
-        engine, ring, pulled = self.node.engine, self.node.mover.ring, self.node.pulled
+        engine, ring, pulled = self.node.engine, self.node.mover.ring, self.node.mover.counts
         load = engine.scheduler.load()
         tokens = GaugeMetricFamily("baton_kv_tokens", "The KV pool, by state.", labels=["state"])
         tokens.add_metric(["free"], load.free_tokens)
@@ -46,6 +46,7 @@ class Probes:
             ("kv_pulled_tokens", "Tokens of KV from other workers.", pulled["tokens"]),
             ("kv_pulled_bytes", "Bytes of KV from other workers.", pulled["bytes"]),
             ("kv_recomputed_tokens", "Tokens that a handoff did not bring.", pulled["recomputed"]),
+            ("kv_checksum_failures", "Chunks that arrived damaged.", pulled["damaged"]),
         ):
             yield CounterMetricFamily(f"baton_{name}", text, value)
 

@@ -25,7 +25,7 @@ def oracle(folder):
 def loaded(request, folder):
     """With NaN in every row of the pool, so that reading an unwritten one shows."""
     loaded = load_small(folder, request.param, staging_size_mb=2)
-    loaded.staging[:] = 0xFF
+    loaded.staging.host[:] = 0xFF
     pages = np.arange(loaded.pool_tokens // 16, dtype=np.int32)
     loaded.executor.scatter([Extent(0, range(loaded.pool_tokens), pages, 0)])
     return loaded
@@ -92,7 +92,7 @@ def test_a_prefix_that_ends_inside_a_page_is_reused_by_copying_it(loaded, oracle
     second.pages[:2], second.computed = first.pages[:2], 37
     copies = [PageCopy(0, int(first.pages[2]), int(second.pages[2]), rows=5)]
     if in_own_plan:
-        assert not loaded.executor.run(Plan(copies, ())).tokens
+        assert not loaded.executor.launch(Plan(copies, ()))().tokens
     step(loaded, {second: second.span(), first: first.span()}, () if in_own_plan else copies)
     generate(loaded, second, 4).assert_matches(oracle)
     generate(loaded, first, 4).assert_matches(oracle)
@@ -101,13 +101,13 @@ def test_a_prefix_that_ends_inside_a_page_is_reused_by_copying_it(loaded, oracle
 def test_a_page_copy_leaves_the_later_rows_of_its_target(loaded, oracle):
     first = generate(loaded, Request(loaded, random_tokens(12)), 1)
     second = generate(loaded, Request(loaded, first.prompt[:5] + [9] * 7, slot=1), 1)
-    loaded.executor.run(Plan([PageCopy(0, int(first.pages[0]), int(second.pages[0]), 5)], ()))
+    loaded.executor.launch(Plan([PageCopy(0, int(first.pages[0]), int(second.pages[0]), 5)], ()))()
     generate(loaded, second, 4).assert_matches(oracle)
 
 
 def test_the_oracle_notices_one_damaged_position(loaded, oracle):
     request = generate(loaded, Request(loaded, random_tokens(200)), 1)
-    loaded.staging[:] = 0
+    loaded.staging.host[:] = 0
     loaded.executor.scatter([Extent(0, range(100, 101), request.pages, 0)])
     generate(loaded, request, 8)
     with pytest.raises(AssertionError, match="logprob"):
@@ -131,7 +131,7 @@ def test_kv_moves_between_backends_and_page_sizes(folder, oracle, sender, receiv
 
     pieces = [(range(7, 40), 128), (range(40, 40), 0), (range(40, 83), 100_000)]
     prefill.executor.gather([Extent(0, rows, source.pages, offset) for rows, offset in pieces])
-    decode.staging[64:] = prefill.staging[:-64]
+    decode.staging.host[64:] = prefill.staging.host[:-64]
     decode.executor.scatter([Extent(0, rows, target.pages, offset + 64) for rows, offset in pieces])
 
     target.output, target.logprobs, target.computed = source.output, source.logprobs, 83
@@ -141,7 +141,7 @@ def test_kv_moves_between_backends_and_page_sizes(folder, oracle, sender, receiv
 def test_staged_rows_are_heads_layers_parts_positions_width(loaded, oracle):
     request = generate(loaded, Request(loaded, random_tokens(21)), 1)
     loaded.executor.gather([Extent(0, range(3, 21), request.pages, 0)])
-    staged = loaded.staging[: 18 * loaded.groups[0].token_bytes].view(np.float32)
+    staged = loaded.staging.host[: 18 * loaded.groups[0].token_bytes].view(np.float32)
     inputs = oracle.model.get_input_embeddings().weight.new_tensor([request.prompt]).long()
     layers = oracle.model(inputs).past_key_values.layers
     theirs = np.array([[kv.keys[0].detach(), kv.values[0].detach()] for kv in layers])

@@ -32,7 +32,7 @@ def test_it_describes_the_model_and_the_pool(folder):
     loaded = load_small(folder, max_total_tokens=1000, staging_size_mb=0.5)
     (group,) = loaded.groups
     assert (group.layers, group.heads, group.width, group.dtype) == (2, 2, 16, "float32")
-    assert (loaded.pool_tokens, len(loaded.staging)) == (992, 2**19)
+    assert (loaded.pool_tokens, len(loaded.staging.host)) == (992, 2**19)
     assert (loaded.context_length, loaded.vocab_size, loaded.dtype) == (4096, 384, "float32")
 
 

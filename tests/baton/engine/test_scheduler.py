@@ -24,8 +24,8 @@ DRAWN = 7
 class Bench:
     """A scheduler whose steps always draw the same token."""
 
-    def __init__(self, tokens=1024, **changes):
-        self.scheduler = Scheduler(KvCache([group("kv", 4)], tokens), settings(**changes))
+    def __init__(self, tokens=1024, chunk=512, **changes):
+        self.scheduler = Scheduler(KvCache([group("kv", 4)], tokens), settings(**changes), chunk)
         self.outputs = defaultdict(list)
         self.admitted = []
         self.rows = 0
@@ -68,7 +68,7 @@ def shapes(plan):
 
 
 def test_a_long_prompt_goes_in_chunks_while_a_stream_goes_on():
-    bench = Bench(chunked_prefill_size=8)
+    bench = Bench(chunk=8)
     bench.add("stream", words(3, 0), 10)
     bench.step()
     bench.add("long", words(20, 1))
@@ -106,7 +106,7 @@ def test_a_step_in_flight_keeps_the_pages_of_a_request_that_has_ended(ending):
 
 
 def test_a_prefix_shared_by_waiting_requests_is_computed_once():
-    bench = Bench(chunked_prefill_size=64)
+    bench = Bench(chunk=64)
     for index in range(8):
         bench.add(str(index), words(101, 31) + words(5, index))
     bench.drain()

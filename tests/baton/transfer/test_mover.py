@@ -1,6 +1,7 @@
 """Handoffs on the simulator's clock, whose device checks every row that a step reads."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -30,15 +31,15 @@ async def test_a_prefix_shared_by_a_burst_is_transferred_once():
     async with new_cluster() as cluster:
         _, decode = await pair(cluster)
         await asyncio.gather(*(ask(cluster, job(words(99, 31) + words(5, i))) for i in range(8)))
-        assert decode.pulled["tokens"] == 99 + 8 * 5
+        assert decode.mover.counts["tokens"] == 99 + 8 * 5
 
 
 @simulated
 async def test_finished_chunks_travel_while_later_ones_compute():
     async with new_cluster() as cluster:
         prefill, decode = await pair(cluster, chunked_prefill_size=100)
-        steps_done, scatter = [], decode.engine.device.scatter
-        decode.engine.device.scatter = lambda extents: (
+        steps_done, scatter = [], decode.mover.ranks[0].device.scatter
+        decode.mover.ranks[0].device.scatter = lambda extents: (
             steps_done.append(prefill.engine.steps) or scatter(extents)
         )
         await ask(cluster, job(words(400, 0)))
@@ -75,7 +76,7 @@ async def test_when_decode_refuses_a_request_prefill_is_clean_at_once():
         await asyncio.sleep(0.03)
         load = prefill.engine.scheduler.load()
         assert (load.running, load.in_use_tokens) == (0, 0)
-        assert prefill.engine.device.computed_tokens < 100
+        assert prefill.mover.ranks[0].device.computed_tokens < 100
 
 
 @simulated
@@ -84,3 +85,46 @@ async def test_another_worker_at_the_same_address_is_not_read_from():
         prefill, _ = await pair(cluster)
         prefill.mover.worker_id = "its successor"
         assert (await ask(cluster, job(words(40, 0)))).transfer.recomputed_tokens == 40
+
+
+@pytest.mark.parametrize(
+    ("heads", "sizes", "pairs"),
+    [
+        (8, (4, 1), 4),
+        (8, (1, 4), 4),
+        (6, (2, 3), 4),
+        (6, (3, 2), 4),
+        (2, (1, 4), 4),
+        (2, (8, 1), 2),
+    ],
+)
+@simulated
+async def test_each_pair_of_ranks_makes_one_transfer_for_a_chunk(heads, sizes, pairs):
+    async with new_cluster() as cluster:
+        for role, size, pages in zip(("prefill", "decode"), sizes, ([16, 4], [1, 8]), strict=True):
+            await cluster.add_worker(settings(role, tp_size=size), pages, heads=heads)
+        transfer = (await ask(cluster, job(words(50, 0)))).transfer
+        assert len(cluster.fabric.reads) == len(set(cluster.fabric.reads)) == pairs
+        assert (transfer.tokens, transfer.bytes) == (50, 2 * 50 * 8 * max(heads, sizes[1]))
+
+
+@simulated
+async def test_ranks_with_the_same_head_take_turns():
+    async with new_cluster() as cluster:
+        await cluster.add_worker(settings("prefill", tp_size=4), heads=2)
+        await cluster.add_worker(settings("decode"), heads=2)
+        for seed in range(6):
+            await ask(cluster, job(words(20, seed)))
+        sources = Counter(source for source, _ in cluster.fabric.reads)
+        assert sources == {f"prefill-0/{rank}": 3 for rank in range(4)}
+
+
+@simulated
+async def test_a_flipped_bit_is_a_recompute_and_a_count():
+    async with new_cluster(flipped_bit=1) as cluster:
+        await cluster.add_worker(settings("prefill", tp_size=2), heads=6)
+        decode = await cluster.add_worker(settings("decode", tp_size=3), heads=6)
+        transfer = (await ask(cluster, job(words(40, 0)))).transfer
+        assert (transfer.tokens, transfer.recomputed_tokens) == (0, 40)
+        assert decode.mover.counts["damaged"] == 1
+        await check_clean(cluster)

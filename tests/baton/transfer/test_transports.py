@@ -9,13 +9,14 @@ import time
 import numpy as np
 import pytest
 
-from baton.transfer import select
+from baton.engine.plan import Staging
+from baton.transfer import rdma, select
+from baton.transfer.transport import Remote
 from baton_proto.errors import StartupError
-from baton_proto.v1.worker_pb2 import Peer
 from tests.support.simulation import settings
 
 SIZE = 8 << 20
-PEER = Peer(id="source", address="127.0.0.1:1")
+SOURCE = "source/0"
 spawn = multiprocessing.get_context("spawn")
 
 
@@ -24,22 +25,25 @@ def pattern():
 
 
 def opened(name, buffer, id, token="secret"):
-    return select.open_transport(settings(transport=name, transfer_timeout=30), buffer, id, token)
+    staging = Staging(buffer, buffer.ctypes.data)
+    return select.open_transport(settings(transport=name, transfer_timeout=30), staging, id, token)
 
 
 def source(name, pipe):
     async def main():
-        transport = opened(name, pattern(), PEER.id)
+        transport = opened(name, pattern(), SOURCE)
         pipe.send(transport.metadata)
         time.sleep(120)
 
     asyncio.run(main())
 
 
-async def reads_spans(name, process, metadata):
+async def reads_spans(name, process, remote):
     transport = opened(name, buffer := np.zeros(SIZE, np.uint8), "reader")
     spans = [(0, 100, 1), (12345, 1 << 20, 3 << 20), (SIZE - 999, SIZE - 999, 999)]
-    lanes = await asyncio.gather(*(transport.read(PEER, metadata, *span) for span in spans))
+    lanes = await asyncio.gather(
+        transport.read(remote, spans[:2]), transport.read(remote, spans[2:])
+    )
     expected = np.zeros(SIZE, np.uint8)
     for start, target, size in spans:
         expected[target : target + size] = pattern()[start : start + size]
@@ -47,22 +51,22 @@ async def reads_spans(name, process, metadata):
     assert set(lanes) == {"tcp/lo" if name == "ucx" else "tcp"}, lanes
 
 
-async def fails_when_the_peer_is_dead(name, process, metadata):
+async def fails_when_the_peer_is_dead(name, process, remote):
     transport = opened(name, np.zeros(SIZE, np.uint8), "reader")
-    await transport.read(PEER, metadata, 0, 0, 1)
+    await transport.read(remote, [(0, 0, 1)])
     process.kill()
     process.join()
     for _ in range(2):
-        with pytest.raises(ConnectionError, match=PEER.id):
-            await asyncio.wait_for(transport.read(PEER, metadata, 0, 0, SIZE), 20)
+        with pytest.raises(ConnectionError, match=SOURCE):
+            await asyncio.wait_for(transport.read(remote, [(0, 0, SIZE)]), 20)
 
 
-async def does_not_return_before_late_bytes_have_landed(name, process, metadata):
+async def does_not_return_before_late_bytes_have_landed(name, process, remote):
     transport = opened(name, buffer := np.zeros(SIZE, np.uint8), "reader")
-    await transport.read(PEER, metadata, 0, 0, 1)
+    await transport.read(remote, [(0, 0, 1)])
     os.kill(process.pid, signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
-    read = asyncio.ensure_future(transport.read(PEER, metadata, 0, 0, SIZE))
+    read = asyncio.ensure_future(transport.read(remote, [(0, 0, SIZE)]))
     await asyncio.sleep(0.3)
     assert not read.done()
     assert not buffer[1:].any()
@@ -71,11 +75,11 @@ async def does_not_return_before_late_bytes_have_landed(name, process, metadata)
     assert (buffer == pattern()).all()
 
 
-async def refuses_a_wrong_token_and_a_span_outside_the_buffer(name, process, metadata):
+async def refuses_a_wrong_token_and_a_span_outside_the_buffer(name, process, remote):
     buffer = np.zeros(SIZE, np.uint8)
     for token, start in (("wrong", 0), ("secret", SIZE - 1)):
         with pytest.raises(ConnectionError):
-            await opened(name, buffer, "reader", token).read(PEER, metadata, start, 0, 2)
+            await opened(name, buffer, "reader", token).read(remote, [(start, 0, 2)])
     assert not buffer.any()
 
 
@@ -86,7 +90,7 @@ def reader(scenario, name):
     process.start()
     try:
         assert near.poll(60)
-        asyncio.run(scenario(name, process, near.recv()))
+        asyncio.run(scenario(name, process, Remote(SOURCE, "127.0.0.1", near.recv())))
     finally:
         process.kill()
 
@@ -118,3 +122,52 @@ def test_without_nixl_auto_says_that_it_takes_tcp_and_ucx_is_refused(monkeypatch
     assert "over TCP, which is slower" in caplog.text
     with pytest.raises(StartupError, match="nixl-cu13"):
         select.choose(settings(transport="ucx"))
+
+
+async def test_tcp_reaches_a_buffer_on_a_gpu_through_its_mirror():
+    def staging(device_memory):
+        mirror = np.zeros_like(device_memory)
+
+        def copy(target, source):
+            return lambda at, size: np.copyto(target[at : at + size], source[at : at + size])
+
+        return Staging(mirror, 0, 0, copy(mirror, device_memory), copy(device_memory, mirror))
+
+    memories = pattern(), np.zeros(SIZE, np.uint8)
+    ends = [select.open_transport(settings(transport="tcp"), staging(m), "", "t") for m in memories]
+    await ends[1].read(Remote(SOURCE, "127.0.0.1", ends[0].metadata), [(10, 500, 99)])
+    for end in ends:
+        end.close()
+    assert (memories[1][500:599] == memories[0][10:109]).all()
+
+
+def test_rdma_says_what_is_missing_from_the_hardware_up(tmp_path, monkeypatch):
+    def write(path, text=""):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+        return rdma.missing(2048, tmp_path)
+
+    monkeypatch.setattr(rdma.resource, "getrlimit", lambda _: (1024, 1024))
+    state = "sys/class/infiniband/mlx5_0/ports/1/state"
+    assert "no RDMA adapter" in write("proc/self/status", "CapEff:\t00000000a80425fb\n")
+    assert "mlx5_0:1 is DOWN" in write(state, "1: DOWN\n")
+    assert "/dev/infiniband" in write(state, "4: ACTIVE\n")
+    assert "IPC_LOCK" in write("dev/infiniband/uverbs0")
+    assert write("proc/self/status", "CapEff:\t00000000a80465fb\n") is None
+
+
+def insists_on_rdma():
+    async def main():
+        rdma.missing = lambda size: None  # so that it is UCX that must refuse
+        with pytest.raises(StartupError, match="rdma cannot be used: UCX did not start"):
+            opened("rdma", pattern(), "worker")
+
+    asyncio.run(main())
+
+
+@pytest.mark.skipif(rdma.missing(0) is None, reason="this machine has RDMA")
+def test_under_rdma_ucx_does_not_fall_back():
+    process = spawn.Process(target=insists_on_rdma)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -5,6 +5,7 @@ import pytest
 from baton.cache.pool import Lease
 from baton.engine.scheduler import Scheduler
 from baton.transfer.staging import Slot
+from baton.transfer.wire import Chunk
 from baton.worker.node import Node
 from baton_loadtest.simulator.scenario import simulate
 
@@ -12,7 +13,16 @@ from baton_loadtest.simulator.scenario import simulate
 @pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.full)])
 def test_every_answer_is_right_and_the_cluster_ends_clean(seeds):
     counts = sum(map(simulate, seeds), Counter())
-    for event in ("answers", "aborts", "preemptions", "cached", "recomputed", "stalls", "cuts"):
+    for event in (
+        "answers",
+        "aborts",
+        "preemptions",
+        "cached",
+        "recomputed",
+        "stalls",
+        "cuts",
+        "damaged",
+    ):
         assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
 
 
@@ -33,6 +43,7 @@ async def skip_quarantine(self, copy, during=Slot.during):
     [
         (Scheduler, "_copy_partial_pages", skip_page_copies),
         pytest.param(Slot, "during", skip_quarantine, marks=pytest.mark.full),
+        (Chunk, "damage", lambda *_: None),
         (Lease, "release", lambda self: None),
         (Node, "_announce_prefixes", lambda self: None),
     ],

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from baton.cache.groups import DTYPE_BYTES, StateGroup
+from baton.kernels.collectives import Collectives
 from baton.kernels.cpu import weights
 from baton.kernels.cpu.cores import CoreBoard, usable_cores
 from baton.kernels.cpu.isa import SSE2, Isa, Target, host_machine, supported
 from baton.kernels.cpu.library import Library
 from baton.kernels.cpu.memory import Arena
 from baton.kernels.cpu.pool import CpuPool
-from baton.kernels.cpu.program import Program
+from baton.kernels.cpu.program import Program, Recorder
 from baton.kernels.cpu.team import Team
 from baton.kernels.interface import Batch, Limits, Step
 from baton_proto.errors import StartupError
@@ -75,10 +76,15 @@ class CpuBackend:
     def pool(self, group: StateGroup, pages: int) -> CpuPool:
         return CpuPool(self._target, self._library, group, pages)
 
+    def checksums(self, rows: Tensor) -> Tensor:
+        from baton.kernels.cpu.checksum import checksums  # `baton doctor` should not load Numba
+
+        return checksums(rows)
+
     def compile(
-        self, forward: Callable[[Step], Tensor], limits: Limits
+        self, forward: Callable[[Step], Tensor], limits: Limits, ranks: Collectives | None = None
     ) -> Callable[[Batch], Tensor]:
-        return Program(self._target, self._team, forward, limits)
+        return Program(self._team, Recorder(self._target, self.threads, limits, ranks), forward)
 
     @cached_property
     def _library(self) -> Library:

@@ -1,14 +1,17 @@
 """Records a forward pass as a list of operations, and replays it in one native call."""
 
+import ctypes
 import dataclasses
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from baton.kernels.collectives import Collectives
 from baton.kernels.cpu import records
 from baton.kernels.cpu.inputs import Inputs
 from baton.kernels.cpu.isa import Target
@@ -21,28 +24,36 @@ from baton.kernels.interface import Attention, Batch, KvPool, Limits, Norm, Step
 
 
 class Program:
-    def __init__(
-        self, target: Target, team: Team, forward: Callable[[Step], Tensor], limits: Limits
-    ) -> None:
+    """Under tensor parallelism it is several native calls, with a collective after each."""
+
+    def __init__(self, team: Team, recorder: "Recorder", forward: Callable[[Step], Tensor]) -> None:
         self._team = team
-        self._recorder = Recorder(target, team.threads, limits)
-        self._result = forward(self._recorder)
-        self._only_outputs = self._recorder.count(self._result) != self._recorder.inputs.row_count
-        self._code = records.assemble(self._recorder.ops)
+        self._recorder = recorder
+        self._result = forward(recorder)
+        self._stages: list[tuple[Any, Callable[[], object]]] = []
+        start = 0
+        for end, collective in [*recorder.collectives, (len(recorder.ops), lambda: None)]:
+            self._stages.append((records.assemble(recorder.ops[start:end]), collective))
+            start = end
 
     def __call__(self, batch: Batch) -> Tensor:
         self._recorder.inputs.load(batch)
-        self._team.run(self._code)
-        rows = len(batch.output_rows if self._only_outputs else batch.tokens)
-        return self._result[:rows].contiguous()
+        for code, collective in self._stages:
+            self._team.run(code)
+            collective()
+        return self._result[: self._recorder.rows(self._result)].contiguous()
 
 
 class Recorder:
     """A `Step` that computes nothing. Activations are float32, with rows padded to whole panels."""
 
-    def __init__(self, target: Target, threads: int, limits: Limits) -> None:
+    def __init__(
+        self, target: Target, threads: int, limits: Limits, ranks: Collectives | None
+    ) -> None:
         self.inputs = Inputs(limits)
         self.ops: list[Any] = []
+        self.collectives: list[tuple[int, Callable[[], object]]] = []  # after so many ops
+        self._ranks = ranks
         self._target = target
         self._threads = threads
         self._operand: torch.dtype = getattr(torch, target.operand)
@@ -61,12 +72,17 @@ class Recorder:
         """The address of the number of rows that `x` has in a batch."""
         return self._counts[x.data_ptr()]
 
-    def embed(self, table: Matrix) -> Tensor:
+    def rows(self, x: Tensor) -> int:
+        """That number, in the batch that was last loaded."""
+        return ctypes.c_int64.from_address(self.count(x)).value
+
+    def embed(self, table: Matrix, *, first: int | None = None) -> Tensor:
         inputs = self.inputs
-        inputs.vocabulary = min(inputs.vocabulary, table.outputs)
+        if first is None:
+            inputs.vocabulary = min(inputs.vocabulary, table.outputs)
         out = self._activation(inputs.row_count, table.inputs)
-        tokens, data = inputs.tokens.ctypes.data, self._address(table.data)
-        self.ops.append(records.Embed(inputs.row_count, tokens, data, table.depth, *_rows(out)))
+        tokens = inputs.row_count, inputs.tokens.ctypes.data, first or 0, table.outputs
+        self.ops.append(records.Embed(*tokens, self._address(table.data), table.depth, *_rows(out)))
         return out
 
     def linear(
@@ -147,6 +163,23 @@ class Recorder:
         rows, chosen = self.inputs.output_count, self.inputs.output_rows.ctypes.data
         out = self._activation(rows, x.shape[1])
         self.ops.append(records.Select(rows, chosen, x.data_ptr(), *_rows(out)))
+        return out
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        assert self._ranks
+        return self._collective(self._ranks.all_reduce, x, x)
+
+    def all_gather(self, x: Tensor, features: int) -> Tensor:
+        assert self._ranks
+        join = partial(self._ranks.all_gather, features=features)
+        return self._collective(join, x, self._activation(self.count(x), features))
+
+    def _collective(self, combine: Callable[[Tensor], Tensor], x: Tensor, out: Tensor) -> Tensor:
+        source, target = x.detach(), out.detach()  # views that do not keep a buffer from reuse
+        count = ctypes.c_int64.from_address(self.count(x))
+        self.collectives.append(
+            (len(self.ops), lambda: target[: count.value].copy_(combine(source[: count.value])))
+        )
         return out
 
     def _activation(self, count: int, features: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -29,6 +29,8 @@ ROW_GROUP = 8  # rows in one task of a row-wise operation
 class Embed:
     rows: Words  # points at the count, which changes with each batch
     tokens: Ints
+    first: int  # the table has `count` tokens from here on; others get zeros
+    count: int
     table: Stored
     depth: int
     out: Floats

@@ -18,7 +18,8 @@ class Model(Protocol):
     def forward(self, step: Step, pools: Sequence[KvPool]) -> Tensor:
         """The logits of the batch's output rows. There is a pool for each state group."""
 
-    def state_groups(self, dtype: str, page_size: int) -> tuple[StateGroup, ...]: ...
+    def state_groups(self, dtype: str, page_size: int) -> tuple[StateGroup, ...]:
+        """With the heads of all ranks."""
 
     @property
     def lookup_parameters(self) -> int:

@@ -14,9 +14,13 @@ def count(rows: Address) -> int:
 @kernel
 def embed(op: Embed, task: int) -> None:
     for row in range(task * ROW_GROUP, min((task + 1) * ROW_GROUP, op.rows[0])):
-        token = op.tokens[row]
-        column = op.table + (token // PANEL * PANEL * op.depth + token % PANEL * PAIR)
+        token = op.tokens[row] - op.first
         out = op.out + row * op.out_stride
+        if not 0 <= token < op.count:
+            for k in range(op.depth):
+                out[k] = 0.0
+            continue
+        column = op.table + (token // PANEL * PANEL * op.depth + token % PANEL * PAIR)
         stored = as_stored(out)  # collected at the front of the row, then widened in place
         for k in range(op.depth):
             stored[k] = column[k // PAIR * PANEL * PAIR + k % PAIR]

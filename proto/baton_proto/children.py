@@ -1,0 +1,40 @@
+"""Starts a Python child process that never outlives its parent."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+async def spawn(
+    module: str, *arguments: str, link: socket.socket, quiet: bool, **options: Any
+) -> asyncio.subprocess.Process:
+    """`link` becomes its standard input, and it should end when that closes.
+
+    Progress bars would overwrite each other on one terminal, so all but one should be `quiet`.
+    """
+    with link:
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", module, *arguments),
+            stdin=link.fileno(),
+            env=os.environ | ({"TTY_INTERACTIVE": "0"} if quiet else {}),
+            preexec_fn=_tie_to_parent(),
+            **options,
+        )
+
+
+def _tie_to_parent() -> Callable[[], object] | None:
+    """Has Linux kill the child when this thread ends, even if the child is frozen as it starts.
+
+    The result runs between fork and exec, so it is one system call that takes no lock.
+    """
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -1,0 +1,52 @@
+"""Decides which device each local worker gets."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton_proto.errors import StartupError
+from baton_proto.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Place:
+    base_gpu_id: int
+    sharers: int  # the ranks that divide its device's memory, its own included
+
+
+def count_gpus(settings: EngineSettings) -> int:
+    """Those that workers would use. The driver answers sooner than torch could be imported."""
+    if settings.device == "cpu" or settings.kernel_backend == "cpu":
+        return 0
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def place(tp_sizes: Sequence[int], gpus: int, first: int = 0) -> list[Place]:
+    """A GPU for each rank while there are enough. Workers of one rank share the rest."""
+    if not gpus:
+        return [Place(first, sum(tp_sizes))] * len(tp_sizes)
+    singles = tp_sizes.count(1)
+    owned = sum(tp_sizes) - singles
+    left = gpus - first - owned
+    if left < min(singles, 1):
+        raise StartupError(
+            f"workers of TP sizes {', '.join(map(str, tp_sizes))} need {owned + min(singles, 1)} "
+            f"GPUs from --base-gpu-id {first} on, but there are {gpus}. Only workers of TP size 1 "
+            "can share a GPU; --device cpu needs none"
+        )
+    places, next_own, next_single = [], first, 0
+    for size in tp_sizes:
+        if size > 1:
+            places.append(Place(next_own, 1))
+            next_own += size
+        else:
+            turn = next_single % left
+            places.append(Place(first + owned + turn, len(range(turn, singles, left))))
+            next_single += 1
+    return places

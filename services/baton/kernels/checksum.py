@@ -1,0 +1,17 @@
+"""The checksum of one head's share of a chunk. Heads move whole, so resharding keeps it.
+
+It is the sum, modulo 2^64, of the head's signed 32-bit words, each times a weight for its place.
+"""
+
+import torch
+from torch import Tensor
+
+SCRAMBLE = 0x9E3779B1
+WEIGHT_MASK = 2**31 - 1
+
+
+def checksums(rows: Tensor) -> Tensor:
+    """In plain torch, on any device: `[heads]` int64, of contiguous `[heads, ...]`."""
+    words = rows.flatten(1).view(torch.int32)
+    places = torch.arange(words.shape[1], device=rows.device)
+    return (words * (places * SCRAMBLE & WEIGHT_MASK | 1)).sum(dim=1)

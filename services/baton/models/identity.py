@@ -1,0 +1,35 @@
+"""A hash of the weights to which ranks contribute only what they read, whatever the TP size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from baton.models.tensors import Part, Shape
+
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+def contribution(name: str, shape: Shape, part: Part, values: Tensor) -> int:
+    """The sum of each element's bits times a random odd weight for its row and for its column.
+
+    Modulo 2^64, the contributions of a tensor's parts add up to that of the whole.
+    """
+    seed = xxhash.xxh3_64_intdigest(f"{name} {values.dtype}".encode())
+    random = np.random.PCG64(seed)  # raw bits, which unlike distributions never change
+    total = values.view(_INTEGERS[values.element_size()]).numpy()
+    for whole, own in reversed(list(zip(shape, part, strict=True))):
+        weights = random.random_raw(whole).view(np.int64)[own.start : own.stop] | 1
+        total = np.einsum("...i,i->...", total, weights)
+    return int(total)
+
+
+def wrap(total: int) -> int:
+    """As a signed 64-bit integer."""
+    return (total + 2**63) % 2**64 - 2**63
+
+
+def weights_id(config: str, contributions: Sequence[int]) -> str:
+    return xxhash.xxh3_128_hexdigest(f"{config} {wrap(sum(contributions))}".encode())

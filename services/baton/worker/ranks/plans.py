@@ -1,0 +1,75 @@
+"""Sends plans as differences: a decode step is a token or none per span, not its whole context."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton.cache.pool import NO_PAGES
+from baton.engine.plan import Ints, Plan, Span
+from baton.worker.ranks.messages import Run, SpanNews
+from baton_proto.v1.worker_pb2 import Sampling
+
+
+@dataclass(slots=True)
+class _Slot:
+    """What both sides know. The sender has the scheduler's objects, and compares by identity."""
+
+    tokens: Ints
+    known: int = 0
+    prompt_length: int = 0
+    pages: Sequence[Ints] = ()
+    sampling: Sampling | None = None
+
+
+class PlanMirror:
+    """One on each side. Every plan that is encoded must be decoded, in the same order."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(NO_PAGES))
+
+    def encode(self, plan: Plan) -> Run:
+        return Run(list(plan.copies), [self._encode(span) for span in plan.spans])
+
+    def decode(self, run: Run) -> Plan:
+        return Plan(run.copies, [self._decode(news) for news in run.spans])
+
+    def _encode(self, span: Span) -> SpanNews:
+        slot, request, pages, sampling = self._slots[span.slot], None, None, None
+        if slot.tokens is not span.tokens:
+            slot = self._slots[span.slot] = _Slot(span.tokens)
+            request = span.prompt_length, len(span.tokens)
+        if slot.pages is not span.pages:
+            slot.pages = span.pages
+            pages = [table.tobytes() for table in span.pages]
+        if span.sampling is not None and slot.sampling is not span.sampling:
+            slot.sampling = span.sampling
+            sampling = span.sampling.SerializeToString()
+        tokens = span.tokens[slot.known : span.end - span.pending]
+        slot.known += len(tokens)
+        shape = span.slot, span.start, span.end, span.pending, span.sampling is not None
+        return SpanNews(*shape, tokens.tobytes(), request, pages, sampling)
+
+    def _decode(self, news: SpanNews) -> Span:
+        if news.request:
+            prompt_length, length = news.request
+            self._slots[news.slot] = _Slot(np.empty(length, np.int32), 0, prompt_length)
+        slot = self._slots[news.slot]
+        if news.pages is not None:
+            slot.pages = [np.frombuffer(table, np.int32) for table in news.pages]
+        if news.sampling is not None:
+            slot.sampling = Sampling.FromString(news.sampling)
+        tokens = np.frombuffer(news.tokens, np.int32)
+        slot.tokens[slot.known : slot.known + len(tokens)] = tokens
+        slot.known += len(tokens)
+        return Span(
+            news.slot,
+            news.start,
+            news.end,
+            slot.tokens,
+            news.pending,
+            slot.prompt_length,
+            slot.pages,
+            slot.sampling if news.draws else None,
+        )

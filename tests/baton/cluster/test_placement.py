@@ -1,0 +1,25 @@
+import pytest
+
+from baton.cluster.placement import place
+from baton_proto.errors import StartupError
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gpus", "first", "expected"),
+    [
+        ([4, 2], 8, 0, [(0, 1), (4, 1)]),
+        ([1, 1], 8, 2, [(2, 1), (3, 1)]),
+        ([1, 1], 1, 0, [(0, 2), (0, 2)]),
+        ([1, 1, 1], 2, 0, [(0, 2), (1, 1), (0, 2)]),
+        ([1, 2, 1], 3, 0, [(2, 2), (0, 1), (2, 2)]),
+        ([3, 1], 0, 0, [(0, 4), (0, 4)]),  # on a CPU, all ranks divide the memory
+    ],
+)
+def test_ranks_get_their_own_gpus_and_single_ones_share_the_rest(sizes, gpus, first, expected):
+    assert [(each.base_gpu_id, each.sharers) for each in place(sizes, gpus, first)] == expected
+
+
+@pytest.mark.parametrize(("sizes", "gpus", "needed"), [([2, 1], 2, 3), ([4, 4], 7, 8)])
+def test_too_few_gpus_are_refused_with_the_numbers(sizes, gpus, needed):
+    with pytest.raises(StartupError, match=f"need {needed} GPUs .* there are {gpus}"):
+        place(sizes, gpus)

@@ -1,0 +1,108 @@
+"""Handoffs between workers of different TP sizes, on real processes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from baton.transfer import rdma
+from tests.e2e.conftest import SMOL
+from tests.support.answers import ask, ask_together, check, metric, words
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import Cluster, free_port, run_baton, wait_for
+from tests.support.oracle import Oracle
+
+full = pytest.mark.full
+# Widths that no size divides, and biases that must be added exactly once.
+AWKWARD = {"vocab_size": 385, "intermediate_size": 161, "attention_bias": True}
+SIX_HEADS = {
+    "hidden_size": 96,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 6,
+    "mlp_bias": True,
+}
+
+
+def check_handoffs(cluster, oracle, length, vocabulary=384):
+    prompt = words(length, 0, vocabulary)
+    cold = ask(cluster, oracle, prompt)
+    assert (cold["cached_tokens"], cold["kv_transfer"]["tokens"]) == (0, length)
+    warm = ask(cluster, oracle, [*prompt[:37], prompt[37] ^ 1, *words(9, 1, vocabulary)])
+    assert (warm["cached_tokens"], warm["kv_transfer"]["tokens"]) == (37, 10)
+    assert ask(cluster, oracle, [prompt[0] ^ 1])["kv_transfer"]["tokens"] == 1
+    cluster.wait_clean()
+    assert metric(cluster.workers("decode")[0], "baton_kv_recomputed_tokens_total") == 0
+    return cold["kv_transfer"]
+
+
+@pytest.mark.parametrize("sizes", [(3, 1), pytest.param((1, 3), marks=full)], ids=str)
+def test_a_real_model_matches_between_tp_sizes(smol_oracle, sizes):
+    flags = "--dtype", "float32", "--prefill-tp", sizes[0], "--decode-tp", sizes[1]
+    with Cluster(SMOL, *flags) as cluster:
+        assert tuple(cluster.workers(role)[0]["tp"] for role in ("prefill", "decode")) == sizes
+        transfer = check_handoffs(cluster, smol_oracle, 70, vocabulary=49152)
+        assert (transfer["transport"], transfer["bytes"]) == ("ucx", 70 * 30 * 2 * 3 * 64 * 4)
+        lane = f'baton_kv_transfer_bytes_total{{lane="{transfer["lane"]}",transport="ucx"}}'
+        assert lane in cluster.get("/metrics")
+        assert f"over UCX lane {transfer['lane']}" in cluster.log()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "family", "shape", "flags"),
+    [
+        ((2, 3), "llama", SIX_HEADS, ()),
+        pytest.param((4, 2), "qwen3", {"tie_word_embeddings": True}, (), marks=full),
+        pytest.param((1, 4), "qwen2", {}, (), marks=full),
+        pytest.param((3, 2), "llama", SIX_HEADS, ("--transport", "tcp"), marks=full),
+        pytest.param((2, 1), "qwen3", {}, ("--kernel-backend", "reference"), marks=full),
+    ],
+    ids=["2-3", "4-2", "1-4", "3-2-tcp", "2-1-reference"],
+)
+def test_a_tiny_model_matches_between_tp_sizes(tmp_path, sizes, family, shape, flags):
+    oracle = Oracle(model := tiny_checkpoint(tmp_path, family, **AWKWARD | shape))
+    flags += "--prefill-tp", sizes[0], "--decode-tp", sizes[1], "--max-total-tokens", 768
+    with Cluster(model, *flags, "--staging-size-mb", 0.25) as cluster:
+        check_handoffs(cluster, oracle, 700)  # two chunks, and more than the ring holds
+
+        metas = ask_together(cluster, oracle, [words(20, seed) for seed in range(10, 22)], 100)
+        assert sum(meta["num_retractions"] for meta in metas) > 0
+        # Each rank draws the token for its own next step, so all must draw alike.
+        params = {"temperature": 1.5, "repetition_penalty": 1.3, "max_new_tokens": 40}
+        check(oracle, [5, 6], cluster.generate([5, 6], **params), greedy=False)
+
+
+def test_the_death_of_any_rank_takes_the_whole_worker(tiny_model, tiny_oracle):
+    with Cluster(tiny_model, "--unified", 1, "--tp-size", 2) as cluster:
+        for victim in (1, 0):
+            ask(cluster, tiny_oracle, words(30, victim))
+            leader = psutil.Process(cluster.workers()[0]["pid"])
+            ranks = [leader, *leader.children()]
+            assert len(ranks) == 2
+            os.kill(ranks[victim].pid, signal.SIGKILL)
+            wait_for(lambda ranks=ranks: not any(map(is_alive, ranks)), 5, cluster.log)
+            if victim:
+                wait_for(lambda: "rank 1 has ended" in cluster.log(), 5, cluster.log)
+                wait_for(lambda: cluster.log().count(" joined from ") == 2, 120, cluster.log)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_an_impossible_size_is_refused_with_the_possible_ones(tiny_model):
+    result = run_baton("serve", "--model", tiny_model, "--port", free_port(), "--decode-tp", 3)
+    assert result.returncode == 1
+    assert "possible sizes: 1, 2, 4" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.skipif(rdma.missing(0) is None, reason="this machine has RDMA")
+def test_rdma_is_refused_without_a_lane(tiny_model):
+    result = run_baton("serve", "--model", tiny_model, "--port", free_port(), "--transport", "rdma")
+    assert result.returncode == 1
+    assert f"--transport rdma cannot be used: {rdma.missing(0)}" in result.stderr
+    assert "loading" not in result.stderr

@@ -1,19 +1,19 @@
 """Runs plans: spans become one batch, and its logits become tokens."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.cache.groups import StateGroup
-from baton.engine.plan import Extent, Ints, Plan, Span, StepResult
-from baton.engine.sampling import SlotRules, step_result
+from baton.engine.plan import Checksums, Extent, Ints, Plan, Span, StepResult
+from baton.engine.sampling import SlotRules, download, step_result
+from baton.kernels.collectives import Collectives
 from baton.kernels.interface import Backend, Batch, KvPool, Limits, Step
-from baton.kernels.sampling import Sampler
+from baton.kernels.sampling import Drawn, Draws, Sampler
+from baton.kernels.streams import Stream, upload
 
 
 class ModelExecutor:
@@ -27,49 +27,72 @@ class ModelExecutor:
         *,
         groups: Sequence[StateGroup],
         pool_tokens: int,
-        staging: NDArray[np.uint8],
+        staging: Tensor,
         limits: Limits,
         vocab_size: int,
+        ranks: Collectives | None = None,
     ) -> None:
+        self._backend = backend
         self._device = backend.device
         self._groups = groups
-        self._pools = [backend.pool(group, group.pages_for(pool_tokens)) for group in groups]
         self._staging = staging
-        self._forward = backend.compile(lambda step: forward(step, self._pools), limits)
         self._sampler = sampler
         self._rules = SlotRules(limits.spans, vocab_size)
-        self._last_draws = torch.zeros(limits.spans, dtype=torch.int32, device=self._device)
+        self._steps = Stream(self._device)
+        self._copies = Stream(self._device, for_copies=True)
+        with self._steps.current():
+            pools = [backend.pool(group, group.pages_for(pool_tokens)) for group in groups]
+            self._pools = pools
+            self._forward = backend.compile(lambda step: forward(step, pools), limits, ranks)
+            self._last_draws = torch.zeros(limits.spans, dtype=torch.int32, device=self._device)
+        self._steps.mark()()  # the copy stream must find the pools ready
 
-    def run(self, plan: Plan) -> StepResult:
+    def launch(self, plan: Plan) -> Callable[[], StepResult]:
+        with self._steps.current():
+            sampled = self._queue(plan)
+        wait = self._steps.mark()
+
+        def result() -> StepResult:
+            wait()  # even if nothing is drawn: a gather may follow, on the other stream
+            return step_result(*sampled) if sampled else StepResult((), ())
+
+        return result
+
+    def gather(self, extents: Sequence[Extent]) -> Checksums:
+        with self._copies.current():
+            for each in extents:
+                self._pools[each.group].gather(each.pages, each.positions, self._staged(each))
+            return self._checksums(extents)
+
+    def scatter(self, extents: Sequence[Extent]) -> Checksums:
+        with self._copies.current():
+            for each in extents:
+                self._pools[each.group].scatter(each.pages, each.positions, self._staged(each))
+            return self._checksums(extents)
+
+    def _queue(self, plan: Plan) -> tuple[Draws, Drawn] | None:
         for copy in plan.copies:
             self._pools[copy.group].copy(copy.source, copy.target, copy.rows)
         if not plan.spans:
-            return StepResult((), ())
+            return None
         batch = self._batch(plan.spans)
         logits = self._forward(batch)
         drawing = [span for span in plan.spans if span.sampling is not None]
         if not drawing:
-            return StepResult((), ())
-        draws = self._rules.draws(
-            drawing, latest=batch.tokens.index_select(0, self._index(batch.output_rows))
-        )
+            return None
+        slots = np.array([span.slot for span in drawing], np.int64)
+        rows, targets = upload([batch.output_rows, slots], self._device)
+        draws = self._rules.draws(drawing, latest=batch.tokens.index_select(0, rows))
         drawn = self._sampler(logits, draws)
-        self._last_draws.index_copy_(0, self._index([span.slot for span in drawing]), drawn.tokens)
-        return step_result(draws, drawn)
+        self._last_draws.index_copy_(0, targets, drawn.tokens)
+        return draws, drawn if self._device.type == "cpu" else download(draws, drawn)
 
-    def gather(self, extents: Sequence[Extent]) -> None:
-        for extent in extents:
-            if extent.positions:
-                self._pools[extent.group].gather(
-                    extent.pages, extent.positions, self._staged(extent)
-                )
-
-    def scatter(self, extents: Sequence[Extent]) -> None:
-        for extent in extents:
-            if extent.positions:
-                self._pools[extent.group].scatter(
-                    extent.pages, extent.positions, self._staged(extent)
-                )
+    def _checksums(self, extents: Sequence[Extent]) -> Checksums:
+        """Waits for the copy stream, and for no step."""
+        sums = [self._backend.checksums(self._staged(extent)) for extent in extents]
+        on_host = [each.to("cpu", non_blocking=True) for each in sums]
+        self._copies.mark()()
+        return [each.tolist() for each in on_host]
 
     def _batch(self, spans: Sequence[Span]) -> Batch:
         row_starts = [0, *accumulate(span.end - span.start for span in spans)]
@@ -84,10 +107,10 @@ class ModelExecutor:
                 known[row : row + count] = span.tokens[span.start : span.start + count]
             if span.sampling is not None:
                 output_rows.append(end_row - 1)
-        tokens = torch.from_numpy(known).to(self._device)
+        pending = np.array([pending_rows, pending_slots], np.int64)
+        tokens, rows, slots = upload([known, *pending], self._device)
         if pending_rows:
-            pending = self._last_draws.index_select(0, self._index(pending_slots))
-            tokens.index_copy_(0, self._index(pending_rows), pending)
+            tokens.index_copy_(0, rows, self._last_draws.index_select(0, slots))
         return Batch(
             tokens=tokens,
             row_starts=np.array(row_starts, np.int32),
@@ -99,18 +122,15 @@ class ModelExecutor:
             output_rows=np.array(output_rows, np.int32),
         )
 
-    def _index(self, values: Sequence[int] | Ints) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int64)).to(self._device)
-
     def _staged(self, extent: Extent) -> Tensor:
         group = self._groups[extent.group]
         shape = group.heads, group.layers, len(group.parts), len(extent.positions), group.width
-        return torch.frombuffer(
-            self._staging,
-            dtype=getattr(torch, group.dtype),
-            count=math.prod(shape),
-            offset=extent.offset,
-        ).view(shape)
+        size = len(extent.positions) * group.token_bytes
+        return (
+            self._staging.narrow(0, extent.offset, size)
+            .view(getattr(torch, group.dtype))
+            .view(shape)
+        )
 
 
 def _page_table(spans: Sequence[Span], group: int, page_size: int, width: int) -> Ints:

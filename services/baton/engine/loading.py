@@ -2,27 +2,30 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from baton.cache.groups import DTYPE_BYTES, StateGroup
-from baton.engine import memory
+from baton.engine import memory, staging, warmup
 from baton.engine.executor import ModelExecutor
-from baton.engine.plan import Executor, Extent, PageCopy, Plan, Span
+from baton.engine.plan import Executor, Staging
 from baton.engine.progress import progress
+from baton.kernels.collectives import Collectives
 from baton.kernels.interface import Limits
 from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
+from baton.kernels.streams import Stream
+from baton.models import identity
 from baton.models.config import ModelConfig, eos_tokens, parse_config, read_json
 from baton.models.families import Family, find_family
+from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors, Safetensors, Tensors
 from baton.models.weights import Loader, Survey
 from baton_proto.checkpoint import locate
 from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
-from baton_proto.v1.worker_pb2 import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +33,17 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     executor: Executor
-    groups: tuple[StateGroup, ...]
+    groups: tuple[StateGroup, ...]  # with the heads of all ranks
+    chunk_tokens: int  # the most prompt tokens in a plan
     pool_tokens: int  # each group's pool has pool_tokens / page_size pages, numbered from 0
-    staging: NDArray[np.uint8]  # what `Extent.offset` indexes
+    staging: Staging  # what `Extent.offset` indexes
     context_length: int
     vocab_size: int
     eos_tokens: tuple[int, ...]
     weights_id: str  # a hash of the weights' contents and the config that affects the arithmetic
     backend: str
     dtype: str
-    step_bytes: int  # of weights that one decode step reads
+    step_bytes: int  # of weights that this rank reads in one decode step
 
 
 @dataclass(frozen=True)
@@ -48,27 +52,61 @@ class _Footprint:
     parameters: int
     step_bytes: int
     groups: tuple[StateGroup, ...]
-    pool_tokens: int
+    pool_tokens: Callable[..., int]  # `memory.pool_tokens`, short only of `working_bytes`
 
 
-def load(settings: WorkerSettings) -> Loaded:
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place among the others, which it meets at a loopback port."""
+
+    rank: int = 0
+    port: int = 0
+    listener: int | None = None  # rank 0's descriptor of that port
+
+
+ALONE = Seat()
+
+
+def load(settings: WorkerSettings, seat: Seat = ALONE) -> Loaded:
+    """With several ranks, all must call it together."""
+    device = select_device(settings, seat.rank)
+    try:
+        with Stream(device).current():
+            return _load(settings, seat, device)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"{device} ran out of memory. If another program uses it, lower --mem-fraction-static; "
+            f"otherwise --chunked-prefill-size or --max-running-requests. {error}"
+        ) from error
+
+
+def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
     started = time.monotonic()
-    device = select_device(settings)
+    on_gpu = device.type == "cuda"
+    shard = Shard(seat.rank, settings.tp_size)
     folder = locate(settings.model_path, weights=False)
     written = read_json(folder / "config.json")
     family = find_family(written)
     config = parse_config(written, family.DEFAULTS)
+    shard.check(config)
     eos = eos_tokens(folder, family.DEFAULTS, config.vocab_size)
     context_length = _context_length(settings, config)
 
+    held_before = memory.held_bytes(device) if on_gpu else 0
+
     # The config alone shows whether the model fits, which spares a download that is of no use.
     tensors: Tensors = RandomTensors()
-    footprint = _survey(settings, device, family, config, tensors)
+    footprint = _survey(settings, device, family, config, tensors, shard)
     if settings.load_format != "dummy":
         tensors = Safetensors(locate(settings.model_path, weights=True))
-        footprint = _survey(settings, device, family, config, tensors)
+        footprint = _survey(settings, device, family, config, tensors, shard)
 
-    backend = select_backend(settings, getattr(torch, footprint.dtype))
+    ranks = None
+    if shard.size > 1:
+        ranks = Collectives.join(seat.rank, shard.size, device, seat.port, seat.listener)
+    exchange = ranks.exchange if ranks else lambda value: [value]
+
+    backend = select_backend(settings, getattr(torch, footprint.dtype), seat.rank)
     logger.info(
         "loading %.1fM parameters of %s as %s",
         footprint.parameters / 1e6,
@@ -76,35 +114,51 @@ def load(settings: WorkerSettings) -> Loaded:
         footprint.dtype,
     )
     with progress("loading weights", footprint.parameters) as advance:
-        loader = Loader(tensors, config, backend, context_length, advance)
+        loader = Loader(tensors, config, shard, backend, context_length, advance)
         model = family.build(config, loader)
     torch.set_num_threads(torch_threads(settings))
 
-    staging = np.zeros(memory.staging_bytes(settings), np.uint8)
-    spans = settings.max_running_requests
+    staging_memory, staging_view = staging.allocate(settings.staging_bytes(on_gpu=on_gpu), device)
+    chunk, spans = settings.chunk_tokens(on_gpu=on_gpu), settings.max_running_requests
+    limits = Limits(chunk + spans, spans, context_length)
+    groups = [group.on_one_of(shard.size) for group in footprint.groups]
+    executor = partial(
+        ModelExecutor,
+        model.forward,
+        backend,
+        select_sampler(settings),
+        groups=groups,
+        staging=staging_memory,
+        ranks=ranks,
+        limits=limits,
+        vocab_size=config.vocab_size,
+    )
+    working = 0
+    if on_gpu:
+        # Graphs hold a pool's address, so this takes a whole executor of its own, with one page.
+        largest = warmup.largest_plan(limits, groups)
+        peak = memory.peak_bytes(device, lambda: executor(pool_tokens=1).launch(largest)())
+        weight_bytes = footprint.parameters * DTYPE_BYTES[footprint.dtype]
+        working = max(0, peak - held_before - weight_bytes - len(staging_memory))
+        logger.info("steps, graphs and workspaces take %d MiB", working // 2**20)
+    # A page has one number on every rank.
+    pool_tokens = min(exchange(footprint.pool_tokens(working_bytes=working)))
     loaded = Loaded(
-        executor=ModelExecutor(
-            model.forward,
-            backend,
-            select_sampler(settings),
-            groups=footprint.groups,
-            pool_tokens=footprint.pool_tokens,
-            staging=staging,
-            limits=Limits(settings.chunked_prefill_size + spans, spans, context_length),
-            vocab_size=config.vocab_size,
-        ),
+        executor=executor(pool_tokens=pool_tokens),
         groups=footprint.groups,
-        pool_tokens=footprint.pool_tokens,
-        staging=staging,
+        chunk_tokens=chunk,
+        pool_tokens=pool_tokens,
+        staging=staging_view,
         context_length=context_length,
         vocab_size=config.vocab_size,
         eos_tokens=eos,
-        weights_id=loader.weights_id,
+        weights_id=identity.weights_id(config.model_dump_json(), exchange(loader.contribution)),
         backend=backend.description,
         dtype=footprint.dtype,
         step_bytes=footprint.step_bytes,
     )
-    _warm_up(loaded, settings.chunked_prefill_size)
+    longest = min(chunk, context_length)
+    warmup.warm_up(loaded.executor, groups, pool_tokens, longest, len(staging_memory))
     logger.info(
         "loaded in %.1f s on %s, with KV for %d tokens and a context of %d",
         time.monotonic() - started,
@@ -130,6 +184,7 @@ def _survey(
     family: Family,
     config: ModelConfig,
     tensors: Tensors,
+    shard: Shard,
 ) -> _Footprint:
     """Checks every tensor's name, type and shape, and that the model and its pool fit."""
     dtype = (config.dtype or tensors.dtype) if settings.dtype == "auto" else settings.dtype
@@ -137,34 +192,18 @@ def _survey(
         raise StartupError(
             f"the checkpoint's dtype is {dtype!r}; set --dtype to one of {', '.join(DTYPE_BYTES)}"
         )
-    survey = Survey(tensors)
+    survey = Survey(tensors, shard)
     model = family.build(config, survey)
     groups = model.state_groups(dtype, settings.page_size)
-    pool_tokens = memory.pool_tokens(
+    pool_tokens = partial(
+        memory.pool_tokens,
         settings,
         device,
-        free=memory.free_bytes(device),
+        free=memory.free_bytes(device, shared=settings.local_workers > 1),
         weight_bytes=survey.parameters * DTYPE_BYTES[dtype],
-        token_bytes=sum(group.token_bytes for group in groups),
+        token_bytes=sum(group.on_one_of(shard.size).token_bytes for group in groups),
         context_length=_context_length(settings, config),
     )
+    pool_tokens()
     step_bytes = (survey.parameters - model.lookup_parameters) * DTYPE_BYTES[dtype]
     return _Footprint(dtype, survey.parameters, step_bytes, groups, pool_tokens)
-
-
-def _warm_up(loaded: Loaded, chunk: int) -> None:
-    """Takes each path once, so that no request waits for a kernel to be compiled or loaded."""
-    executor = loaded.executor
-    length = min(32, chunk, loaded.pool_tokens, loaded.context_length)
-    tokens = np.zeros(length, np.int32)
-    pages = [np.arange(group.pages_for(length), dtype=np.int32) for group in loaded.groups]
-    sampling = Sampling(temperature=1, top_k=8, top_p=0.9, presence_penalty=1, top_logprobs=1)
-    for start, pending in ((0, False), (length - 1, True)):
-        executor.run(Plan((), [Span(0, start, length, tokens, pending, length, pages, sampling)]))
-    for index, group in enumerate(loaded.groups):
-        if loaded.pool_tokens > group.page_size:
-            executor.run(Plan([PageCopy(index, source=0, target=1, rows=1)], ()))
-        if group.token_bytes <= len(loaded.staging):
-            extents = [Extent(index, range(1), pages[index], offset=0)]
-            executor.gather(extents)
-            executor.scatter(extents)

@@ -1,6 +1,7 @@
 """Finds how much memory a worker may take, and how many tokens of KV fit in it."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +19,29 @@ _UNIFIED = ("sys/fs/cgroup", "memory.max", "memory.current", "")
 _LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
-def free_bytes(device: torch.device, root: Path = Path("/")) -> int:
+def free_bytes(device: torch.device, root: Path = Path("/"), *, shared: bool = False) -> int:
+    """On a `shared` GPU, all of it: what is free depends on how far the other workers have come."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        return total if shared else free
     return min([psutil.virtual_memory().available, *_cgroup_room(root)])
+
+
+def held_bytes(device: torch.device) -> int:
+    """What this process's tensors take of a GPU, once it has given back all that it can."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
+    """The most that `held_bytes` would have been during `work`. Other processes do not count."""
+    held_bytes(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    peak = torch.cuda.max_memory_reserved(device)
+    held_bytes(device)
+    return peak
 
 
 def pool_tokens(
@@ -32,6 +52,7 @@ def pool_tokens(
     weight_bytes: int,
     token_bytes: int,
     context_length: int,
+    working_bytes: int = 0,
 ) -> int:
     """The pool's size, in whole pages. Refuses a model or a pool that does not fit."""
     page, wanted = settings.page_size, settings.max_total_tokens
@@ -41,11 +62,11 @@ def pool_tokens(
         f"{settings.local_workers} worker(s), times --mem-fraction-static "
         f"{settings.mem_fraction_static})"
     )
-    staging = staging_bytes(settings) if device.type == "cpu" else 0
-    held = f"the weights need {_size(weight_bytes)}"
-    if staging:
-        held += f" and staging {_size(staging)}"
-    fitting = (budget - weight_bytes - staging) // (token_bytes * page) * page
+    staging = settings.staging_bytes(on_gpu=device.type == "cuda")
+    held = f"the weights need {_size(weight_bytes)} and staging {_size(staging)}"
+    if working_bytes:
+        held += f", and the largest step with its graphs and workspaces {_size(working_bytes)}"
+    fitting = (budget - weight_bytes - staging - working_bytes) // (token_bytes * page) * page
     if fitting < page:
         raise StartupError(
             f"the model does not fit: {held}, with {_size(token_bytes * page)} for each page "
@@ -60,10 +81,6 @@ def pool_tokens(
             f"tokens fit: {held}, and {share}"
         )
     return wanted // page * page
-
-
-def staging_bytes(settings: WorkerSettings) -> int:
-    return int(settings.staging_size_mb * 2**20)
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -78,8 +78,18 @@ class SlotRules:
         self._edits[span.slot] = _edits(span.sampling, self._vocab_size)
 
 
+def download(draws: Draws, drawn: Drawn) -> Drawn:
+    """Queues copies to the host of what `step_result` will read. They hold nothing until done."""
+
+    def queue(values: Tensor) -> Tensor:
+        return values.to("cpu", non_blocking=True)
+
+    if draws.rules["top_logprobs"].max() < 0:
+        return replace(drawn, tokens=queue(drawn.tokens))
+    return Drawn(*map(queue, (drawn.tokens, drawn.logprobs, drawn.top_tokens, drawn.top_logprobs)))
+
+
 def step_result(draws: Draws, drawn: Drawn) -> StepResult:
-    """Brings what was drawn to the host."""
     tokens = drawn.tokens.tolist()
     wanted = draws.rules["top_logprobs"].tolist()
     if max(wanted) < 0:

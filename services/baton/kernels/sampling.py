@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.interface import Ints
+from baton.kernels.streams import upload
 
 RULE = np.dtype(
     [
@@ -70,23 +71,37 @@ Sampler = Callable[[Tensor, Draws], Drawn]  # leaves the logits as they are
 
 def sample(logits: Tensor, draws: Draws) -> Drawn:
     """Branches only on what the host knows, so it never waits for the device."""
-    raw = _tame(logits)
-    scores = _tame(_penalise(_add_bias(raw, draws), draws))
+    scores = _tame(edit(logits, draws))
     tokens = scores.argmax(dim=1)
     if len(rows := np.flatnonzero(draws.rules["sharpness"])):
         index = _upload(rows, logits)
         rules, positions = draws.rules[rows], draws.positions[rows]
         tokens[index] = _draw(scores[index], rules, positions)
+    return report(logits, tokens.int(), draws)
 
+
+def edit(logits: Tensor, draws: Draws) -> Tensor:
+    """With bias and penalties, or as they are if no row has any. They may be beyond the limit."""
+    rules = draws.rules
+    is_penalised = np.any(
+        (rules["repetition"] != 1) | (rules["frequency"] != 0) | (rules["presence"] != 0)
+    )
+    if not (is_penalised or len(draws.bias_tokens)):
+        return logits
+    biased = _add_bias(_tame(logits), draws)
+    return _penalise(biased, draws) if is_penalised else biased
+
+
+def report(logits: Tensor, tokens: Tensor, draws: Draws) -> Drawn:
+    """Adds the logprobs that were asked for."""
     width = int(draws.rules["top_logprobs"].max())
     if width < 0:
         nothing = logits[:, :0]
-        return Drawn(tokens.int(), logits.new_zeros(len(logits)), nothing.int(), nothing)
-    logprobs = raw.log_softmax(dim=1)
+        return Drawn(tokens, logits[:, 0], nothing.int(), nothing)
+    logprobs = _tame(logits).log_softmax(dim=1)
     top = logprobs.topk(width, dim=1)
-    return Drawn(
-        tokens.int(), logprobs.gather(1, tokens[:, None])[:, 0], top.indices.int(), top.values
-    )
+    own = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+    return Drawn(tokens, own, top.indices.int(), top.values)
 
 
 def gumbel_noise(streams: Tensor, positions: Tensor, vocab: int) -> Tensor:
@@ -101,25 +116,24 @@ def gumbel_noise(streams: Tensor, positions: Tensor, vocab: int) -> Tensor:
 def _add_bias(logits: Tensor, draws: Draws) -> Tensor:
     if not len(draws.bias_tokens):
         return logits
-    where = _upload(_owners(draws.bias_starts), logits), _upload(draws.bias_tokens, logits)
-    return logits.index_put(where, _upload(draws.bias_values, logits), accumulate=True)
+    places = _owners(draws.bias_starts) * logits.shape[1] + draws.bias_tokens
+    index, values = upload([places, draws.bias_values], logits.device)
+    return logits.flatten().index_add(0, index, values).view_as(logits)
 
 
 def _penalise(logits: Tensor, draws: Draws) -> Tensor:
     rules = draws.rules
-    if not np.any(
-        (rules["repetition"] != 1) | (rules["frequency"] != 0) | (rules["presence"] != 0)
-    ):
-        return logits
     owners = _owners(draws.history_starts)
     rows = np.concatenate([owners, np.arange(len(rules))])
     positions = np.concatenate(
         [np.arange(len(owners)) - draws.history_starts[owners], draws.positions - 1]
     )
     is_output = _upload(positions >= draws.prompt_lengths[rows], logits).float()
-    where = _upload(rows, logits), torch.cat([_upload(draws.history, logits), draws.latest])
-    seen = torch.zeros_like(logits).index_put_(where, torch.ones_like(is_output)) > 0
-    counts = torch.zeros_like(logits).index_put_(where, is_output, accumulate=True)
+    tokens = torch.cat([_upload(draws.history, logits), draws.latest])
+    places = _upload(rows * logits.shape[1], logits) + tokens
+    zeros = logits.new_zeros(logits.numel())
+    seen = zeros.index_add(0, places, torch.ones_like(is_output)).view_as(logits) > 0
+    counts = zeros.index_add_(0, places, is_output).view_as(logits)
 
     repetition, frequency, presence = (
         _upload(rules[name], logits)[:, None] for name in ("repetition", "frequency", "presence")
@@ -169,4 +183,4 @@ def _owners(starts: Ints) -> NDArray[np.int64]:
 
 
 def _upload(values: NDArray[Any], beside: Tensor) -> Tensor:
-    return torch.from_numpy(values.copy()).to(beside.device)
+    return upload([values.copy()], beside.device)[0]

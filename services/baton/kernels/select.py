@@ -1,10 +1,13 @@
 """Chooses the device and the kernels."""
 
 import logging
+import os
+from importlib.util import find_spec
 
 import torch
 
 from baton.kernels import sampling
+from baton.kernels.cpu.cores import CoreBoard, usable_cores
 from baton.kernels.interface import Backend
 from baton.kernels.reference import ReferenceBackend
 from baton_proto.errors import StartupError
@@ -13,39 +16,55 @@ from baton_proto.settings import EngineSettings, WorkerSettings
 logger = logging.getLogger(__name__)
 
 
-def select_device(settings: EngineSettings) -> torch.device:
+def select_device(settings: EngineSettings, rank: int = 0) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device cuda was asked for, but {_why_no_gpu()}")
+    if settings.kernel_backend == "cuda":
+        _check_cuda_kernels(settings)
     wanted = settings.device != "cpu" and settings.kernel_backend != "cpu"
-    return torch.device("cuda" if wanted and torch.cuda.is_available() else "cpu")
+    if not (wanted and torch.cuda.is_available()):
+        return torch.device("cpu")
+    last = settings.base_gpu_id + settings.tp_size - 1
+    if last >= torch.cuda.device_count():
+        raise StartupError(
+            f"--tp-size {settings.tp_size} from --base-gpu-id {settings.base_gpu_id} needs GPU "
+            f"{last}, but there are {torch.cuda.device_count()}, counted from 0"
+        )
+    return torch.device("cuda", settings.base_gpu_id + rank)
 
 
-def select_backend(settings: WorkerSettings, dtype: torch.dtype) -> Backend:
-    if not _uses_cpu_kernels(settings):
-        logger.warning("using the reference kernels, a slower path: %s", _why_kernels(settings))
-        return ReferenceBackend(select_device(settings), dtype)
+def select_backend(settings: WorkerSettings, dtype: torch.dtype, rank: int = 0) -> Backend:
+    kernels, why = _kernels(settings)
+    if kernels == "reference":
+        logger.warning("using the reference kernels, a slower path: %s", why)
+        return ReferenceBackend(select_device(settings, rank), dtype)
+    if kernels == "cuda":
+        return _cuda_backend(settings, select_device(settings, rank), dtype)
 
     # Imported here because Numba is slow to import, and a GPU worker needs none of it.
     from baton.kernels.cpu.backend import CpuBackend
-    from baton.kernels.cpu.cores import CoreBoard
 
     fd = settings.core_board_fd
-    board = None if fd is None else CoreBoard(fd, settings.core_board_seat)
-    return CpuBackend(dtype, threads=settings.cpu_threads, board=board)
+    board = None if fd is None else CoreBoard(fd, settings.core_board_seat + rank)
+    return CpuBackend(dtype, threads=_threads(settings), board=board)
 
 
 def select_sampler(settings: EngineSettings) -> sampling.Sampler:
-    if not _uses_cpu_kernels(settings):
-        return sampling.sample
+    kernels, _ = _kernels(settings)
+    if kernels == "cpu":
+        from baton.kernels.cpu import sampling as on_cpu
 
-    from baton.kernels.cpu.sampling import sample
+        return on_cpu.sample
+    if kernels == "cuda":
+        from baton.kernels.cuda import sampling as on_gpu
 
-    return sample
+        return on_gpu.sample
+    return sampling.sample
 
 
 def torch_threads(settings: EngineSettings) -> int:
-    """The size of torch's own pool. Beside the CPU kernels' threads, it could only spin."""
-    return 1 if _uses_cpu_kernels(settings) else settings.cpu_threads or torch.get_num_threads()
+    """The size of torch's own pool. Beside tuned kernels, it could only spin."""
+    return _threads(settings) if _kernels(settings)[0] == "reference" else 1
 
 
 def describe(settings: EngineSettings) -> dict[str, str]:
@@ -58,32 +77,68 @@ def describe(settings: EngineSettings) -> dict[str, str]:
     else:
         why_device = "there is a GPU" if device.type == "cuda" else _why_no_gpu()
 
-    if _uses_cpu_kernels(settings):
+    kind, why_kernels = _kernels(settings)
+    dtype = torch.bfloat16 if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if kind == "cpu":
         from baton.kernels.cpu.backend import CpuBackend
 
-        dtype = torch.bfloat16 if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        kernels = CpuBackend(dtype, threads=settings.cpu_threads).description
+        kernels = CpuBackend(dtype, threads=_threads(settings)).description
+    elif kind == "cuda":
+        kernels = _cuda_backend(settings, device, dtype).description
     else:
-        kernels = ReferenceBackend(device, torch.float32).description
+        kernels = ReferenceBackend(device, dtype).description
     return {
         "device": f"cuda ({torch.cuda.get_device_name(device)})"
         if device.type == "cuda"
         else "cpu",
         "kernels": kernels,
-        "why": f"{why_device}; {_why_kernels(settings)}",
+        "why": f"{why_device}; {why_kernels}",
     }
 
 
-def _uses_cpu_kernels(settings: EngineSettings) -> bool:
-    return settings.kernel_backend != "reference" and select_device(settings).type == "cpu"
+def _threads(settings: EngineSettings) -> int:
+    """A worker's ranks always compute at the same time, so they divide its cores."""
+    return max(1, (settings.cpu_threads or usable_cores()) // settings.tp_size)
 
 
-def _why_kernels(settings: EngineSettings) -> str:
+def _cuda_backend(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Backend:
+    from baton.kernels.cuda.backend import CudaBackend
+
+    graphs = not settings.disable_decode_cuda_graph
+    return CudaBackend(device, dtype, attention=settings.attention_backend, graphs=graphs)
+
+
+def _kernels(settings: EngineSettings) -> tuple[str, str]:
+    """Which they are, and why."""
+    device = select_device(settings)
     if settings.kernel_backend != "auto":
-        return f"--kernel-backend {settings.kernel_backend} was asked for"
-    if _uses_cpu_kernels(settings):
-        return "the tuned kernels are the fastest on a CPU"
-    return "there are no tuned kernels for CUDA"
+        return settings.kernel_backend, f"--kernel-backend {settings.kernel_backend} was asked for"
+    if device.type == "cpu":
+        return "cpu", "the tuned kernels are the fastest on a CPU"
+    if obstacle := _why_no_triton(settings):
+        return "reference", obstacle
+    return "cuda", "the CUDA kernels are the fastest on a GPU"
+
+
+def _check_cuda_kernels(settings: EngineSettings) -> None:
+    if settings.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        obstacle: str | None = "on --device cpu they only run with TRITON_INTERPRET=1, for tests"
+    elif settings.device != "cpu" and not torch.cuda.is_available():
+        obstacle = _why_no_gpu()
+    else:
+        obstacle = _why_no_triton(settings)
+    if obstacle:
+        raise StartupError(f"--kernel-backend cuda was asked for, but {obstacle}")
+
+
+def _why_no_triton(settings: EngineSettings) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed; it comes with the extra `cuda`"
+    gpu = settings.base_gpu_id
+    is_there = settings.device != "cpu" and gpu < torch.cuda.device_count()
+    if is_there and torch.cuda.get_device_capability(gpu) < (8, 0):
+        return "the CUDA kernels need a GPU of compute capability 8.0 or later"
+    return None
 
 
 def _why_no_gpu() -> str:

@@ -1,0 +1,191 @@
+"""Paged attention in Triton, for any head size, GQA ratio and page size."""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.contexts import Attend, Contexts
+from baton.kernels.cuda.launch import INTERPRETED, blocks, launch, padded, processors
+from baton.kernels.interface import Attention
+from baton.kernels.streams import ALIGNMENT, upload
+
+_MOST_PARTS = 32
+_WIDEN = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply bfloat16
+
+
+class TritonAttention:
+    """An `Attender`. A program takes a tile of the queries that share one KV head in one span."""
+
+    can_cascade = False
+
+    def __init__(self, layer: Attention, cache: Tensor, graph_rows: int, most_pages: int) -> None:
+        """For layers like this one, and for fixed plans of so many rows with so many pages each."""
+        self._layer = layer
+        self._device = cache.device
+        self._group = layer.heads // layer.kv_heads
+        self._columns = max(16, padded(layer.head_dim))
+        # Tiles of q, k and v must fit in the 99 KiB of shared memory that small GPUs have.
+        self._keys = min(max(16_384 // (self._columns * cache.itemsize), 16), 64)
+        self._programs = 4 * processors(cache.device)
+        words = graph_rows * (most_pages + 3 + 2 * self._group)
+        self._fixed = cache.new_empty(4 * words + 8 * ALIGNMENT, dtype=torch.uint8)
+
+    def plan(self, own: Contexts, prefix: Contexts | None, *, fixed: bool) -> Attend:
+        assert prefix is None
+        layer, is_split = self._layer, own.is_decode
+        queries = 16 if is_split else self._keys
+        counts = -(-np.diff(own.row_starts) * self._group // queries)
+        spans = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        firsts = (np.arange(len(spans)) - (counts.cumsum() - counts)[spans]) * queries
+        arrays = spans, firsts.astype(np.int32), own.row_starts, own.lengths, *own.page_lists()
+        metadata = upload(arrays, self._device, self._fixed if fixed else None)
+        # A small decode batch has too few tiles to fill the GPU, so each context is cut in parts.
+        wanted = blocks(self._programs, len(spans) * layer.kv_heads)
+        parts = min(wanted, _MOST_PARTS) if is_split else 1
+
+        def attend(q: Tensor, cache: Tensor) -> Tensor:
+            out = q.new_empty(parts, *q.shape, dtype=torch.float32 if is_split else q.dtype)
+            masses = out.new_empty(out.shape[:-1]) if is_split else None
+            launch(
+                _attend,
+                (len(spans), layer.kv_heads, parts),
+                *(q, cache, out, masses, *metadata, len(q), layer.scale * math.log2(math.e)),
+                KV_HEADS=layer.kv_heads,
+                GROUP=self._group,
+                WIDTH=layer.head_dim,
+                PAGE=own.page_size,
+                QUERIES=queries,
+                KEYS=self._keys,
+                COLUMNS=self._columns,
+                num_stages=2,
+            )
+            return out[0] if masses is None else merge(out, masses, q.dtype)
+
+        return attend
+
+
+def merge(parts: Tensor, masses: Tensor, dtype: torch.dtype) -> Tensor:
+    """Joins attention over parts of the contexts, `[parts, rows, heads, width]`.
+
+    `masses` has the base-2 logarithm of each part's softmax denominator, as FlashInfer gives it.
+    """
+    out = parts.new_empty(parts.shape[1:], dtype=dtype)
+    count, width = masses[0].numel(), parts.shape[-1]
+    vectors = max(1, 512 // padded(width))
+    arguments = parts, masses, out, len(parts), count, width, vectors, padded(width)
+    launch(_merge, (blocks(count, vectors),), *arguments)
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _attend(
+    q: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    masses: tl.tensor,
+    tile_spans: tl.tensor,
+    tile_firsts: tl.tensor,
+    row_starts: tl.tensor,
+    lengths: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest
+    kv_head = tl.program_id(1)
+    part = tl.program_id(2)
+    span = tl.load(tile_spans + tile)
+    first = tl.load(tile_firsts + tile)
+    first_row = tl.load(row_starts + span)
+    count = tl.load(row_starts + span + 1) - first_row
+    length = tl.load(lengths + span)
+    table = pages + tl.load(page_starts + span)
+
+    query = first + tl.arange(0, QUERIES)
+    row = query // GROUP
+    position = length - count + row
+    vector = ((first_row + row).to(tl.int64) * KV_HEADS + kv_head) * GROUP + query % GROUP
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count)[:, None] & (column < WIDTH)
+    queries = tl.load(q + vector[:, None] * WIDTH + column, inside, other=0.0)
+
+    end = tl.minimum(length, length - count + (first + QUERIES - 1) // GROUP + 1)
+    share = tl.cdiv(end, tl.num_programs(2) * KEYS) * KEYS
+    stop = tl.minimum(end, (part + 1) * share)
+    peak = tl.full([QUERIES], -1e30, tl.float32)  # finite, so that an empty part gives no NaN
+    mass = tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, COLUMNS], tl.float32)
+    for start in range(part * share, stop, KEYS):
+        key = start + tl.arange(0, KEYS)
+        page = tl.load(table + key // PAGE, key < stop, other=0).to(tl.int64)
+        slot = (page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE
+        stored = cache + slot[:, None] * WIDTH + column
+        is_written = (key < stop)[:, None] & (column < WIDTH)
+        keys = tl.load(stored, is_written, other=0.0)
+        values = tl.load(stored + KV_HEADS * PAGE * WIDTH, is_written, other=0.0)
+
+        scores = _product(queries, tl.trans(keys)) * scale
+        scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = total * decay[:, None] + _product(weights, values)
+        peak = new_peak
+
+    mass = tl.where(mass == 0, 1.0, mass)
+    vector += part.to(tl.int64) * rows * (KV_HEADS * GROUP)
+    attended = (total / mass[:, None]).to(out.dtype.element_ty)
+    tl.store(out + vector[:, None] * WIDTH + column, attended, inside)
+    if masses is not None:
+        tl.store(masses + vector, peak + tl.log2(mass), row < count)
+
+
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """In the type of `right`. Without "ieee", float32 would be cut down to TF32."""
+    if _WIDEN:
+        right = right.to(tl.float32)
+    return tl.dot(left.to(right.dtype), right, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["part_count", "count"])
+def _merge(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    part_count: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    VECTORS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (vector < count) & (column < WIDTH)
+    peak = tl.full([VECTORS, 1], -1e30, tl.float32)
+    mass = tl.zeros([VECTORS, 1], tl.float32)
+    total = tl.zeros([VECTORS, COLUMNS], tl.float32)
+    for part in range(part_count):
+        source = vector + part * count
+        log_mass = tl.load(masses + source, vector < count, other=0.0)
+        values = tl.load(parts + source * WIDTH + column, inside, other=0.0).to(tl.float32)
+        new_peak = tl.maximum(peak, log_mass)
+        weight = tl.exp2(log_mass - new_peak)
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + weight
+        total = total * decay + values * weight
+        peak = new_peak
+    tl.store(out + vector * WIDTH + column, (total / mass).to(out.dtype.element_ty), inside)

@@ -1,0 +1,191 @@
+"""Paged attention by FlashInfer, and the reasons for which it cannot be had.
+
+Prefill, decode and both levels of a cascade all use its FA2 batch-prefill kernel. That is what its
+own decode wrapper runs on tensor cores, it takes any GQA ratio, and it leaves one module to build.
+"""
+
+import os
+import shutil
+import sysconfig
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.cuda.attention import TritonAttention, merge
+from baton.kernels.cuda.contexts import Attend, Contexts
+from baton.kernels.cuda.launch import blocks, processors
+from baton.kernels.interface import Attention
+from baton.kernels.streams import host_buffer, pin, upload
+
+HEAD_SIZES = (64, 128, 256)
+_PLAN_BYTES = 8 * 2**20  # FlashInfer's own choice
+_DECODE_PLAN_BYTES = 2**18  # a plan takes under 100 bytes for each row and processor
+
+
+def why_missing(device: torch.device, dtype: torch.dtype) -> str | None:
+    """What can be known without a model."""
+    if dtype == torch.float32:
+        return "FlashInfer has no float32 kernels"
+    try:
+        import_module("flashinfer")
+    except Exception as error:  # its import also checks the versions of its other packages
+        return f"FlashInfer cannot be imported ({error}); it comes with the extra `cuda`"
+    return _why_no_build(device)
+
+
+def version() -> str:
+    return str(import_module("flashinfer").__version__)
+
+
+def why_refused(layer: Attention, cache: Tensor) -> str | None:
+    """Builds the kernel, and tries each use of it against Triton's on the model's shape."""
+    if layer.head_dim not in HEAD_SIZES:
+        return f"FlashInfer has no kernel for a head size of {layer.head_dim}"
+    if not shutil.which("ninja"):  # it is in this environment, which need not be activated
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    try:
+        difference = _trial(layer, cache)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a failed build or a refused shape can be of any type
+        summary = " ".join(str(error).split())[:400]
+        return f"FlashInfer failed with {type(error).__name__}: {summary}"
+    return None if difference < 0.05 else f"FlashInfer differs from Triton by {difference:.2g}"
+
+
+class FlashAttention:
+    """An `Attender`."""
+
+    can_cascade = True
+
+    def __init__(self, layer: Attention, cache: Tensor, graph_rows: int, most_pages: int) -> None:
+        """For layers like this one, and for fixed plans of so many rows with so many pages each."""
+        self._layer = layer
+        self._device, self._dtype = cache.device, cache.dtype
+        size = _workspace_bytes(layer, graph_rows, processors(cache.device))
+        self._workspace = cache.new_zeros(size, dtype=torch.uint8)
+        self._own_pages = cache.new_zeros(graph_rows * most_pages, dtype=torch.int32)
+        self._prefix_pages = cache.new_zeros(most_pages, dtype=torch.int32)
+        self._wrappers: dict[tuple[bool, int | None], Any] = {}
+
+    def plan(self, own: Contexts, prefix: Contexts | None, *, fixed: bool) -> Attend:
+        rest = self._plan(own, is_prefix=False, fixed=fixed)
+        if prefix is None:
+            return lambda q, cache: rest.run(q, cache, out=torch.empty_like(q))
+        shared = self._plan(prefix, is_prefix=True, fixed=fixed)
+
+        def cascade(q: Tensor, cache: Tensor) -> Tensor:
+            parts = q.new_empty(2, *q.shape)
+            masses = q.new_empty(parts.shape[:-1], dtype=torch.float32)
+            for level, wrapper in enumerate([shared, rest]):
+                wrapper.run(q, cache, out=parts[level], lse=masses[level], return_lse=True)
+            return merge(parts, masses, q.dtype)
+
+        return cascade
+
+    def _plan(self, contexts: Contexts, *, is_prefix: bool, fixed: bool) -> Any:
+        key = is_prefix, contexts.rows if fixed else None  # a graph needs a wrapper of its own
+        if key not in self._wrappers:
+            self._wrappers[key] = self._wrapper(len(contexts.lengths), is_prefix, fixed)
+        wrapper, layer = self._wrappers[key], self._layer
+
+        # `plan` reads these on the host, and would wait for the device if they were there.
+        page_starts, pages = contexts.page_lists()
+        last_rows = (contexts.lengths - 1) % contexts.page_size + 1
+        arrays = contexts.row_starts, page_starts, last_rows, contexts.lengths
+        qo_indptr, kv_indptr, last_page_len, seq_lens = pin(arrays, self._device)
+
+        # `plan` fills a pinned buffer and queues a copy of it that torch knows nothing of. The last
+        # step's copy may not have run, so each plan gets a new buffer. Reading from it afterwards
+        # makes torch hold it back until the stream has passed this point.
+        scratch = host_buffer(_DECODE_PLAN_BYTES if fixed else _PLAN_BYTES, self._device)
+        wrapper._pin_memory_int_workspace_buffer = scratch
+        wrapper.plan(
+            qo_indptr=qo_indptr,
+            paged_kv_indptr=kv_indptr,
+            paged_kv_indices=upload([pages], self._device)[0],  # from the host, this would block
+            paged_kv_last_page_len=last_page_len,
+            num_qo_heads=layer.heads,
+            num_kv_heads=layer.kv_heads,
+            head_dim_qk=layer.head_dim,
+            page_size=contexts.page_size,
+            causal=not (is_prefix or contexts.is_decode),
+            sm_scale=layer.scale,
+            q_data_type=self._dtype,
+            kv_data_type=self._dtype,
+            seq_lens=seq_lens,
+            max_token_per_sequence=int(np.diff(contexts.row_starts).max()),
+        )
+        scratch[:1].to(self._device, non_blocking=True)
+        return wrapper
+
+    def _wrapper(self, spans: int, is_prefix: bool, fixed: bool) -> Any:
+        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+        buffers = {}
+        if fixed:
+            buffers = {
+                "qo_indptr_buf": self._own_pages.new_zeros(spans + 1),
+                "paged_kv_indptr_buf": self._own_pages.new_zeros(spans + 1),
+                "paged_kv_indices_buf": self._prefix_pages if is_prefix else self._own_pages,
+                "paged_kv_last_page_len_buf": self._own_pages.new_zeros(spans),
+            }
+        wrapper = BatchPrefillWithPagedKVCacheWrapper(
+            self._workspace, kv_layout="HND", use_cuda_graph=fixed, backend="fa2", **buffers
+        )
+        plans = self._workspace.new_empty(_DECODE_PLAN_BYTES if fixed else _PLAN_BYTES)
+        wrapper.reset_workspace_buffer(self._workspace, plans)
+        if not hasattr(wrapper, "_pin_memory_int_workspace_buffer"):
+            raise NotImplementedError("this version keeps its plans in an unknown buffer")
+        return wrapper
+
+
+def _workspace_bytes(layer: Attention, graph_rows: int, processors: int) -> int:
+    """The most that FlashInfer's planner asks for, to hold the parts of split contexts.
+
+    It splits until two programs run on each processor, in tiles of up to 128 queries. In a graph
+    it reserves a tile for each row besides.
+    """
+    group = layer.heads // layer.kv_heads
+    filling = blocks(2 * processors, layer.kv_heads) * 128
+    in_graph = graph_rows * (group + (16 if group <= 16 else 128)) + 128
+    return layer.heads * max(filling, in_graph) * (layer.head_dim + 1) * 4 + 2**20
+
+
+def _why_no_build(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "FlashInfer needs a GPU"
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    if shutil.which("nvcc") or Path(home, "bin/nvcc").exists() or find_spec("flashinfer_jit_cache"):
+        return None
+    return "FlashInfer finds neither nvcc (set CUDA_HOME) nor the package flashinfer-jit-cache"
+
+
+def _trial(layer: Attention, like: Tensor) -> float:
+    """The greatest difference between the two kernels, on values of about 1."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(like.device, like.dtype)
+
+    page_size = like.shape[3]
+    lengths = np.array([page_size + 40, page_size + 3], np.int32)
+    width = blocks(page_size + 40, page_size)
+    table = np.arange(2 * width, dtype=np.int32).reshape(2, width)
+    table[:, 0] = 0
+    cache = noise(2 * width, *like.shape[1:])
+    ours, theirs = (kind(layer, cache, 2, width) for kind in (TritonAttention, FlashAttention))
+    differences = []
+    for row_starts in ([0, 37, 38], [0, 1, 2]):
+        whole = Contexts(np.array(row_starts, np.int32), lengths, table, page_size)
+        q = noise(whole.rows, layer.heads, layer.head_dim)
+        expected = ours.plan(whole, None, fixed=False)(q, cache)
+        for own, prefix in ((whole, None), (whole.after(1), whole.prefix(1, whole.rows))):
+            found = theirs.plan(own, prefix, fixed=whole.is_decode)(q, cache)
+            differences.append((found.float() - expected.float()).abs().max())
+    return float(torch.stack(differences).max())

@@ -1,0 +1,107 @@
+"""A group's pages on the GPU, and the kernels that copy them: each is one launch for all layers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.cache.groups import StateGroup
+from baton.kernels.cuda.launch import blocks, launch, padded
+from baton.kernels.interface import Ints
+from baton.kernels.streams import upload
+
+_BLOCK = 4096  # elements for one program
+
+
+class CudaPool:
+    """`[layers, pages, parts, heads, page_size, width]`. A layer is FlashInfer's "HND" cache."""
+
+    def __init__(self, group: StateGroup, pages: int, device: torch.device) -> None:
+        self.page_size = group.page_size
+        shape = group.layers, pages, len(group.parts), group.heads, group.page_size, group.width
+        self.memory = torch.zeros(shape, dtype=getattr(torch, group.dtype), device=device)
+        self.layers = self.memory.unbind()
+
+    def copy(self, source: int, target: int, rows: int) -> None:
+        layers, pages, parts, heads, page_size, width = self.memory.shape
+        grid = blocks(rows * width, _BLOCK), parts * heads, layers
+        arguments = self.memory, pages, source, target, rows
+        launch(_copy_page, grid, *arguments, parts * heads, page_size, width, _BLOCK)
+
+    def gather(self, pages: Ints, positions: range, out: Tensor) -> None:
+        self._move(pages, positions, out, is_gather=True)
+
+    def scatter(self, pages: Ints, positions: range, rows: Tensor) -> None:
+        self._move(pages, positions, rows, is_gather=False)
+
+    def _move(self, pages: Ints, positions: range, staged: Tensor, *, is_gather: bool) -> None:
+        layers, pool_pages, parts, heads, page_size, width = self.memory.shape
+        first_page, skipped = divmod(positions.start, page_size)
+        used = pages[first_page : blocks(positions.stop, page_size)]
+        (table,) = upload([used], self.memory.device)
+        rows = max(1, _BLOCK // padded(width))
+        launch(
+            _move_rows,
+            (blocks(len(positions), rows), layers * parts, heads),
+            *(self.memory, staged, table, pool_pages, skipped, len(positions)),
+            IS_GATHER=is_gather,
+            PARTS=parts,
+            PAGE=page_size,
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=padded(width),
+        )
+
+
+@triton.jit(do_not_specialize=["pool_pages", "source", "target", "rows"])
+def _copy_page(
+    pool: tl.tensor,
+    pool_pages: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    PLANES: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first_page = tl.program_id(2).to(tl.int64) * pool_pages  # of this layer
+    source_plane = (first_page + source) * PLANES + tl.program_id(1)
+    target_plane = (first_page + target) * PLANES + tl.program_id(1)
+    inside = element < rows * WIDTH
+    values = tl.load(pool + source_plane * (PAGE * WIDTH) + element, inside)
+    tl.store(pool + target_plane * (PAGE * WIDTH) + element, values, inside)
+
+
+@triton.jit(do_not_specialize=["pool_pages", "skipped", "count"])
+def _move_rows(
+    pool: tl.tensor,
+    staged: tl.tensor,
+    pages: tl.tensor,
+    pool_pages: tl.tensor,
+    skipped: tl.tensor,
+    count: tl.tensor,
+    IS_GATHER: tl.constexpr,
+    PARTS: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count) & (column < WIDTH)
+    layer = (tl.program_id(1) // PARTS).to(tl.int64)
+    part = tl.program_id(1) % PARTS
+    head = tl.program_id(2).to(tl.int64)
+
+    page = tl.load(pages + (skipped + row) // PAGE, row < count, other=0)
+    plane = ((layer * pool_pages + page) * PARTS + part) * tl.num_programs(2) + head
+    in_pool = pool + (plane * PAGE + (skipped + row) % PAGE) * WIDTH + column
+    staged_plane = head * tl.num_programs(1) + tl.program_id(1)
+    in_staging = staged + (staged_plane * count + row) * WIDTH + column
+    if IS_GATHER:
+        tl.store(in_staging, tl.load(in_pool, inside), inside)
+    else:
+        tl.store(in_pool, tl.load(in_staging, inside), inside)

@@ -1,0 +1,103 @@
+"""Gives a GPU work and data without waiting for it. On a CPU, all is done when a call returns."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+ALIGNMENT = 16  # in bytes. Triton compiles a kernel again for a pointer that has less.
+
+
+class Stream:
+    """A queue of work on a device, for use from any thread."""
+
+    def __init__(self, device: torch.device, *, for_copies: bool = False) -> None:
+        self._device = device
+        self._stream = None
+        if device.type == "cuda":
+            # Copies are short and a peer waits for them, so they go ahead of a running step.
+            self._stream = (
+                torch.cuda.Stream(device, priority=-1)
+                if for_copies
+                else torch.cuda.default_stream(device)
+            )
+
+    def current(self) -> AbstractContextManager[object]:
+        """Within this, the thread's work goes to the stream."""
+        if self._stream is None:
+            return nullcontext()
+        torch.cuda.set_device(self._device)  # for good: going back would open GPU 0 as well
+        return torch.cuda.stream(self._stream)
+
+    def mark(self) -> Callable[[], None]:
+        """The result sleeps until all that has been queued so far is done."""
+        if self._stream is None:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._stream)
+
+        def wait() -> None:
+            torch.cuda.set_device(self._device)
+            event.synchronize()
+
+        return wait
+
+
+def host_buffer(size: int, device: torch.device) -> Tensor:
+    """Bytes to copy to `device`. Take new ones for each copy.
+
+    torch keeps pinned memory in a cache, and lends it again only after its copies have run.
+    """
+    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type != "cpu")
+
+
+def pin(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """Copies of 1-D arrays on the host, that `device` can fetch by itself."""
+    return _unpack(_pack(arrays, device), arrays)
+
+
+def upload(
+    arrays: Sequence[NDArray[Any]], device: torch.device, into: Tensor | None = None
+) -> list[Tensor]:
+    """1-D arrays on `device`, by one queued copy. A CPU may get the arrays' own memory.
+
+    In the bytes of `into`, an array's place depends only on the sizes of those before it.
+    """
+    if into is None and device.type == "cpu":
+        return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
+    packed = _pack(arrays, device)
+    if into is None:
+        return _unpack(packed.to(device, non_blocking=True), arrays)
+    return _unpack(into.narrow(0, 0, len(packed)).copy_(packed, non_blocking=True), arrays)
+
+
+def _pack(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    offsets = _offsets(arrays)
+    packed = host_buffer(offsets[-1], device)
+    memory = packed.numpy()
+    for array, offset in zip(arrays, offsets, strict=False):
+        memory[offset : offset + array.nbytes].view(array.dtype)[:] = array
+    return packed
+
+
+def _unpack(packed: Tensor, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+    return [
+        packed.narrow(0, offset, array.nbytes).view(_torch_type(array.dtype))
+        for array, offset in zip(arrays, _offsets(arrays), strict=False)
+    ]
+
+
+def _offsets(arrays: Sequence[NDArray[Any]]) -> list[int]:
+    return [0, *accumulate((array.nbytes // ALIGNMENT + 1) * ALIGNMENT for array in arrays)]
+
+
+@cache
+def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found

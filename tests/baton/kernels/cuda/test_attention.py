@@ -1,0 +1,121 @@
+"""Both kinds of attention against float64, over shuffled pages whose unwritten rows hold NaN."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.kernels.cuda import flash
+from baton.kernels.cuda.attention import TritonAttention
+from baton.kernels.cuda.contexts import Contexts
+from baton.kernels.interface import Attention
+from tests.support.cuda import DEVICE, ON_GPU, attend
+
+# Each span is (new rows, length of its context).
+BATCHES = {
+    "prefill": [(70, 70)],
+    "mixed": [(1, 1), (19, 100), (1, 80), (2, 33)],
+    "decode": [(1, 200), (1, 1), (1, 64)],
+}
+every_batch = pytest.mark.parametrize("spans", BATCHES.values(), ids=BATCHES)
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Problem:
+    def __init__(self, spans, dtype, heads, kv_heads, width, page_size, shared_pages=0):
+        counts, lengths = np.array(spans, np.int32).T.copy()
+        columns = -(-lengths.max() // page_size)
+        order = np.random.default_rng(0).permutation(len(spans) * columns)
+        table = order.astype(np.int32).reshape(len(spans), columns)
+        table[:, :shared_pages] = table[0, :shared_pages]
+        row_starts = np.cumsum([0, *counts], dtype=np.int32)
+        self.contexts = Contexts(row_starts, lengths, table, page_size)
+        self.layer = Attention(0, 0, heads, kv_heads, width, 1.3 / width**0.5, torch.empty(0))
+
+        torch.manual_seed(0)
+        q = torch.randn(row_starts[-1], heads, width).to(dtype)
+        values = torch.randn(table.size, 2, kv_heads, page_size, width).to(dtype)
+        cache, expected = torch.full_like(values, torch.nan), []
+        for pages, length, own in zip(table, lengths, q.split(counts.tolist()), strict=True):
+            column, row = np.divmod(np.arange(length), page_size)
+            context = cache[pages[column], :, :, row] = values[pages[column], :, :, row]
+            expected.append(attend(own, *context.permute(1, 2, 0, 3), self.layer.scale)[0])
+        self.q, self.cache, self.expected = q.to(DEVICE), cache.to(DEVICE), torch.cat(expected)
+
+    def attender(self, kind):
+        return kind(self.layer, self.cache, *self.contexts.table.shape)
+
+    def check(self, plan):
+        found = plan(self.q, self.cache).double().cpu()
+        torch.testing.assert_close(found, self.expected, atol=TOLERANCES[self.q.dtype], rtol=0)
+
+
+@pytest.mark.gpu
+@every_batch
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (torch.float32, 7, 1, 6, 5),
+        (torch.float32, 2, 2, 80, 1),
+        (torch.float16, 18, 1, 32, 48),
+        (torch.bfloat16, 4, 2, 128, 16),
+    ],
+    ids=str,
+)
+def test_triton_takes_any_shape(spans, shape):
+    problem = Problem(spans, *shape)
+    problem.check(problem.attender(TritonAttention).plan(problem.contexts, None, fixed=False))
+
+
+# FlashInfer builds a module for each type and head size, which takes minutes. These tests use one.
+@pytest.mark.gpu
+@every_batch
+@pytest.mark.parametrize("shape", [(7, 1, 128, 5), (8, 2, 128, 16), (2, 2, 128, 1)], ids=str)
+def test_flashinfer_reads_the_pool_in_place(flashinfer, spans, shape):
+    problem = Problem(spans, torch.bfloat16, *shape)
+    contexts = problem.contexts
+    problem.check(problem.attender(flash.FlashAttention).plan(contexts, None, fixed=False))
+    if contexts.is_decode:
+        problem.check(problem.attender(flash.FlashAttention).plan(contexts, None, fixed=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [[(1, 49), (1, 200), (1, 64)], [(30, 78), (1, 49), (2, 90)]])
+def test_a_cascade_gives_what_plain_attention_does(flashinfer, spans):
+    problem = Problem(spans, torch.bfloat16, 8, 2, 128, 16, shared_pages=3)
+    whole = problem.contexts
+    own, prefix = whole.after(3), whole.prefix(3, whole.rows)
+    problem.check(problem.attender(flash.FlashAttention).plan(own, prefix, fixed=whole.is_decode))
+
+
+@pytest.mark.skipif(ON_GPU, reason="looks into the stand-in")
+def test_a_plan_never_overwrites_the_pinned_buffer_of_the_one_before(flashinfer):
+    problem = Problem(BATCHES["decode"], torch.bfloat16, 2, 2, 128, 16)
+    attender = problem.attender(flash.FlashAttention)
+    for fixed in (True, True, False, False):
+        attender.plan(problem.contexts, None, fixed=fixed)
+    assert len({buffer.data_ptr() for buffer in flashinfer.plan_buffers}) == 4
+
+
+def sharing(spans, pages, *, rows=1, length=None):
+    table = np.arange(spans * 300, dtype=np.int32).reshape(spans, 300)
+    table[:, :pages] = table[0, :pages]
+    lengths = np.full(spans, length or 300 * 16, np.int32)
+    return Contexts(np.arange(spans + 1, dtype=np.int32) * rows, lengths, table, 16)
+
+
+def test_a_cascade_is_for_a_long_prefix_that_all_of_many_spans_share():
+    assert sharing(32, 64).shared_pages() == 64
+    assert sharing(256, 15).shared_pages() == 0
+    assert sharing(8, 64).shared_pages() == 0
+    assert sharing(3, 299).shared_pages() == 0
+    stranger = sharing(32, 64)
+    stranger.table[31, 40] = 9999
+    assert stranger.shared_pages() == 40
+
+
+def test_a_shared_prefix_ends_before_any_new_row():
+    assert sharing(32, 64, length=64 * 16).shared_pages() == 63
+    assert sharing(32, 64, length=64 * 16 + 1).shared_pages() == 64
+    assert sharing(32, 64, length=64 * 16 + 1, rows=18).shared_pages() == 62

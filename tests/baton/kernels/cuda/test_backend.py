@@ -1,0 +1,232 @@
+"""The whole backend, through the executor, against transformers."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.engine.plan import Extent, PageCopy, Plan
+from baton.kernels.cuda import contexts, flash, graphs
+from baton.kernels.cuda.runner import Runner
+from baton_proto.errors import StartupError
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cuda import ON_GPU, load_cuda
+from tests.support.oracle import Oracle
+from tests.support.plans import Request, generate, load_small, random_tokens, step
+
+pytestmark = pytest.mark.gpu
+# Rounding to bfloat16 moves these models' logprobs by about 0.05, and a wrong context by about 1.
+TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.2}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With FlashInfer's head size, norms of q and k, and biases."""
+    shape = {"head_dim": 128, "num_attention_heads": 4, "attention_bias": True}
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", **shape)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return Oracle(folder)
+
+
+@pytest.fixture(params=["triton", "flashinfer"])
+def loaded(request, folder, graphs):
+    """With graphs, and with NaN in every row of the pool."""
+    dtype = "float32"
+    if request.param == "flashinfer":
+        dtype = "bfloat16"
+        request.getfixturevalue("flashinfer")
+    loaded = load_cuda(
+        folder, attention_backend=request.param, dtype=dtype, max_total_tokens=512, page_size=8
+    )
+    loaded.staging.host[:] = 0xFF
+    loaded.staging.upload(0, len(loaded.staging.host))
+    loaded.executor.scatter([everything(loaded)])
+    return loaded
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The (rows, is a cascade) of each graph that runs."""
+    seen, capture = [], Runner.capture
+
+    def noting(runner, *arguments):
+        capture(runner, *arguments)
+        for key, replay in runner._graphs.items():
+            runner._graphs[key] = lambda key=key, replay=replay: (seen.append(key), replay())
+
+    monkeypatch.setattr(Runner, "capture", noting)
+    return seen
+
+
+def everything(loaded):
+    pages = np.arange(loaded.groups[0].pages_for(loaded.pool_tokens), dtype=np.int32)
+    return Extent(0, range(loaded.pool_tokens), pages, 0)
+
+
+def written_slots(loaded):
+    """Those in which layer 0 has a key that is not the NaN that the pool began with."""
+    loaded.executor.gather([everything(loaded)])
+    loaded.staging.download(0, len(loaded.staging.host))
+    group = loaded.groups[0]
+    row_bytes = group.token_bytes // (group.heads * group.layers * 2)
+    keys = loaded.staging.host[: loaded.pool_tokens * row_bytes].reshape(-1, row_bytes)
+    return set(np.flatnonzero((keys != 0xFF).any(axis=1)).tolist())
+
+
+def assert_close(loaded, oracle, request):
+    rows = oracle.logprobs(request.prompt, request.output)
+    expected = rows[range(len(rows)), request.output]
+    np.testing.assert_allclose(request.logprobs, expected, atol=TOLERANCES[loaded.dtype], rtol=0)
+
+
+def decode(loaded, requests):
+    step(loaded, {request: request.span(pending=True) for request in requests})
+
+
+def test_prompts_mixed_batches_and_padded_graphs_match(replays, loaded, oracle):
+    requests = [
+        Request(loaded, random_tokens(length, seed=slot), slot, temperature=slot % 2, seed=slot)
+        for slot, length in enumerate([3, 38, 1, 15])
+    ]
+    step(loaded, {requests[1]: requests[1].span(1)})  # one row, but nothing to draw
+    while not all(request.output for request in requests):
+        step(loaded, {r: r.span(19, pending=bool(r.output)) for r in requests})
+    replays.clear()
+    for batch in (requests, requests[:0:-1], requests[1:2], requests[:3]):
+        decode(loaded, batch)
+    assert replays == [(4, False), (4, False), (1, False), (4, False)]
+    for request in requests:
+        assert_close(loaded, oracle, request)
+    slots = {int(r.pages[at // 8]) * 8 + at % 8 for r in requests for at in range(r.computed)}
+    assert written_slots(loaded) == slots
+
+
+@pytest.mark.parametrize("loaded", ["flashinfer"], indirect=True)
+def test_a_batch_that_shares_a_prefix_runs_as_a_cascade(replays, loaded, oracle, monkeypatch):
+    monkeypatch.setattr(contexts, "CASCADE_PREFIX", 32)
+    monkeypatch.setattr(contexts, "CASCADE_SPARED_TOKENS", 96)
+    first = generate(loaded, Request(loaded, random_tokens(37)), 1)
+    requests, copies = [first], []
+    spare = Request(loaded, [], slot=1).pages
+    for slot in range(1, 5):
+        request = Request(loaded, first.prompt[:35] + random_tokens(slot, seed=slot))
+        request.slot, request.computed = slot, 35
+        request.pages = np.concatenate([first.pages[:4], spare[2 * slot : 2 * slot + 2]])
+        copies.append(PageCopy(0, int(first.pages[4]), int(request.pages[4]), rows=3))
+        requests.append(request)
+    replays.clear()
+    step(loaded, {request: request.span() for request in requests}, copies)
+    for batch in (requests, requests[1:], requests[:3], requests):
+        decode(loaded, batch)
+    assert replays == [(8, True), (4, True), (4, False), (8, True)]
+    for request in requests:
+        assert_close(loaded, oracle, request)
+
+
+def test_steps_may_be_launched_before_the_last_has_run(loaded, oracle):
+    """On a GPU they queue behind a delay, so a wait or a reused pinned buffer would show."""
+    options = {"temperature": 1, "top_k": 9, "top_p": 0.9, "presence_penalty": 1}
+    requests = [
+        generate(loaded, Request(loaded, random_tokens(length), slot, **options), 2, pending=True)
+        for slot, length in enumerate([6, 21])
+    ]
+
+    def launch(batch):
+        spans = [request.span(pending=True) for request in batch]
+        for request in batch:
+            request.output.append(0)  # a pending token is not read from here
+        return loaded.executor.launch(Plan((), spans))
+
+    # The first round leaves torch enough pinned memory: allocating more may wait for the device.
+    for is_checked in (False, True):
+        if ON_GPU:
+            torch.cuda._sleep(2 * 10**9)
+            delay = torch.cuda.current_stream().record_event()
+        batches = [requests[:1], requests[1:], requests[:1]]
+        results = [launch(batch) for batch in batches]
+        assert not (ON_GPU and is_checked and delay.query()), "a launch waited for the device"
+        for (request,), result in zip(batches, results, strict=True):
+            request.output[len(request.logprobs)] = result().tokens[0]
+            request.logprobs.append(result().logprobs[0].logprob)
+    for request in requests:
+        assert_close(loaded, oracle, request)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("qwen2", "float16")])
+def test_other_families_and_types_match_without_graphs(tmp_path, family, dtype):
+    shape = {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 84, "head_dim": 12}
+    folder = tiny_checkpoint(tmp_path, family, mlp_bias=True, **shape)
+    loaded = load_cuda(folder, dtype=dtype, disable_decode_cuda_graph=True, page_size=5)
+    assert "no graphs, Triton attention" in loaded.backend
+    request = generate(loaded, Request(loaded, random_tokens(41)), 3, chunk=30)
+    assert_close(loaded, Oracle(folder), request)
+
+
+def test_kv_arrives_from_the_reference_with_each_call_on_another_thread(folder, oracle):
+    def elsewhere(function, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *arguments).result()
+
+    sender, receiver = load_small(folder, page_size=5), elsewhere(load_cuda, folder)
+    source = generate(sender, Request(sender, random_tokens(23)), 1)
+    target = Request(receiver, source.prompt, slot=3)
+    sums = sender.executor.gather([Extent(0, range(23), source.pages, 0)])
+    size = 23 * sender.groups[0].token_bytes
+    receiver.staging.host[64 : 64 + size] = sender.staging.host[:size]
+    elsewhere(receiver.staging.upload, 64, size)
+    assert elsewhere(receiver.executor.scatter, [Extent(0, range(23), target.pages, 64)]) == sums
+    assert elsewhere(receiver.executor.gather, [Extent(0, range(23), target.pages, 2**20)]) == sums
+
+    target.output, target.logprobs, target.computed = source.output, source.logprobs, 23
+    result = elsewhere(elsewhere(receiver.executor.launch, Plan((), [target.span()])))
+    target.output.append(result.tokens[0])
+    target.logprobs.append(result.logprobs[0].logprob)
+    target.assert_matches(oracle)
+
+
+def missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    return "FlashInfer cannot be imported"
+
+
+def unbuildable(monkeypatch):
+    def build(*variant):
+        raise RuntimeError("Ninja build failed")
+
+    monkeypatch.setattr("flashinfer.prefill.get_batch_prefill_module", build)
+    return "FlashInfer failed with RuntimeError: Ninja build failed"
+
+
+def wrong(monkeypatch):
+    monkeypatch.setattr(flash, "merge", lambda parts, masses, dtype: parts[1])
+    return "FlashInfer differs from Triton"
+
+
+@pytest.mark.parametrize("damage", [missing, unbuildable, wrong])
+def test_triton_takes_over_and_says_why(flashinfer, folder, oracle, monkeypatch, caplog, damage):
+    reason = damage(monkeypatch)
+    settings = {"dtype": "bfloat16", "disable_decode_cuda_graph": True}
+    loaded = load_cuda(folder, **settings)
+    assert f"Triton attention: {reason}" in loaded.backend
+    assert f"a slower path: {reason}" in caplog.text
+    assert_close(loaded, oracle, generate(loaded, Request(loaded, random_tokens(9)), 2))
+    with pytest.raises(StartupError, match=f"flashinfer was asked for, but {reason}"):
+        load_cuda(folder, attention_backend="flashinfer", **settings)
+
+
+def test_flashinfer_is_not_tried_on_a_head_size_that_it_lacks(flashinfer, tmp_path):
+    with pytest.raises(StartupError, match="head size of 16"):
+        load_cuda(tiny_checkpoint(tmp_path), attention_backend="flashinfer", dtype="bfloat16")
+
+
+def test_buckets_end_at_the_largest_batch():
+    assert graphs.buckets(1) == [1]
+    assert graphs.buckets(20) == [1, 2, 4, 8, 16, 20]
+    assert graphs.buckets(5000)[-2:] == [480, 512]

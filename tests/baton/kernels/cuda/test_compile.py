@@ -1,0 +1,130 @@
+"""Every kernel compiles for an H100, as the backend launches it for a real model's shape.
+
+The compiler runs in a process of its own, this file as a script, since here Triton interprets.
+"""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from baton.engine import warmup  # noqa: E402
+from baton.engine.plan import Extent, PageCopy, Plan, Span  # noqa: E402
+from baton.kernels import cuda  # noqa: E402
+from baton.kernels.cuda.attention import merge  # noqa: E402
+from baton.kernels.cuda.backend import CudaBackend  # noqa: E402
+from baton.kernels.cuda.sampling import sample  # noqa: E402
+from baton.models.tensors import RandomTensors  # noqa: E402
+from baton_proto.v1.worker_pb2 import Sampling  # noqa: E402
+from tests.support.cuda import Traffic, pretend_to_pin, random_executor  # noqa: E402
+
+KEYS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+SHAPES = {
+    "llama-8b": (4096, 14336, 32, 8, 128, 128_256),
+    "qwen-0.5b": (896, 4864, 14, 2, 64, 151_936),
+    "wide-heads": (2304, 9216, 8, 4, 256, 50_257),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ("llama-8b", "bfloat16"),
+        pytest.param("llama-8b", "float32", marks=pytest.mark.full),
+        pytest.param("qwen-0.5b", "float32", marks=pytest.mark.full),
+        pytest.param("wide-heads", "float16", marks=pytest.mark.full),
+    ],
+)
+def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(pytestconfig, shape, dtype):
+    paths = [str(pytestconfig.rootpath), *sys.path]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, __file__, shape, dtype]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["left_out"] == []
+    assert report["compiled_late"] == []
+    assert 0 < report["most_shared_memory"] <= 99 * 1024
+    assert not report["uses_tf32"]
+
+
+def compile_all(shape, dtype):
+    compiled, patch = {}, pytest.MonkeyPatch()
+
+    def compiler(kernel, grid):
+        def compile_only(*arguments, **constants):
+            binary = kernel.warmup(*arguments, grid=grid, **constants)
+            assert binary.asm["cubin"]
+            compiled[binary.hash] = binary
+
+        return compile_only
+
+    h100 = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(h100)
+    patch.setattr(triton.JITFunction, "__getitem__", compiler)
+    patch.setattr(RandomTensors, "read", lambda *read: torch.empty(read[2], device="meta"))
+    patch.setattr("baton.models.identity.contribution", lambda *tensor: 0)
+    pinned = pretend_to_pin(patch)
+
+    backend = CudaBackend(torch.device("meta"), getattr(torch, dtype), attention="triton")
+    sizes = dict(zip([*KEYS, "vocab_size"], SHAPES[shape], strict=True))
+    executor = random_executor(backend, sample, spans=17, **sizes)
+    with Traffic(pinned):
+        warmup.warm_up(executor, executor._groups, 256, 256, 2**20)
+        warm = set(compiled)
+        serve(executor)
+        late = [binary.name for key, binary in compiled.items() if key not in warm]
+    parts = torch.empty(2, 3, 4, sizes["head_dim"], dtype=backend.dtype, device="meta")
+    merge(parts, parts[..., 0].float(), backend.dtype)  # as a cascade calls it
+
+    sources = "".join(binary.src.fn.src for binary in compiled.values())
+    kernels = [
+        value
+        for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")
+        for value in vars(import_module(module.name)).values()
+        if isinstance(value, triton.JITFunction)
+    ]
+    for _ in kernels:  # those that a compiled one calls are compiled with it
+        sources += "".join(
+            k.src for k in kernels if f"{k.__name__}(" in sources and k.src not in sources
+        )
+    return {
+        "left_out": [kernel.__name__ for kernel in kernels if kernel.src not in sources],
+        "compiled_late": late,
+        "most_shared_memory": max(binary.metadata.shared for binary in compiled.values()),
+        "uses_tf32": any(".tf32" in binary.asm["ptx"] for binary in compiled.values()),
+    }
+
+
+def serve(executor):
+    """With counts of 1, of 16 and of neither, which Triton tells apart unless it is told not to."""
+    tokens, pages = np.zeros(256, np.int32), np.arange(16, dtype=np.int32)
+    for count in (1, 3, 16):
+        for rows in (1, 2, 16):
+            spans = [
+                Span(slot, 32, 32 + rows, tokens, False, 32, [pages], Sampling(temperature=count))
+                for slot in range(count)
+            ]
+            executor.launch(Plan([PageCopy(0, count, rows, rows)], spans))()
+        extents = [Extent(0, range(count, 2 * count), pages, 64 * count)]
+        executor.gather(extents)
+        executor.scatter(extents)
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(*sys.argv[1:])))

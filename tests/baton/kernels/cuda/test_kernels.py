@@ -1,0 +1,140 @@
+"""The row, RoPE, page and checksum kernels against the reference, on awkward shapes."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.cache.groups import Full, StateGroup
+from baton.kernels import checksum, reference
+from baton.kernels.cuda import rows
+from baton.kernels.cuda.attention import TritonAttention
+from baton.kernels.cuda.checksum import checksums
+from baton.kernels.cuda.contexts import Contexts
+from baton.kernels.cuda.pool import CudaPool
+from baton.kernels.cuda.rope import rotate_and_store
+from baton.kernels.interface import Attention, Norm
+from tests.support.cuda import DEVICE, ON_GPU, attend
+
+pytestmark = pytest.mark.gpu
+every_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str
+)
+
+
+def noise(*shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(DEVICE, dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_rounded(found, expected):
+    """Within one step of the type: the interpreter does not always round to the nearest."""
+    step = max(torch.finfo(found.dtype).eps, 1e-5)
+    torch.testing.assert_close(found.float(), expected, rtol=step, atol=1e-5)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [24, 2100])
+def test_an_embedding_gives_zeros_for_the_tokens_of_other_ranks(dtype, width):
+    table = noise(5, width, dtype=dtype)
+    found = rows.embed(ints([7, 11, 6, 12, 0, 9]), table, first=7)
+    assert torch.equal(found[[0, 1, 5]], table[[0, 4, 2]])
+    assert not found[2:5].any()
+
+
+@every_dtype
+@pytest.mark.parametrize(("count", "width"), [(0, 8), (70, 40), (3, 2500)])
+def test_norm_and_swiglu_match(dtype, count, width):
+    x, norm = noise(count, 2 * width, dtype=dtype) * 30, Norm(noise(2 * width), 0.5)
+    assert_rounded(rows.normalise(x, norm), reference._normalise(x.float(), norm))
+    gate, up = x.float().chunk(2, dim=1)
+    assert_rounded(rows.swiglu(x), torch.nn.functional.silu(gate) * up)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "width", "normed"),
+    [
+        (torch.float32, 7, 1, 6, "qk"),
+        (torch.float32, 3, 3, 80, "k"),
+        (torch.float16, 4, 2, 64, "q"),
+        (torch.bfloat16, 9, 3, 128, ""),
+    ],
+)
+def test_rope_writes_each_slot_and_nothing_for_padding(dtype, heads, kv_heads, width, normed):
+    q_norm = Norm(noise(width), 0.1) if "q" in normed else None
+    k_norm = Norm(noise(width) + 1, 0.3) if "k" in normed else None
+    layer = Attention(0, 0, heads, kv_heads, width, 1, noise(50, width), q_norm, k_norm)
+    positions, slots = ints([49, 0, 3, 17, 8]), [14, -1, 0, 7, -1]
+    qkv = noise(5, heads + 2 * kv_heads, width, dtype=dtype)
+    memory = noise(2, 3, 2, kv_heads, 5, width, dtype=dtype)  # slot -1 would be in layer 0
+    expected = memory.to(torch.float32, copy=True)
+
+    found = rotate_and_store(qkv.flatten(1), positions, ints(slots), layer, memory[1])
+    q, k, v = qkv.float().split([heads, kv_heads, kv_heads], dim=1)
+    angles = layer.rope[positions][:, None]
+    assert_rounded(found, reference._rotate(reference._normalise(q, q_norm), angles))
+    k = reference._rotate(reference._normalise(k, k_norm), angles)
+    for row, slot in enumerate(slots):
+        if slot >= 0:
+            expected[1, slot // 5, :, :, slot % 5] = torch.stack([k[row], v[row]])
+    assert_rounded(memory, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "page_size", "width"), [("float32", 5, 6), ("bfloat16", 16, 320), ("float16", 1, 16)]
+)
+def test_pages_are_scattered_copied_and_gathered_as_the_reference_does(dtype, page_size, width):
+    group = StateGroup("full", Full(), 3, 2, width, dtype, page_size)
+    count = group.pages_for(48)
+    pages = np.random.default_rng(0).permutation(count).astype(np.int32)
+
+    def staged(positions):
+        return noise(2, 3, 2, len(positions), width, dtype=getattr(torch, dtype))
+
+    results = []
+    for pool in (CudaPool(group, count, DEVICE), reference.ReferencePool(group, count, DEVICE)):
+        for positions in (range(48), range(7, 29), range(40, 40), range(33, 34)):
+            pool.scatter(pages, positions, staged(positions))
+        pool.copy(int(pages[0]), int(pages[2]), max(1, page_size - 2))
+        results.append(staged(range(1, 47)))
+        pool.gather(pages, range(1, 47), results[-1])
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2, 5), (2, 20_001)])
+def test_checksums_match_even_when_they_wrap(shape):
+    words = torch.from_numpy(np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32))
+    found = checksums(words.to(DEVICE).view(torch.bfloat16))
+    assert found.tolist() == checksum.checksums(words).tolist()
+
+
+def test_an_empty_extent_has_checksums_of_zero():
+    assert checksums(noise(2, 3, 0, 4)).tolist() == [0, 0]
+
+
+def test_pages_beyond_two_billion_elements_are_reached(monkeypatch):
+    if not ON_GPU:  # untouched memory costs a CPU nothing
+        monkeypatch.setattr(torch, "zeros", torch.empty)
+    last = 2**31 // (2 * 16 * 64) + 1
+    pool = CudaPool(StateGroup("full", Full(), 1, 1, 64, "float16", 16), last + 1, DEVICE)
+    still = torch.cat([torch.ones(3, 32), torch.ones(3, 32) * 0], dim=1).to(DEVICE)
+    layer = Attention(0, 0, 1, 1, 64, 0.1, still)
+    qkv = noise(3, 3, 64, dtype=torch.float16)
+    slots = ints([last * 16 + row for row in range(3)])
+    q = rotate_and_store(qkv.flatten(1), ints([0, 1, 2]), slots, layer, pool.layers[0])
+    pool.copy(last, last - 1, 3)
+
+    table = np.array([[last - 1]], np.int32)
+    staged = qkv.new_empty(1, 1, 2, 3, 64)
+    pool.gather(table[0], range(3), staged)
+    assert torch.equal(staged[0, 0], qkv[:, 1:].transpose(0, 1))
+    contexts = Contexts(np.array([0, 3], np.int32), np.array([3], np.int32), table, 16)
+    attender = TritonAttention(layer, pool.layers[0], 0, 1)
+    found = attender.plan(contexts, None, fixed=False)(q, pool.layers[0])
+    expected, _ = attend(q, staged[0, :, 0], staged[0, :, 1], 0.1)
+    torch.testing.assert_close(found.double(), expected, atol=4e-3, rtol=0)

@@ -1,0 +1,79 @@
+"""The Triton sampler draws the very tokens that the torch one does on a CPU."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.engine.plan import Span
+from baton.engine.sampling import SlotRules, step_result
+from baton.kernels import sampling as plain
+from baton.kernels.cuda.sampling import sample
+from baton_proto.v1.worker_pb2 import Sampling
+from tests.support.cuda import DEVICE
+
+pytestmark = pytest.mark.gpu
+RULES = [
+    {},
+    {"temperature": 1},
+    {"temperature": 3, "min_p": 0.3},
+    {"temperature": 3, "min_p": 1},
+    {"temperature": 2, "top_k": 1},
+    {"temperature": 5, "top_k": 3},
+    {"temperature": 2, "top_p": 0.5},
+    {"temperature": 9, "top_p": 1e-9},
+    {"temperature": 2, "top_k": 20, "top_p": 0.6, "min_p": 0.01},
+    {"temperature": 1e-38},
+    {"temperature": 1e38, "top_k": 6},
+]
+EDITS = [
+    {"logit_bias": {1: 100}, "top_logprobs": 0},
+    {"logit_bias": {2: 9}, "min_tokens": 9, "stop_tokens": [2]},
+    {"temperature": 1, "repetition_penalty": 0.2, "top_logprobs": 3},
+    {"frequency_penalty": -2, "presence_penalty": -2},
+]
+
+
+def draw(sampler, logits, rules):
+    tokens = np.array([3, 5, 5, 4], np.int32)
+    spans = [
+        Span(slot, 3, 4, tokens, False, 1, (), Sampling(seed=slot, **rule))
+        for slot, rule in enumerate(rules)
+    ]
+    latest = torch.full([len(rules)], 4, dtype=torch.int32, device=logits.device)
+    draws = SlotRules(*logits.shape).draws(spans, latest)
+    before = logits.clone()
+    result = step_result(draws, sampler(logits, draws))
+    torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
+    return result
+
+
+def both(logits, rules):
+    return draw(sample, logits.to(DEVICE), rules), draw(plain.sample, logits, rules)
+
+
+@pytest.mark.parametrize(("vocab", "repeats"), [(7, 3), (9001, 1)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_every_rule_draws_the_same_token(vocab, repeats, ties):
+    torch.manual_seed(vocab)
+    logits = torch.randn(len(RULES) * repeats, vocab) * 2
+    found, expected = both(logits.round() if ties else logits, RULES * repeats)
+    assert found == expected
+
+
+def test_bias_penalties_and_logprobs_match():
+    torch.manual_seed(0)
+    found, expected = both(torch.randn(len(EDITS), 50), EDITS)
+    assert found.tokens == expected.tokens
+    assert found.logprobs[0].logprob == pytest.approx(expected.logprobs[0].logprob, abs=1e-5)
+    assert found.logprobs[2].top_tokens == expected.logprobs[2].top_tokens
+
+
+@pytest.mark.parametrize("rest", [math.nan, -math.inf, math.inf, 0])
+def test_logits_that_are_not_numbers_still_give_the_same_token(rest):
+    logits = torch.tensor([rest, math.nan, rest, -math.inf, rest, rest, rest])
+    found, expected = both(logits.repeat(len(RULES), 1), RULES)
+    assert found == expected

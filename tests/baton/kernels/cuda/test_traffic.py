@@ -1,0 +1,79 @@
+"""A step neither waits for the device nor mixes devices. `meta` stands in for a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+pytest.importorskip("flashinfer")
+
+from triton.runtime.jit import KernelInterface
+
+from baton.engine.plan import PageCopy, Plan, Span
+from baton.kernels.cuda import contexts, flash, graphs
+from baton.kernels.cuda.backend import CudaBackend
+from baton.kernels.cuda.sampling import sample
+from baton_proto.v1.worker_pb2 import Sampling
+from tests.support.cuda import FlashInferKernels, Traffic, random_executor
+
+EVERY_OPTION = Sampling(
+    temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logit_bias={3: 1}, top_logprobs=2
+)
+
+
+def plan(rows, sampling):
+    tokens, pages = np.zeros(40, np.int32), [np.arange(3, dtype=np.int32)]
+    spans = [Span(slot, 40 - rows, 40, tokens, True, 30, pages, sampling) for slot in range(5)]
+    return Plan([PageCopy(0, 0, 1, 3)], spans)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen = []
+
+    def launcher(kernel, grid):
+        def launch(*arguments, **constants):
+            assert all(x.is_meta for x in arguments if torch.is_tensor(x))
+            seen.append(kernel.__name__)
+
+        return launch
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
+    return seen
+
+
+@pytest.mark.parametrize("attention", ["triton", "flashinfer"])
+@pytest.mark.parametrize("cascade", [False, True])
+def test_a_launch_only_queues_work(monkeypatch, launches, attention, cascade):
+    pinned = FlashInferKernels(monkeypatch).pinned
+    monkeypatch.setattr(flash, "why_refused", lambda layer, cache: None)  # it reads a result
+    monkeypatch.setattr(graphs, "capturer", lambda device: lambda work: (work(), work)[1])
+    if cascade:
+        monkeypatch.setattr(contexts, "CASCADE_PREFIX", 1)
+        monkeypatch.setattr(contexts, "CASCADE_SPARED_TOKENS", 1)
+    backend = CudaBackend(torch.device("meta"), torch.bfloat16, attention=attention)
+    executor = random_executor(backend, sample, spans=8, head_dim=128)
+
+    launches.clear()
+    with Traffic(pinned) as traffic:
+        decoded = executor.launch(plan(1, Sampling(temperature=1, top_k=5, top_p=0.9)))
+        assert (traffic.downloads, launches.count("_draw")) == (1, 1)
+        assert ("_merge" in launches) == (cascade or attention == "triton")
+        executor.launch(plan(1, EVERY_OPTION))
+        prefilled = executor.launch(plan(7, EVERY_OPTION))
+    assert len(decoded().tokens) == len(prefilled().logprobs) == 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x: x + torch.ones(2), "mixes devices"),
+        (lambda x: x.cpu(), "waits"),
+        (lambda x: x.copy_(torch.ones(2)), "waits"),
+        (lambda x: x.copy_(torch.ones(2), non_blocking=True), "not pinned"),
+        (lambda x: x.sum().item(), "meta"),
+    ],
+)
+def test_the_watch_on_traffic_can_fail(fault, message):
+    with Traffic([]), pytest.raises((AssertionError, RuntimeError), match=message):
+        fault(torch.ones(2, device="meta"))

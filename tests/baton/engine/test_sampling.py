@@ -1,6 +1,7 @@
 """Both samplers, against the distribution that was asked for and against each other."""
 
 import math
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,13 +13,13 @@ from baton.kernels import sampling as torch_sampling
 from baton.kernels.cpu import sampling as cpu_sampling
 from baton_proto.v1.worker_pb2 import Sampling
 
-SAMPLERS = {"torch": torch_sampling.sample, "cpu": cpu_sampling.sample}
+SAMPLERS = {"torch": lambda: torch_sampling.sample, "cpu": cache(cpu_sampling.CpuSampler)}
 PROBABILITIES = torch.tensor([0.05, 0.3, 0.02, 0.2, 0.08, 0.25, 0.1])
 
 
 @pytest.fixture(params=SAMPLERS)
 def sampler(request):
-    return SAMPLERS[request.param]
+    return SAMPLERS[request.param]()
 
 
 def row(prompt=(0,), output=(), **sampling):
@@ -129,7 +130,7 @@ def test_tokens_that_tie_at_the_edge_are_all_kept(sampler, cut):
 def test_the_samplers_agree(vocab, count):
     logits = 3 * torch.randn(count, vocab, generator=torch.Generator().manual_seed(0))
     rows = varied_rows(count, vocab)
-    plain, fast = (draw(sampler, logits, rows) for sampler in SAMPLERS.values())
+    plain, fast = (draw(make(), logits, rows) for make in SAMPLERS.values())
     assert fast.tokens == plain.tokens
     for ours, theirs in zip(fast.logprobs, plain.logprobs, strict=True):
         assert (ours is None) == (theirs is None)

@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.cache.groups import DTYPE_BYTES, StateGroup
 from baton.kernels.collectives import Collectives
 from baton.kernels.cpu import weights
+from baton.kernels.cpu.checksum import checksums
 from baton.kernels.cpu.cores import CoreBoard, usable_cores
 from baton.kernels.cpu.isa import SSE2, Isa, Target, host_machine, supported
 from baton.kernels.cpu.library import Library
@@ -77,9 +78,7 @@ class CpuBackend:
         return CpuPool(self._target, self._library, group, pages)
 
     def checksums(self, rows: Tensor) -> Tensor:
-        from baton.kernels.cpu.checksum import checksums  # `baton doctor` should not load Numba
-
-        return checksums(rows)
+        return checksums(self._library, rows)
 
     def compile(
         self, forward: Callable[[Step], Tensor], limits: Limits, ranks: Collectives | None = None

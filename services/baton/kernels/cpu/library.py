@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,27 +29,42 @@ class Library:
     """The entry points of `native.build`. They take integers, and release the GIL."""
 
     def __init__(self, target: Target) -> None:
-        code = cached(cache_path(target), lambda: build(target))
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
+        with _load(target, "kernels") as address:
 
-        def entry(name: str, arguments: int) -> Callable[..., None]:
-            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
-            return prototype(engine.get_function_address(f"baton_{name}"))
+            def entry(name: str, arguments: int) -> Callable[..., None]:
+                return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(address(name))
 
-        self.lead = entry("lead", 2)
-        self.follow = entry("follow", 2)
-        self.dismiss = entry("dismiss", 1)
-        self.exchange = entry("exchange", 6)
-        self.copy_page = entry("copy_page", 4)
+            self.lead = entry("lead", 2)
+            self.follow = entry("follow", 2)
+            self.dismiss = entry("dismiss", 1)
+            self.exchange = entry("exchange", 6)
+            self.copy_page = entry("copy_page", 4)
+            self.checksums = entry("checksums", 6)
+
+
+def load_sampler(target: Target) -> Callable[[int, int, int, bytes], None]:
+    """`native.sampling.sample`. It has a file of its own, which serves models of every dtype."""
+    with _load(target, "sampler") as address:
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address("sample"))
+
+
+@contextlib.contextmanager
+def _load(target: Target, unit: str) -> Iterator[Callable[[str], int]]:
+    """Links one of `native.build.UNITS` into this process. Gives its entry points' addresses."""
+    code = cached(cache_path(target, unit=unit), lambda: build(target, unit))
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    try:
+        yield lambda name: int(engine.get_function_address(f"baton_{name}"))
+    finally:
         engine.detach()  # never unloaded: a thread may be inside it as the interpreter exits
 
 
-def cache_path(target: Target, sources: Path = SOURCES) -> Path:
+def cache_path(target: Target, sources: Path = SOURCES, unit: str = "kernels") -> Path:
     """A name that changes with anything that the code depends on."""
     key = hashlib.sha256(
         repr((target, sys.platform, version("numba"), version("llvmlite"))).encode()
@@ -61,9 +76,8 @@ def cache_path(target: Target, sources: Path = SOURCES) -> Path:
     ]:
         key.update(source.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(
-        home, "baton", "kernels", f"{target.isa.name}-{target.dtype}-{key.hexdigest()[:20]}"
-    )
+    name = f"{unit}-{target.isa.name}-{target.dtype}-{key.hexdigest()[:20]}"
+    return Path(home, "baton", "kernels", name)
 
 
 def cached(path: Path, make: Callable[[], bytes]) -> bytes:
@@ -94,14 +108,14 @@ def _read(path: Path) -> bytes | None:
     return code if hashlib.sha256(code).digest() == digest else None
 
 
-def build(target: Target) -> bytes:
+def build(target: Target, unit: str = "kernels") -> bytes:
     """Compiles an object file in a child process, which takes the compiler's memory with it."""
-    log.info("Compiling the CPU kernels for %s, %s (once)", target.isa.name, target.dtype)
+    log.info("Compiling the CPU %s for %s, %s (once)", unit, target.isa.name, target.dtype)
     started = time.monotonic()
     environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
     environment["BATON_KERNEL_TARGET"] = f"{target.isa.name}:{target.dtype}"
     environment["NUMBA_OPT"] = "0"  # the build optimises once, after linking
-    command = [sys.executable, "-P", "-m", "baton.kernels.cpu.native.build"]
+    command = [sys.executable, "-P", "-m", "baton.kernels.cpu.native.build", unit]
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(
@@ -113,6 +127,6 @@ def build(target: Target) -> bytes:
         if child.wait():
             errors.seek(0)
             reason = errors.read().decode(errors="replace")[-4000:]
-            raise StartupError(f"The CPU kernels for {target.isa.name} did not compile:\n{reason}")
-    log.info("Compiled the CPU kernels in %.0f s", time.monotonic() - started)
+            raise StartupError(f"The CPU {unit} for {target.isa.name} did not compile:\n{reason}")
+    log.info("Compiled the CPU %s in %.0f s", unit, time.monotonic() - started)
     return code

@@ -24,6 +24,12 @@ PIECE = 16  # the most rows of a span in one attention task
 CHUNK = 256  # positions that attention scores at a time
 ROW_GROUP = 8  # rows in one task of a row-wise operation
 
+# As in `baton.kernels.sampling`, which needs torch and is no part of the compiled code's name.
+LOGIT_LIMIT = 1e30
+STRIDE = 0x9E3779B97F4A7C15
+MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+BELOW_ONE = 1 - 2**-24
+
 
 @dataclass(frozen=True)
 class Embed:
@@ -164,6 +170,20 @@ class Multiply:
 
 
 OPS = (Embed, Select, Prepare, Linear, WriteKv, Attend, Stream, Multiply)  # kinds count from 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The shape of a batch of draws, and where its results go."""
+
+    rows: int
+    vocab: int
+    width: int
+    scratch: Floats  # [3, vocab]
+    tokens: Ints  # [rows]
+    logprobs: Floats
+    top_tokens: Ints  # [rows, width]
+    top_logprobs: Floats
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Compiles the kernels into one object file, on standard output."""
+"""Compiles the unit that its argument names into an object file, on standard output."""
 
 import inspect
 import os
@@ -11,30 +11,34 @@ import llvmlite.binding as llvm
 import numba
 
 from baton.kernels.cpu.isa import host_machine
-from baton.kernels.cpu.native import pages, threads
+from baton.kernels.cpu.native import checksum, pages, sampling, threads
 from baton.kernels.cpu.native.target import TARGET
 from baton.kernels.cpu.native.vector import FOREIGN
 
-ENTRIES: tuple[Callable[..., None], ...] = (
-    threads.lead,
-    threads.follow,
-    threads.dismiss,
-    pages.exchange,
-    pages.copy_page,
-)
+UNITS: dict[str, tuple[Callable[..., None], ...]] = {
+    "kernels": (
+        threads.lead,
+        threads.follow,
+        threads.dismiss,
+        pages.exchange,
+        pages.copy_page,
+        checksum.checksums,
+    ),
+    "sampler": (sampling.sample,),
+}
 
 
 def _translate(entry: Callable[..., None]) -> Any:
     """Numba's unoptimised LLVM module for an entry point and everything that it calls."""
     signature = numba.void(*[numba.int64] * len(inspect.signature(entry).parameters))
-    function = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+    function = numba.cfunc(signature, error_model="numpy")(entry)
     module = llvm.parse_assembly(function.inspect_llvm().replace(FOREIGN, ""))
     module.get_function(function.native_name).name = f"baton_{entry.__name__}"
     return module
 
 
-def build() -> bytes:
-    module, *others = map(_translate, ENTRIES)
+def build(unit: str) -> bytes:
+    module, *others = map(_translate, UNITS[unit])
     for other in others:
         module.link_in(other)
     # Once nothing else is visible, the optimiser drops Numba's paths back into Python.
@@ -69,4 +73,4 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    sys.stdout.buffer.write(build())
+    sys.stdout.buffer.write(build(sys.argv[1]))

@@ -101,6 +101,9 @@ class Value:
     def __and__(self, other: "Value | int") -> "Value":
         return self._binary("and_", other)
 
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._binary("or_", other)
+
     def __lshift__(self, bits: int) -> "Value":
         return self._binary("shl", bits)
 

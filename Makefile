@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
 .PHONY: help serve bench test test-full lint stubs docs lock
 
@@ -35,19 +36,21 @@ stubs: $(VENV)/.dev ## Generate the gRPC stubs
 docs: $(VENV)/.dev ## Generate docs/settings.md
 	$(BIN)/python scripts/settings_page.py
 
-# Torch's CUDA libraries are left out: a CUDA build of torch asks for its own.
+# CUDA's libraries are left out: each CUDA build of torch asks for its own.
 lock: | $(BIN)/uv ## Update requirements.lock from pyproject.toml (ARGS=--upgrade for newer versions)
-	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --extra cuda --group dev --group flashinfer \
+		--universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
-	grep -Ev '^(nvidia-|cuda-|triton=)' requirements.lock > $(VENV)/requirements.lock
+	grep -Ev '^(nvidia-|cuda-|nccl)' requirements.lock > $(VENV)/requirements.lock
 	mv $(VENV)/requirements.lock requirements.lock
 
 $(VENV)/.runtime: pyproject.toml requirements.lock
-	$(PYTHON) scripts/environment.py $(VENV) --editable .
+	$(PYTHON) scripts/environment.py $(VENV) --editable ".$(EXTRAS)"
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml requirements.lock
-	$(PYTHON) scripts/environment.py $(VENV) --editable . --group dev
+	$(PYTHON) scripts/environment.py $(VENV) --editable ".$(EXTRAS)" --group dev
+	$(PYTHON) scripts/environment.py $(VENV) --no-deps --group flashinfer
 	@touch $@ $(VENV)/.runtime
 
 $(BIN)/uv:

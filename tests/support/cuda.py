@@ -60,16 +60,32 @@ def pretend_to_pin(monkeypatch):
     return pinned
 
 
+def skip_launches(monkeypatch):
+    """For `meta`, where no kernel can run. Returns the list of their names."""
+    seen = []
+
+    def launcher(kernel, grid):
+        def launch(*arguments, **constants):
+            assert all(x.is_meta for x in arguments if torch.is_tensor(x))
+            seen.append(kernel.__name__)
+
+        return launch
+
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", launcher)
+    return seen
+
+
 class Traffic(TorchDispatchMode):
     """With `meta` for the GPU, fails on all that would wait for one or that mixes devices.
 
     Reading a value from `meta` fails by itself. What is copied back is zeros.
     """
 
-    def __init__(self, pinned):
+    def __init__(self, pinned, *, uploads_may_wait=False):
         super().__init__()
         self.pinned = pinned
-        self.uploads = self.downloads = 0
+        self.uploads_may_wait = uploads_may_wait
+        self.downloads = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -82,12 +98,11 @@ class Traffic(TorchDispatchMode):
             devices = {x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
             assert len(devices) <= 1, f"{func} mixes devices"
             return func(*args, **kwargs)
-        if source.device != target:
+        if source.device != target and (source.is_meta or not self.uploads_may_wait):
             assert queued, "a copy waits for the device"
             if source.is_meta:
                 self.downloads += 1
                 return torch.zeros(source.shape, dtype=source.dtype)
-            self.uploads += 1
             pinned = {x.untyped_storage().data_ptr() for x in self.pinned}
             assert source.untyped_storage().data_ptr() in pinned, "an upload is not pinned"
         return func(*args, **kwargs)

@@ -82,7 +82,7 @@ def load(settings: WorkerSettings, seat: Seat = ALONE) -> Loaded:
 
 def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
     started = time.monotonic()
-    on_gpu = device.type == "cuda"
+    on_gpu = device.type != "cpu"
     shard = Shard(seat.rank, settings.tp_size)
     folder = locate(settings.model_path, weights=False)
     written = read_json(folder / "config.json")

@@ -21,7 +21,7 @@ _LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_byt
 
 def free_bytes(device: torch.device, root: Path = Path("/"), *, shared: bool = False) -> int:
     """On a `shared` GPU, all of it: what is free depends on how far the other workers have come."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         free, total = torch.cuda.mem_get_info(device)
         return total if shared else free
     return min([psutil.virtual_memory().available, *_cgroup_room(root)])
@@ -62,7 +62,7 @@ def pool_tokens(
         f"{settings.local_workers} worker(s), times --mem-fraction-static "
         f"{settings.mem_fraction_static})"
     )
-    staging = settings.staging_bytes(on_gpu=device.type == "cuda")
+    staging = settings.staging_bytes(on_gpu=device.type != "cpu")
     held = f"the weights need {_size(weight_bytes)} and staging {_size(staging)}"
     if working_bytes:
         held += f", and the largest step with its graphs and workspaces {_size(working_bytes)}"

@@ -54,7 +54,7 @@ def select_sampler(settings: EngineSettings) -> sampling.Sampler:
     if kernels == "cpu":
         from baton.kernels.cpu import sampling as on_cpu
 
-        return on_cpu.sample
+        return on_cpu.CpuSampler()
     if kernels == "cuda":
         from baton.kernels.cuda import sampling as on_gpu
 

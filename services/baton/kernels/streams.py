@@ -18,7 +18,6 @@ class Stream:
     """A queue of work on a device, for use from any thread."""
 
     def __init__(self, device: torch.device, *, for_copies: bool = False) -> None:
-        self._device = device
         self._stream = None
         if device.type == "cuda":
             # Copies are short and a peer waits for them, so they go ahead of a running step.
@@ -32,18 +31,18 @@ class Stream:
         """Within this, the thread's work goes to the stream."""
         if self._stream is None:
             return nullcontext()
-        torch.cuda.set_device(self._device)  # for good: going back would open GPU 0 as well
+        torch.cuda.set_device(self._stream.device)  # for good: going back would open GPU 0 too
         return torch.cuda.stream(self._stream)
 
     def mark(self) -> Callable[[], None]:
         """The result sleeps until all that has been queued so far is done."""
         if self._stream is None:
             return lambda: None
-        event = torch.cuda.Event(blocking=True)
+        device, event = self._stream.device, torch.cuda.Event(blocking=True)
         event.record(self._stream)
 
         def wait() -> None:
-            torch.cuda.set_device(self._device)
+            torch.cuda.set_device(device)
             event.synchronize()
 
         return wait

@@ -3,8 +3,14 @@
 import pytest
 import torch
 
+from baton.cache.groups import Full, StateGroup
 from baton.engine.memory import free_bytes, pool_tokens
+from baton.engine.warmup import largest_plan
+from baton.kernels.interface import Limits
+from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cuda import ON_GPU, Traffic, load_cuda, pretend_to_pin, skip_launches
 
 MIB = 2**20
 
@@ -29,8 +35,65 @@ def test_a_cpu_pool_is_modest_but_holds_one_context():
     assert default_pool(10**6, context_length=100_001) == 100_016
 
 
-def test_a_gpu_pool_takes_all_that_the_weights_leave():
-    assert default_pool(50_100, "cuda", mem_fraction_static=1) == 400_000
+def test_a_gpu_pool_takes_all_that_the_weights_and_staging_leave():
+    assert default_pool(50_110, "cuda", mem_fraction_static=1) == 400_000
+
+
+def test_the_largest_plan_reaches_the_limits_within_one_page():
+    groups = [StateGroup("full", Full(), 1, 1, 2, "float32", 16)]
+    spans = largest_plan(Limits(rows=103, spans=3, context_length=99), groups).spans
+    assert [(span.slot, span.start, span.end) for span in spans] == [
+        (0, 0, 35),
+        (1, 0, 34),
+        (2, 0, 34),
+    ]
+    assert all(span.sampling and span.pages[0].tolist() == [0, 0, 0] for span in spans)
+    assert largest_plan(Limits(103, 1, 20), groups).spans[0].end == 20
+
+
+@pytest.fixture
+def gpu_pool(monkeypatch, tmp_path):
+    """Loads a model on `meta`, as if on a GPU of 1000 MiB, and gives its pool's size in MiB."""
+    pytest.importorskip("triton")
+    folder = tiny_checkpoint(tmp_path)
+    pinned, launches = pretend_to_pin(monkeypatch), skip_launches(monkeypatch)
+    for module in ("baton.engine.loading", "baton.kernels.select"):
+        monkeypatch.setattr(f"{module}.select_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 7 * MIB)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: launches.clear())
+
+    def size(*, free, peak, **settings):
+        def reserved(device):
+            assert "_draw" in launches, "no step was profiled"
+            return (7 + peak) * MIB
+
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * MIB, 1000 * MIB))
+        monkeypatch.setattr(torch.cuda, "max_memory_reserved", reserved)
+        with Traffic(pinned, uploads_may_wait=True):
+            loaded = load_cuda(folder, max_total_tokens=None, mem_fraction_static=0.5, **settings)
+        return loaded.pool_tokens * loaded.groups[0].token_bytes / MIB
+
+    return size
+
+
+def test_a_gpu_pool_leaves_room_for_the_peak_of_the_largest_step(gpu_pool):
+    assert gpu_pool(free=800, peak=100) == 300
+    with pytest.raises(StartupError, match=r"does not fit: .* the largest step"):
+        gpu_pool(free=800, peak=400)
+
+
+def test_workers_on_one_gpu_get_the_same_whoever_starts_first(gpu_pool):
+    assert [gpu_pool(free=free, peak=100, local_workers=2) for free in (990, 600)] == [150, 150]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="there is no GPU")
+def test_a_real_gpu_gives_a_worker_its_fraction(tmp_path):
+    torch.cuda.empty_cache()
+    (free, _), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
+    loaded = load_cuda(tiny_checkpoint(tmp_path), max_total_tokens=None, mem_fraction_static=0.2)
+    assert loaded.pool_tokens * loaded.groups[0].token_bytes > 0.15 * free
+    assert torch.cuda.memory_reserved() - held < 0.21 * free
 
 
 @pytest.mark.parametrize(

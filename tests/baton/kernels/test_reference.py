@@ -1,22 +1,14 @@
-"""The torch path keeps to its device. Fake tensors on `meta` stand in for a GPU's."""
+"""The torch path keeps to its device. `meta` stands in for a GPU."""
 
 import numpy as np
-import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baton.engine import executor
 from baton.engine.plan import Extent, PageCopy, Plan, Span
-from baton.kernels.interface import Limits
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.sampling import sample
-from baton.models.config import parse_config
-from baton.models.families import qwen3
-from baton.models.tensors import RandomTensors
-from baton.models.weights import Loader
 from baton_proto.v1.worker_pb2 import Sampling
-from tests.support.checkpoints import SHAPE
+from tests.support.cuda import Traffic, pretend_to_pin, random_executor
 
 PAGES = np.arange(4, dtype=np.int32)
 EVERY_OPTION = Sampling(
@@ -32,19 +24,7 @@ PLAN = Plan(
 
 
 def bfloat16_executor(device):
-    backend = ReferenceBackend(torch.device(device), torch.bfloat16)
-    config = parse_config(SHAPE | {"model_type": "qwen3", "attention_bias": True}, qwen3.DEFAULTS)
-    model = qwen3.build(config, Loader(RandomTensors(), config, backend, 64, lambda count: None))
-    return executor.ModelExecutor(
-        model.forward,
-        backend,
-        sample,
-        groups=model.state_groups("bfloat16", 16),
-        pool_tokens=64,
-        staging=np.zeros(4096, np.uint8),
-        limits=Limits(32, 2, 64),
-        vocab_size=config.vocab_size,
-    )
+    return random_executor(ReferenceBackend(torch.device(device), torch.bfloat16), sample)
 
 
 class Operations(TorchDispatchMode):
@@ -61,21 +41,16 @@ class Operations(TorchDispatchMode):
 
 
 def test_a_step_mixes_no_devices_and_reads_nothing_back_before_its_result(monkeypatch):
-    monkeypatch.setattr(executor, "step_result", lambda draws, drawn: drawn)
-    on_meta = bfloat16_executor("meta")
-    with FakeTensorMode(allow_non_fake_inputs=True), Operations() as operations:
-        drawn = on_meta.run(PLAN)
+    pinned, on_meta = pretend_to_pin(monkeypatch), bfloat16_executor("meta")
+    with Traffic(pinned, uploads_may_wait=True):
+        result = on_meta.launch(PLAN)
         on_meta.scatter([Extent(0, range(2, 5), PAGES, 0)])
-        with pytest.raises(RuntimeError, match="device"):  # the check can fail
-            drawn.logprobs + torch.ones(2)
-    assert (drawn.tokens.device.type, drawn.top_logprobs.shape) == ("meta", (2, 2))
-    mixed = [name for name, tensors in operations.seen if len({x.device for x in tensors}) > 1]
-    assert mixed == ["aten.add.Tensor"]
+    assert len(result().logprobs[0].top_tokens) == 2
 
 
 def test_a_cpu_never_multiplies_in_bfloat16():
     on_cpu = bfloat16_executor("cpu")
     with Operations() as operations:
-        on_cpu.run(PLAN)
+        on_cpu.launch(PLAN)
     products = [tensors for name, tensors in operations.seen if "mm" in name or "attention" in name]
     assert {x.dtype for tensors in products for x in tensors} == {torch.float32}

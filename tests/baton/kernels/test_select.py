@@ -1,10 +1,12 @@
 """Which device and kernels are chosen."""
 
+import sys
+
 import pytest
 import torch
 
 from baton.kernels.reference import ReferenceBackend
-from baton.kernels.select import describe, select_backend
+from baton.kernels.select import describe, select_backend, select_device, select_sampler
 from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
@@ -18,6 +20,9 @@ def settings(**values):
 @pytest.fixture
 def gpu(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: request.param)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * request.param)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
 
 
 @pytest.mark.parametrize("gpu", [False], indirect=True)
@@ -30,16 +35,51 @@ def test_a_cpu_gets_the_tuned_kernels_and_doctor_says_so(gpu):
 
 
 @pytest.mark.parametrize("gpu", [True], indirect=True)
-def test_a_gpu_gets_the_reference_with_a_warning(gpu, caplog):
+def test_a_gpu_gets_the_cuda_kernels_and_doctor_says_which_attention(gpu, monkeypatch):
+    pytest.importorskip("flashinfer")
+    monkeypatch.setattr("shutil.which", lambda program: program)
+    assert select_sampler(settings()).__module__ == "baton.kernels.cuda.sampling"
+    assert describe(settings())["kernels"].startswith("cuda (H100, decode graphs, FlashInfer 0.")
+    plain = describe(settings(dtype="float32", disable_decode_cuda_graph=True))["kernels"]
+    assert plain == "cuda (H100, no graphs, Triton attention: FlashInfer has no float32 kernels)"
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert "Triton attention: FlashInfer cannot be imported" in describe(settings())["kernels"]
+
+
+@pytest.mark.parametrize("gpu", [True], indirect=True)
+@pytest.mark.parametrize("reason", ["Triton is not installed", "compute capability 8.0"])
+def test_a_gpu_that_triton_cannot_serve_gets_the_reference(gpu, monkeypatch, caplog, reason):
+    pytest.importorskip("triton")
+    if "Triton" in reason:
+        monkeypatch.setitem(sys.modules, "triton", None)
+    else:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     backend = select_backend(settings(), torch.bfloat16)
-    assert backend == ReferenceBackend(torch.device("cuda"), torch.bfloat16)
+    assert backend == ReferenceBackend(torch.device("cuda", 0), torch.bfloat16)
     assert "slower path" in caplog.text
+    assert reason in describe(settings())["why"]
+    with pytest.raises(StartupError, match=reason):
+        select_backend(settings(kernel_backend="cuda"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("gpu", [True], indirect=True)
+def test_each_rank_has_its_own_gpu(gpu):
+    assert select_device(settings(tp_size=2), rank=1) == torch.device("cuda", 1)
+    with pytest.raises(StartupError, match="needs GPU 2, but there are 2"):
+        select_device(settings(tp_size=2, base_gpu_id=1))
 
 
 @pytest.mark.parametrize("gpu", [False], indirect=True)
-def test_cuda_without_a_gpu_is_refused(gpu):
-    with pytest.raises(StartupError, match="--device cuda was asked for, but"):
-        select_backend(settings(device="cuda"), torch.bfloat16)
+@pytest.mark.parametrize("flag", ["device", "kernel_backend"])
+def test_cuda_without_a_gpu_is_refused(gpu, flag):
+    with pytest.raises(StartupError, match=f"--{flag.replace('_', '-')} cuda was asked for, but"):
+        select_backend(settings(**{flag: "cuda"}), torch.bfloat16)
+
+
+def test_the_cuda_kernels_need_the_interpreter_to_run_on_a_cpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(StartupError, match="only run with TRITON_INTERPRET=1"):
+        select_device(settings(device="cpu", kernel_backend="cuda"))
 
 
 def test_torch_keeps_one_thread_beside_the_cpu_kernels(tmp_path):

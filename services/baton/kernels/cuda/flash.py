@@ -102,7 +102,8 @@ class FlashAttention:
 
         # `plan` fills a pinned buffer and queues a copy of it that torch knows nothing of. The last
         # step's copy may not have run, so each plan gets a new buffer. Reading from it afterwards
-        # makes torch hold it back until the stream has passed this point.
+        # makes torch hold it back until the stream has passed this point. (0.7.8 sees to this
+        # itself, with two buffers of its own, and ignores ours.)
         scratch = host_buffer(_DECODE_PLAN_BYTES if fixed else _PLAN_BYTES, self._device)
         wrapper._pin_memory_int_workspace_buffer = scratch
         wrapper.plan(

@@ -1,4 +1,4 @@
-"""The operations of a forward pass. They only queue work on the device, so a graph can hold them."""
+"""The operations of a forward pass. They only queue work, so a graph can hold them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class CudaStep:
         x = rows.normalise(x, norm)
         if not len(x):
             return x.new_empty(0, len(weight.weight), dtype=torch.float32)
-        if x.is_cuda and x.dtype != torch.float32:  # only cuBLAS has this product
+        if not x.is_cpu and x.dtype != torch.float32:  # a CPU lacks this product
             logits = torch.mm(x, weight.weight.T, out_dtype=torch.float32)
         else:
             logits = torch.mm(x.float(), weight.weight.T.float())

@@ -1,8 +1,9 @@
 """Each fixture gives the real thing on a GPU, and a stand-in on a CPU."""
 
 import pytest
+import torch
 
-from tests.support.cuda import ON_GPU, FlashInferKernels, Graphs
+from tests.support.cuda import DEVICE, ON_GPU, FlashInferKernels, Graphs
 
 
 @pytest.fixture
@@ -13,4 +14,10 @@ def graphs(monkeypatch):
 @pytest.fixture
 def flashinfer(monkeypatch, graphs):
     pytest.importorskip("flashinfer")
-    return None if ON_GPU else FlashInferKernels(monkeypatch, graphs)
+    if not ON_GPU:
+        return FlashInferKernels(monkeypatch, graphs)
+    from baton.kernels.cuda.flash import why_missing
+
+    if reason := why_missing(DEVICE, torch.bfloat16):
+        pytest.skip(reason)
+    return None

@@ -89,13 +89,22 @@ def test_a_cascade_gives_what_plain_attention_does(flashinfer, spans):
     problem.check(problem.attender(flash.FlashAttention).plan(own, prefix, fixed=whole.is_decode))
 
 
-@pytest.mark.skipif(ON_GPU, reason="looks into the stand-in")
-def test_a_plan_never_overwrites_the_pinned_buffer_of_the_one_before(flashinfer):
-    problem = Problem(BATCHES["decode"], torch.bfloat16, 2, 2, 128, 16)
-    attender = problem.attender(flash.FlashAttention)
-    for fixed in (True, True, False, False):
-        attender.plan(problem.contexts, None, fixed=fixed)
-    assert len({buffer.data_ptr() for buffer in flashinfer.plan_buffers}) == 4
+@pytest.mark.gpu
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_plan_leaves_the_pinned_buffer_of_one_that_is_still_queued(flashinfer, fixed):
+    problems = [
+        Problem([(1, length) for length in lengths], torch.bfloat16, 2, 2, 128, 16)
+        for lengths in ([900, 1, 64], [5, 300, 900])
+    ]
+    attender = problems[0].attender(flash.FlashAttention)
+    for _ in range(2):  # in the first round, building and allocating may wait out the delay
+        if ON_GPU:
+            torch.cuda._sleep(10**9)
+        results = [attender.plan(p.contexts, None, fixed=fixed)(p.q, p.cache) for p in problems]
+        for problem, result in zip(problems, results, strict=True):
+            problem.check(lambda q, cache, result=result: result)
+    if flashinfer:
+        assert len({buffer.data_ptr() for buffer in flashinfer.plan_buffers[-2:]}) == 2
 
 
 def sharing(spans, pages, *, rows=1, length=None):

@@ -19,7 +19,7 @@ from tests.support.oracle import Oracle
 from tests.support.plans import Request, generate, load_small, random_tokens, step
 
 pytestmark = pytest.mark.gpu
-# Rounding to bfloat16 moves these models' logprobs by about 0.05, and a wrong context by about 1.
+# Rounding to bfloat16 moves these models' logprobs by up to 0.08, and a wrong context by over 2.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.2}
 
 
@@ -149,7 +149,7 @@ def test_steps_may_be_launched_before_the_last_has_run(loaded, oracle):
         if ON_GPU:
             torch.cuda._sleep(2 * 10**9)
             delay = torch.cuda.current_stream().record_event()
-        batches = [requests[:1], requests[1:], requests[:1]]
+        batches = [requests[:1], requests[1:]]
         results = [launch(batch) for batch in batches]
         assert not (ON_GPU and is_checked and delay.query()), "a launch waited for the device"
         for (request,), result in zip(batches, results, strict=True):

@@ -7,14 +7,12 @@ import torch
 pytest.importorskip("triton")
 pytest.importorskip("flashinfer")
 
-from triton.runtime.jit import KernelInterface
-
 from baton.engine.plan import PageCopy, Plan, Span
 from baton.kernels.cuda import contexts, flash, graphs
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.sampling import sample
 from baton_proto.v1.worker_pb2 import Sampling
-from tests.support.cuda import FlashInferKernels, Traffic, random_executor
+from tests.support.cuda import FlashInferKernels, Traffic, random_executor, skip_launches
 
 EVERY_OPTION = Sampling(
     temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logit_bias={3: 1}, top_logprobs=2
@@ -27,24 +25,10 @@ def plan(rows, sampling):
     return Plan([PageCopy(0, 0, 1, 3)], spans)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    seen = []
-
-    def launcher(kernel, grid):
-        def launch(*arguments, **constants):
-            assert all(x.is_meta for x in arguments if torch.is_tensor(x))
-            seen.append(kernel.__name__)
-
-        return launch
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
-    return seen
-
-
 @pytest.mark.parametrize("attention", ["triton", "flashinfer"])
 @pytest.mark.parametrize("cascade", [False, True])
-def test_a_launch_only_queues_work(monkeypatch, launches, attention, cascade):
+def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
+    launches = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
     monkeypatch.setattr(flash, "why_refused", lambda layer, cache: None)  # it reads a result
     monkeypatch.setattr(graphs, "capturer", lambda device: lambda work: (work(), work)[1])

@@ -1,0 +1,80 @@
+"""The calls to `torch.cuda` that no CPU reaches, against its signatures and in their order."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.engine import executor
+from baton.engine.plan import PageCopy, Plan
+from baton.kernels.cuda.graphs import capturer
+from baton.kernels.reference import ReferenceBackend
+from baton.kernels.sampling import sample
+from baton.kernels.streams import Stream
+from tests.support.cuda import random_executor
+
+GPU = torch.device("cuda", 1)
+NAMES = (
+    "set_device synchronize default_stream stream graph_pool_handle graph Stream Event CUDAGraph"
+)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Its `mock_calls` are those of all the functions and classes, in order."""
+    calls = mock.MagicMock()
+    for name in NAMES.split():
+        real = getattr(torch.cuda, name)
+
+        def checked(*args, name=name, real=real, **kwargs):
+            constructor = vars(real).get("__new__")
+            if constructor:
+                mock.create_autospec(constructor.__func__)(real, *args, **kwargs)
+            else:
+                mock.create_autospec(real)(*args, **kwargs)
+            return getattr(calls, name)(*args, **kwargs)
+
+        monkeypatch.setattr(torch.cuda, name, checked)
+    return calls
+
+
+def taken(calls):
+    names = [name for name, _, _ in calls.mock_calls if not name.endswith("__")]
+    calls.reset_mock()
+    return names
+
+
+def test_only_a_result_waits_for_a_step_and_a_copy_waits_for_its_own_stream(calls, monkeypatch):
+    monkeypatch.setattr(executor, "Stream", lambda device, **options: Stream(GPU, **options))
+    running = random_executor(ReferenceBackend(torch.device("cpu"), torch.float32), sample)
+    steps, copies = calls.default_stream(), calls.Stream()
+    taken(calls)
+
+    result = running.launch(Plan([PageCopy(0, 0, 1, 1)], ()))
+    calls.Event.return_value.record.assert_called_once_with(steps)
+    assert taken(calls) == ["set_device", "stream", "Event", "Event().record"]
+    result()
+    assert taken(calls) == ["set_device", "Event().synchronize"]
+
+    for move in (running.gather, running.scatter):
+        move([])
+        calls.stream.assert_called_once_with(copies)
+        calls.Event.return_value.record.assert_called_once_with(copies)
+        assert taken(calls)[-1] == "Event().synchronize"
+
+
+def test_work_runs_once_on_the_capture_stream_before_it_is_captured(calls):
+    capture = capturer(GPU)
+    taken(calls)
+    assert capture(calls.work) == calls.CUDAGraph.return_value.replay
+    assert taken(calls) == [
+        "synchronize",
+        "stream",
+        "work",
+        "synchronize",
+        "CUDAGraph",
+        "graph",
+        "work",
+    ]

@@ -141,7 +141,7 @@ class EngineSettings(ProcessSettings):
         5, description="Seconds that one chunk of KV may take before it is recomputed instead."
     )
     handoff_lease: Seconds = Field(
-        30, description="Seconds that prefill keeps a finished prompt's pages for decode to fetch."
+        30, description="Seconds that prefill keeps a prompt's pages once decode has room for them."
     )
     cpu_threads: Count | None = Field(
         None, description="The most threads for CPU kernels. Default: the usable cores."

@@ -25,18 +25,20 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("request_id", "submit", "resume", "abort", "flush")
+    __slots__ = ("request_id", "submit", "resume", "abort", "flush", "start_lease")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     FLUSH_FIELD_NUMBER: _ClassVar[int]
+    START_LEASE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     submit: Submit
     resume: Resume
     abort: Abort
     flush: Flush
-    def __init__(self, request_id: _Optional[str] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ...) -> None: ...
+    start_lease: StartLease
+    def __init__(self, request_id: _Optional[str] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., start_lease: _Optional[_Union[StartLease, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("tokens", "cache_salt", "sampling", "max_tokens", "hold", "source")
@@ -69,6 +71,10 @@ class Resume(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Abort(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StartLease(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

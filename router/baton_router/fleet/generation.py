@@ -11,6 +11,7 @@ from baton_proto.v1.worker_pb2 import (
     Output,
     Peer,
     Resume,
+    StartLease,
     Submit,
 )
 from baton_router.errors import RequestError
@@ -130,6 +131,8 @@ class Generation:
             if self._decode:
                 source = Peer(id=member.id, address=member.address)
                 self._submit(self._decode, self._job.max_tokens, source=source)
+        else:
+            self._prefill.send(Command(request_id=self.id, start_lease=StartLease()))
 
     def _submit(
         self, member: Member, max_tokens: int, *, hold: bool = False, source: Peer | None = None

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from baton.cache.groups import StateGroup
 from baton.cache.pool import Ints, Lease, PagePool
 from baton.cache.tree import Match, RadixTree
@@ -53,7 +51,7 @@ class KvCache:
             return False
         for group, pages in enumerate(missing):
             self.tree.evict(group, pages)
-        lease.extend([np.array(pool.take(pages), np.int32) for pool, pages in wanted])
+        lease.extend([pool.take(pages) for pool, pages in wanted])
         return True
 
     def usage(self) -> tuple[int, int, int]:

@@ -1,6 +1,6 @@
 """Pages as plain integers, and the leases that keep them from being reused."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,18 @@ NO_PAGES: Ints = np.empty(0, np.int32)
 
 
 class PagePool:
-    """One group's pages. Each is in use (leased), cached (only the tree has it) or free."""
+    """One group's pages. Each is in use (leased), cached (only the tree has it) or free.
+
+    No call may name a page twice.
+    """
 
     def __init__(self, group: StateGroup, pages: int) -> None:
         self.group = group
         self.total = pages
         self.in_use = 0
         self._free = list(reversed(range(pages)))  # a stack, so that little memory is touched
-        self._leases = [0] * pages
-        self._nodes = [0] * pages
+        self._leases = np.zeros(pages, np.int32)
+        self._nodes = np.zeros(pages, np.int32)
 
     @property
     def free(self) -> int:
@@ -32,38 +35,33 @@ class PagePool:
         """Free or evictable."""
         return self.total - self.in_use
 
-    def leases(self, page: int) -> int:
-        return self._leases[page]
+    def leases(self, pages: Ints) -> Ints:
+        """How many each page has."""
+        return self._leases[pages]
 
-    def take(self, count: int) -> list[int]:
+    def take(self, count: int) -> Ints:
         """Free pages, for the caller to lease at once."""
-        return [self._free.pop() for _ in range(count)]
+        return np.array([self._free.pop() for _ in range(count)], np.int32)
 
-    def lease(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self.in_use += self._leases[page] == 0
-            self._leases[page] += 1
+    def lease(self, pages: Ints) -> None:
+        self.in_use += len(pages) - int(np.count_nonzero(self._leases[pages]))
+        self._leases[pages] += 1
 
-    def unlease(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            assert self._leases[page] > 0
-            self._leases[page] -= 1
-            self.in_use -= self._leases[page] == 0
-            self._free_if_unowned(page)
+    def unlease(self, pages: Ints) -> None:
+        self._drop(self._leases, pages)
+        self.in_use -= len(pages) - int(np.count_nonzero(self._leases[pages]))
 
-    def cache(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._nodes[page] += 1
+    def cache(self, pages: Ints) -> None:
+        self._nodes[pages] += 1
 
-    def uncache(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            assert self._nodes[page] > 0
-            self._nodes[page] -= 1
-            self._free_if_unowned(page)
+    def uncache(self, pages: Ints) -> None:
+        self._drop(self._nodes, pages)
 
-    def _free_if_unowned(self, page: int) -> None:
-        if not (self._leases[page] or self._nodes[page]):
-            self._free.append(page)
+    def _drop(self, owners: Ints, pages: Ints) -> None:
+        assert np.count_nonzero(owners[pages]) == len(pages)
+        owners[pages] -= 1
+        unowned = pages[self._leases[pages] + self._nodes[pages] == 0]
+        self._free += unowned[::-1].tolist()  # so that they are next taken in order
 
 
 class Lease:
@@ -84,7 +82,7 @@ class Lease:
 
     def extend(self, pages: Sequence[Ints]) -> None:
         for pool, more in zip(self._pools, pages, strict=True):
-            pool.lease(more.tolist())
+            pool.lease(more)
         self.pages = tuple(map(np.concatenate, zip(self.pages, pages, strict=True)))
         self.capacity = min(
             len(table) * pool.group.page_size
@@ -94,7 +92,7 @@ class Lease:
     def shared_tokens(self) -> int:
         """How many of its positions are in pages that another lease has too."""
         return min(
-            sum(pool.leases(page) > 1 for page in table.tolist()) * pool.group.page_size
+            int(np.count_nonzero(pool.leases(table) > 1)) * pool.group.page_size
             for pool, table in zip(self._pools, self.pages, strict=True)
         )
 
@@ -108,4 +106,4 @@ class Lease:
         self._holders -= 1
         if not self._holders:
             for pool, table in zip(self._pools, self.pages, strict=True):
-                pool.unlease(table[::-1].tolist())  # so that they are next taken in order
+                pool.unlease(table)

@@ -9,11 +9,14 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any, TypeVar
 
 import numpy as np
 
 from baton.cache.pool import NO_PAGES, Ints, PagePool
 from baton_proto.prefix import Hashes, marks, prefix_hashes
+
+Array = TypeVar("Array", bound=np.ndarray[Any, Any])
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +61,9 @@ class RadixTree:
         self._events: list[tuple[bool, list[int]]] = []
         self.insertions = 0  # a match can only have grown if this has
 
+    def match_length(self, tokens: Ints, salt: str) -> int:
+        return self._walk(tokens, salt)[1]
+
     def match(self, tokens: Ints, salt: str) -> Match:
         path, length = self._walk(tokens, salt)
         tables = []
@@ -80,14 +86,24 @@ class RadixTree:
             node.last_used = now
         if length == len(tokens):
             return
-        parent = path[-1] if path else self._root
-        hashes = prefix_hashes(tokens, salt)[length:].copy()
-        own = self._covering(pages, 0, length, len(tokens))
-        leaf = Node(parent, salt, length, tokens[length:].copy(), hashes, own, now)
-        parent.children[leaf.key] = leaf
-        self._own(leaf, own, previously=[])
-        self._nominate(leaf)
-        self._events.append((True, leaf.marked_hashes()))
+        node = path[-1] if path else self._root
+        if node.children or node is self._root:
+            empty = [NO_PAGES for _ in self._pools]
+            child = Node(node, salt, length, NO_PAGES, self._root.hashes, empty, now)
+            node.children[salt, int(tokens[length])] = child
+            node = child
+            self._nominate(node)
+        # A leaf grows in place, so that a long prompt does not become a chain of its chunks.
+        node.tokens = tokens[node.start :].copy()
+        node.hashes = np.concatenate([node.hashes, prefix_hashes(tokens, salt)[length:]])
+        for index, pool in enumerate(self._pools):
+            size = pool.group.page_size
+            added = pages[index][length // size : pool.group.pages_for(len(tokens))]
+            kept = length // size - node.start // size
+            pool.cache(added)
+            pool.uncache(node.pages[index][kept:])  # a page that the fuller one replaces
+            node.pages[index] = np.concatenate([node.pages[index][:kept], added])
+        self._events.append((True, node.marked_hashes(after=length)))
         self.insertions += 1
 
     def evict(self, group: int, wanted: int) -> None:
@@ -103,9 +119,9 @@ class RadixTree:
                 self._cut(in_use.pop(), 0)
                 continue
             pages = leaf.pages[group]
-            keep, least = len(pages), max(0, len(pages) - (wanted - pool.free))
-            while keep > least and not pool.leases(pages[keep - 1]):
-                keep -= 1
+            keep = max(0, len(pages) - (wanted - pool.free))
+            if len(leased := np.flatnonzero(pool.leases(pages[keep:]))):
+                keep += int(leased[-1]) + 1
             if keep == len(pages):
                 in_use.append(leaf)
             else:
@@ -152,14 +168,18 @@ class RadixTree:
     def _split(self, node: Node, at: int) -> Node:
         """Returns the new upper part. `node` stays the lower, and keeps its place in the heap."""
         assert node.parent
-        n, start, pages = at - node.start, node.start, node.pages
-        tokens, hashes = node.tokens[:n].copy(), node.hashes[:n].copy()
-        upper = Node(node.parent, node.salt, start, tokens, hashes, [], node.last_used)
+        n = at - node.start
+        tokens, hashes = _part(node.tokens[:n]), _part(node.hashes[:n])
+        upper = Node(node.parent, node.salt, node.start, tokens, hashes, [], node.last_used)
         node.parent.children[upper.key] = upper
-        self._own(upper, self._covering(pages, start, start, at), previously=[])
-        self._own(node, self._covering(pages, start, at, node.end), previously=pages)
+        for index, pool in enumerate(self._pools):
+            pages, first = node.pages[index], node.start // pool.group.page_size
+            above, below = pool.group.pages_for(at) - first, at // pool.group.page_size - first
+            upper.pages.append(_part(pages[:above]))
+            node.pages[index] = _part(pages[below:])
+            pool.cache(pages[below:above])  # the page across the split, if there is one
         node.parent, node.start = upper, at
-        node.tokens, node.hashes = node.tokens[n:], node.hashes[n:]
+        node.tokens, node.hashes = _part(node.tokens[n:]), _part(node.hashes[n:])
         upper.children[node.key] = node
         return upper
 
@@ -167,31 +187,17 @@ class RadixTree:
         """Drops a leaf's positions from `end` on, and the leaf itself if none is left."""
         assert leaf.parent
         self._events.append((False, leaf.marked_hashes(after=end)))
-        if end > leaf.start:
-            self._own(leaf, self._covering(leaf.pages, leaf.start, leaf.start, end), leaf.pages)
-            n = end - leaf.start
-            leaf.tokens, leaf.hashes = leaf.tokens[:n].copy(), leaf.hashes[:n].copy()
+        n = end - leaf.start
+        for index, pool in enumerate(self._pools):
+            kept = pool.group.pages_for(end) - leaf.start // pool.group.page_size if n > 0 else 0
+            pool.uncache(leaf.pages[index][kept:])
+            leaf.pages[index] = _part(leaf.pages[index][:kept])
+        if n > 0:
+            leaf.tokens, leaf.hashes = _part(leaf.tokens[:n]), _part(leaf.hashes[:n])
             self._nominate(leaf)
         else:
-            self._own(leaf, [], previously=leaf.pages)
             del leaf.parent.children[leaf.key]
             self._nominate(leaf.parent)
-
-    def _covering(self, pages: Sequence[Ints], origin: int, start: int, end: int) -> list[Ints]:
-        """The pages of positions `start` to `end`, from tables that begin at position `origin`."""
-        covering = []
-        for pool, table in zip(self._pools, pages, strict=True):
-            size = pool.group.page_size
-            skipped = origin // size
-            covering.append(table[start // size - skipped : pool.group.pages_for(end) - skipped])
-        return covering
-
-    def _own(self, node: Node, pages: list[Ints], previously: list[Ints]) -> None:
-        for pool, table in zip(self._pools, pages, strict=False):
-            pool.cache(table.tolist())
-        for pool, table in zip(self._pools, previously, strict=False):
-            pool.uncache(table[::-1].tolist())
-        node.pages = [table.copy() for table in pages]
 
     def _nominate(self, node: Node) -> None:
         if node.parent and not node.children and not node.is_candidate:
@@ -207,3 +213,8 @@ class RadixTree:
                 return node
             self._nominate(node)
         return None
+
+
+def _part(view: Array) -> Array:
+    """Trimming copies nothing, until a view would keep twice its own size alive."""
+    return view.copy() if view.base is not None and 2 * view.size < view.base.size else view

@@ -17,6 +17,7 @@ from pydantic import SecretStr
 from baton.cluster import placement, ports
 from baton.cluster.supervisor import Supervisor
 from baton_proto import checkpoint
+from baton_proto.errors import StartupError
 from baton_proto.settings import (
     EngineSettings,
     FrontSettings,
@@ -103,13 +104,28 @@ def _reachable_host(settings: ServeSettings) -> str:
 
 
 def _is_healthy(settings: ServeSettings) -> bool:
+    """Raises if every worker is there, and waiting longer therefore cannot help."""
+    workers = json.loads(_get(settings, "/workers") or "{}").get("workers", [])
+    if len(workers) < sum(settings.worker_counts.values()):
+        return False
+    if _get(settings, "/health") is not None:
+        return True
+    if len({each["transport"] for each in workers}) > 1:
+        found = ", ".join(f"{each['id']} has {each['transport']}" for each in workers)
+        raise StartupError(f"the workers cannot exchange KV: {found}. Choose with --transport")
+    return False
+
+
+def _get(settings: ServeSettings, path: str) -> bytes | None:
     router = http.client.HTTPConnection(_reachable_host(settings), settings.port, timeout=1)
+    key = settings.api_key.get_secret_value() if settings.api_key else "none"
     try:
         with closing(router):
-            router.request("GET", "/health")
-            return router.getresponse().status == 200
+            router.request("GET", path, headers={"Authorization": f"Bearer {key}"})
+            reply = router.getresponse()
+            return reply.read() if reply.status == 200 else None
     except (OSError, http.client.HTTPException):
-        return False
+        return None
 
 
 def _roles(settings: ServeSettings) -> str:

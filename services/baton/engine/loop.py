@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # The next step is queued while one runs, so the device never waits for the host.
 STEPS_IN_FLIGHT = 2
+# After this many in a row it is the device that is broken, and only a restart can mend it.
+MAX_FAILED_STEPS = 6
 
 
 class Device(Protocol):
@@ -30,6 +32,7 @@ class Engine:
         self.scheduler = scheduler
         self.device = device
         self.steps = 0
+        self._failed_steps = 0
         self._in_flight: deque[asyncio.Future[StepResult]] = deque()
         self._wake = asyncio.Event()
         self._turned = asyncio.Event()
@@ -71,5 +74,9 @@ class Engine:
         if error := step.exception():
             log.error("a step failed, and with it the running requests", exc_info=error)
             self.scheduler.fail(f"{type(error).__name__}: {error}")
+            self._failed_steps += 1
+            if self._failed_steps == MAX_FAILED_STEPS:
+                raise RuntimeError(f"{MAX_FAILED_STEPS} steps in a row have failed") from error
         else:
+            self._failed_steps = 0
             self.scheduler.commit(step.result())

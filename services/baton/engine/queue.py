@@ -1,6 +1,6 @@
 """The requests that wait for pages, and the order in which they get them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from baton.cache.tree import RadixTree
@@ -32,39 +32,47 @@ class WaitingQueue:
         return len(self._entries)
 
     def add(self, request: Request) -> None:
-        """A preempted request is due at once: its client is in the middle of an answer."""
-        patience = 0 if request.preemptions else len(self._entries) + MAX_OVERTAKES
-        self._entries[request.id] = _Entry(request, self._admissions + patience)
+        due = self._admissions + len(self._entries) + MAX_OVERTAKES
+        self._entries[request.id] = _Entry(request, due)
 
     def remove(self, request: Request, *, admitted: bool) -> None:
         del self._entries[request.id]
         self._admissions += admitted
 
-    def candidates(self, running: Iterable[Request]) -> Iterator[Request]:
+    def candidates(
+        self, running: Iterable[Request], has_budget: Callable[[], bool]
+    ) -> Iterator[Request]:
         """In the order of admission. The caller admits each one that it gets, or stops.
 
-        A request sits out while another is producing KV that it could reuse.
+        A request sits out while another is producing KV that it could reuse, and, if it has a
+        prompt to compute, once the step has no budget left for prompts.
         """
         producing = [other for other in running if other.computed < other.prompt_length]
         for entry in self._entries.values():
             if entry.cached_at != self._tree.insertions:
-                entry.cached = self._tree.match(entry.request.reusable, entry.request.salt).length
+                entry.cached = self._tree.match_length(entry.request.reusable, entry.request.salt)
                 entry.cached_at = self._tree.insertions
         for entry in sorted(self._entries.values(), key=self._rank):
-            if not (self._reuse and any(_will_extend(other, entry) for other in producing)):
-                yield entry.request
-                producing.append(entry.request)
+            request = entry.request
+            if not (request.source or entry.cached == request.length - 1 or has_budget()):
+                continue
+            if not (self._reuse and any(_is_worth_waiting(other, entry) for other in producing)):
+                yield request
+                producing.append(request)
 
     def _rank(self, entry: _Entry) -> tuple[int, int]:
         """Ties stay in the order of arrival."""
-        if entry.due <= self._admissions:
-            return 0, entry.due if self._longest_prefix_first else -entry.request.preemptions
-        return 1, -entry.cached if self._longest_prefix_first else 0
+        if entry.request.preemptions:  # its client is in the middle of an answer
+            return 0, 0
+        if entry.due <= self._admissions or not self._longest_prefix_first:
+            return 1, 0
+        return 2, -entry.cached
 
 
-def _will_extend(other: Request, entry: _Entry) -> bool:
-    n = entry.cached + WORTH_WAITING_TOKENS
-    request = entry.request
+def _is_worth_waiting(other: Request, entry: _Entry) -> bool:
+    request, n = entry.request, entry.cached + WORTH_WAITING_TOKENS
+    if other.source:  # it publishes only when all has come, so most of that must be of use
+        n = max(n, (other.scheduled + other.prompt_length) // 2)
     return (
         other.computed < n <= min(other.prompt_length, request.prompt_length)
         and other.hashes[n - 1] == request.hashes[n - 1]

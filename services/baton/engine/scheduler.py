@@ -29,7 +29,6 @@ class Effects:
 
     outputs: defaultdict[int, list[Output]] = field(default_factory=lambda: defaultdict(list))
     pulls: list[Request] = field(default_factory=list)  # have pages, and need their source's KV
-    parked: list[str] = field(default_factory=list)  # done, but hold their pages until aborted
     failed: list[str] = field(default_factory=list)  # ended by an error, perhaps in mid-pull
 
 
@@ -86,7 +85,7 @@ class Scheduler:
         step = _Step(self._chunk)
         for request in self._running.values():
             self._schedule(request, step)
-        if self._waiting and self.preemptions == preemptions:
+        if self._waiting and self._slots and self.preemptions == preemptions:
             self._admit(step)
         if not (step.spans or step.copies):
             return None
@@ -167,8 +166,8 @@ class Scheduler:
         self._waiting.add(victim)
 
     def _admit(self, step: _Step) -> None:
-        for request in self._waiting.candidates(self._running.values()):
-            if not self._slots or not (step.budget or request.source):
+        for request in self._waiting.candidates(self._running.values(), lambda: step.budget > 0):
+            if not self._slots:
                 return
             capacity = max(request.length, request.prompt_length + bool(request.source))
             # A page for each running request to grow into, or admission would feed preemption.
@@ -199,12 +198,14 @@ class Scheduler:
         source.release()
 
     def _schedule(self, request: Request, step: _Step) -> None:
+        if not request.is_runnable:
+            return
         start, known = request.scheduled, request.length + request.drawing
         end = min(known, request.last_position)
         if end - start > 1:  # single tokens ride free, so a long prompt never stops a stream
             end = min(end, start + step.budget)
             step.budget -= end - start
-        if end <= start or not request.is_runnable:
+        if end <= start:
             return
         assert request.lease
         draws = end == known and request.max_tokens > 0
@@ -244,8 +245,7 @@ class Scheduler:
         output.preemptions = request.preemptions
         self._emit(request, output)
         if request.hold:
-            self._stop(request)
-            self._effects.parked.append(request.id)
+            self._stop(request)  # it stays parked, with its pages, until it is aborted
         else:
             self._end(request)
 

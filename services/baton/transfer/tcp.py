@@ -6,6 +6,7 @@ A reader opens with a digest of the cluster's token. It then sends (offset, size
 import asyncio
 import hashlib
 import hmac
+import selectors
 import socket
 import struct
 import threading
@@ -66,9 +67,21 @@ class TcpTransport:
         with suppress(IndexError, ConnectionError):
             idle.append(_exchange(idle.pop(), request, into))
             return
+        self._close_stale()
         connection = socket.create_connection(address, self._timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         idle.append(_exchange(connection, self._digest + request, into))
+
+    def _close_stale(self) -> None:
+        """A peer that restarts has a new port, so nothing else would touch its old connections."""
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                for _ in range(len(idle)):
+                    connection = idle.pop(0)
+                    if _is_open(connection):
+                        idle.append(connection)
+                    else:
+                        connection.close()
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:
@@ -103,6 +116,13 @@ def _exchange(connection: socket.socket, request: bytes, into: memoryview) -> so
         connection.close()
         raise
     return connection
+
+
+def _is_open(idle: socket.socket) -> bool:
+    """Nothing arrives on an idle connection but its end."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(idle, selectors.EVENT_READ)
+        return not selector.select(0)
 
 
 def _fill(connection: socket.socket, into: memoryview) -> None:

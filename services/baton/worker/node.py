@@ -73,6 +73,9 @@ class Node:
                     self.engine.handle(Arrived(Request(id, owner, command.submit)))
             case "resume":
                 self.engine.handle(Resumed(id, command.resume.tokens))
+            case "start_lease" if id not in self._errands:
+                if request := self.engine.scheduler.requests.get(id):
+                    self._errands[id] = self._tasks.create_task(self._expire(request))
             case "abort":
                 self._abort(id)
             case "flush":
@@ -108,8 +111,6 @@ class Node:
                 outbox.add_outputs(outputs)
         for request in effects.pulls:
             self._errands[request.id] = self._tasks.create_task(self._pull(request))
-        for id in effects.parked:
-            self._errands[id] = self._tasks.create_task(self._expire(id))
         for id in effects.failed:
             self._abort(id)
         self._announce_prefixes()
@@ -120,11 +121,13 @@ class Node:
         del self._errands[request.id]
         self.engine.handle(Pulled(request.id, transfer))
 
-    async def _expire(self, id: str) -> None:
+    async def _expire(self, request: Request) -> None:
         """The pages then become ordinary cache, which a late pull may still find."""
+        last = request.prompt_length - 1
+        await self.engine.wait_for_kv(request.id, request.prompt, request.salt, beyond=last)
         await asyncio.sleep(self._lease_seconds)
-        del self._errands[id]
-        self.engine.handle(Aborted(id))
+        del self._errands[request.id]
+        self.engine.handle(Aborted(request.id))
 
     def _announce_prefixes(self) -> None:
         for stored, hashes in self.engine.scheduler.cache.tree.take_events():

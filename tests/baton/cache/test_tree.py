@@ -131,3 +131,11 @@ def test_the_tree_agrees_with_its_events_and_with_what_was_written(page_sizes, s
         assert held == marks(0, match.length)
     cache.tree.clear()
     assert all(pool.free == pool.total for pool in cache.pools)
+
+
+def test_a_prompt_that_is_published_in_chunks_stays_one_node():
+    cache = new_cache()
+    lease = cache.reserve(ints([]), "", 50, 0).lease
+    for end in range(5, 51, 5):
+        cache.tree.insert(ints(range(end)), "", lease.pages)
+    assert [(node.start, node.end) for node in cache.tree.nodes()] == [(0, 50)]

@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 from contextlib import ExitStack
@@ -48,3 +49,11 @@ def test_a_reserved_port_can_be_served_and_is_then_in_use(held):
 def test_a_host_that_is_no_address_is_refused_by_name(held):
     with pytest.raises(StartupError, match=r"cannot listen on --host a\.\.b"):
         ports.reserve(held, "a..b", 0)
+
+
+def test_workers_with_different_transports_stop_the_start(monkeypatch):
+    workers = [{"id": "prefill-a", "transport": "ucx"}, {"id": "decode-b", "transport": "tcp"}]
+    replies = {"/workers": json.dumps({"workers": workers}), "/health": None}
+    monkeypatch.setattr(launcher, "_get", lambda _, path: replies[path])
+    with pytest.raises(StartupError, match="prefill-a has ucx, decode-b has tcp"):
+        launcher._is_healthy(ServeSettings(model_path="any"))

@@ -188,3 +188,17 @@ def test_a_failed_step_ends_its_requests_and_caches_nothing_of_theirs():
     last = bench.outputs["doomed"][-1]
     assert (last.finish, last.error, bench.answer("doomed")) == (FINISH_ERROR, "out of luck", [])
     assert (bench.outputs["waiting"][0].cached_tokens, len(bench.answer("waiting"))) == (0, 5)
+
+
+def test_a_preempted_request_goes_before_those_that_are_overdue():
+    bench = Bench(64, max_running_requests=2)
+    pair = [bench.add(id, words(20, seed), 30) for seed, id in enumerate("ab")]
+    bench.step()
+    bench.add("overdue", words(4, 2))
+    bench.scheduler._waiting._admissions += 2 * MAX_OVERTAKES
+    while not bench.scheduler.preemptions:
+        bench.step()
+    (victim,) = (request for request in pair if request.preemptions)
+    while victim.lease is None:
+        assert "overdue" not in bench.admitted
+        bench.step()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from baton.kernels.cpu.pool import CpuPool
+from baton.kernels.cpu.pool import CpuPool, outside
 from baton.kernels.cpu.records import PIECE
 from baton.kernels.interface import Batch, Ints, Limits
 
@@ -38,9 +38,9 @@ class Inputs:
             raise ValueError("the spans do not cover the batch's rows")
         self.tokens[: len(tokens)] = tokens
         self.output_rows[: len(outputs)] = outputs
-        if _outside(self.tokens[: len(tokens)], self.vocabulary):
+        if outside(self.tokens[: len(tokens)], self.vocabulary):
             raise ValueError(f"a token is outside the vocabulary of {self.vocabulary}")
-        if _outside(self.output_rows[: len(outputs)], len(tokens)):
+        if outside(self.output_rows[: len(outputs)], len(tokens)):
             raise ValueError("an output row is outside the batch")
 
         order = list(range(len(lengths)))
@@ -62,7 +62,3 @@ class Inputs:
                 pieces += [span, row, min(PIECE, end - row), length - end + row]
         self.pieces.reshape(-1)[: len(pieces)] = pieces
         self._counts[:] = len(tokens), len(outputs), len(pieces) // 4
-
-
-def _outside(values: Ints, limit: int) -> bool:
-    return bool(values.size and values.view(np.uint32).max() >= limit)

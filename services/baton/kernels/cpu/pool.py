@@ -13,6 +13,13 @@ from baton.kernels.interface import Ints
 from baton_proto.errors import StartupError
 
 
+def outside(values: Ints, limit: int) -> bool:
+    """Whether any is negative, or not below `limit`."""
+    unsigned = values.view(np.uint32)
+    # A step leaves every cache cold, and `max` then takes several times as long as `argmax`.
+    return bool(values.size) and unsigned.item(unsigned.argmax()) >= limit
+
+
 class CpuPool:
     def __init__(self, target: Target, library: Library, group: StateGroup, pages: int) -> None:
         if group.dtype != target.dtype or len(group.parts) != 2:
@@ -59,7 +66,7 @@ class CpuPool:
 
     def check(self, pages: Ints) -> None:
         """The kernels trust their addresses."""
-        if pages.size and pages.view(np.uint32).max() >= self.pages:
+        if outside(pages, self.pages):
             raise ValueError(f"a page is outside the pool of {self.pages}")
 
     def _exchange(self, pages: Ints, positions: range, rows: Tensor, *, inward: bool) -> None:

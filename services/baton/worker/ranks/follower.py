@@ -50,8 +50,8 @@ class _Servant:
                     transport = self._rank.transport
                     return Reply(call.id, text=transport.name, metadata=transport.metadata)
                 case Run():
-                    await self._rank.device.run(self._mirror.decode(message))
-                    return Reply(call.id)
+                    result = await self._rank.device.run(self._mirror.decode(message))
+                    return Reply(call.id, tokens=list(result.tokens))
                 case Copy():
                     copy = self._rank.device.scatter if message.inward else self._rank.device.gather
                     return Reply(call.id, checksums=await copy(message.unpack()))

@@ -89,7 +89,10 @@ class Lockstep:
         except Exception:  # the others are left in a collective that will never complete
             log.exception("a step failed")
             leave("rank 0 is out of step")
-        await asyncio.gather(*replies)
+        # Each rank computes its own draw next, so a difference would be wrong KV that no
+        # checksum could show.
+        if any(reply.tokens != list(result.tokens) for reply in await asyncio.gather(*replies)):
+            leave("the ranks drew different tokens")
         return result
 
 

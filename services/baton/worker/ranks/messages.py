@@ -79,6 +79,7 @@ class Reply(msgspec.Struct, array_like=True):
     text: str = ""  # the transport's name, or a read's lane
     metadata: bytes = b""
     checksums: Checksums = []
+    tokens: list[int] = []  # that a step drew
 
 
 class Link(Generic[T]):

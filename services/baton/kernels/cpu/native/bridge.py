@@ -113,11 +113,11 @@ register_model(_Record)(models.OpaqueModel)
 class _FieldTypes(AttributeTemplate):
     key = _Record
 
-    def generic_resolve(self, record: _Record, name: str) -> Any:
+    def generic_resolve(self, record: _Record, name: str) -> Any:  # type: ignore[override]
         return record.fields.get(name)
 
 
-@lower_getattr_generic(_Record)
+@lower_getattr_generic(_Record)  # type: ignore[untyped-decorator]
 def _read_field(context: Any, builder: Any, record: _Record, pointer: Any, name: str) -> Any:
     field = builder.gep(pointer, [I64(8 * list(record.fields).index(name))])
     kind = context.get_value_type(record.fields[name])
@@ -144,7 +144,7 @@ def _sum_type(_: Any) -> Any:
     return lambda pointer, offset: pointer if isinstance(pointer, types.CPointer) else None
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)
+@lower_builtin(operator.add, types.CPointer, types.Integer)  # type: ignore[untyped-decorator]
 def _advance(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
     return builder.gep(arguments[0], [arguments[1]])
 

@@ -27,7 +27,7 @@ ENTRIES: tuple[Callable[..., None], ...] = (
 def _translate(entry: Callable[..., None]) -> Any:
     """Numba's unoptimised LLVM module for an entry point and everything that it calls."""
     signature = numba.void(*[numba.int64] * len(inspect.signature(entry).parameters))
-    function = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+    function = numba.cfunc(signature, error_model="numpy")(entry)
     module = llvm.parse_assembly(function.inspect_llvm().replace(FOREIGN, ""))
     module.get_function(function.native_name).name = f"baton_{entry.__name__}"
     return module

@@ -20,10 +20,11 @@ class Tile:
         ]
 
     def steps(self, depth: Value | int) -> Iterator[Value]:
-        """The loop over the depth. Unrolled any further, LLVM hoists loads and spills them."""
-        for start in self._code.range(depth, len(self._sums) * PAIR):
-            for copy in range(len(self._sums)):
-                yield start + copy * PAIR
+        """The loop over the depth."""
+        unroll = len(self._sums) if BF16_DOT else 4  # with more dots, LLVM hoists loads and spills
+        for start in self._code.range(depth, unroll * PAIR):
+            for step in range(unroll):
+                yield start + step * PAIR
 
     def step(self, x: Pointer, stride: Value | int, left: Pointer, right: Pointer) -> None:
         """Adds `PAIR` terms to each sum: rows of `x` times the `[lanes, PAIR]` vectors."""

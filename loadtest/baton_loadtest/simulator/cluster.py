@@ -34,7 +34,7 @@ class Cluster:
     """An async context manager. An error in any of its tasks is raised on leaving."""
 
     def __init__(self, random: Random, faults: Faults, policy: str = "cache_aware") -> None:
-        self.fleet = Fleet(policy)
+        self.fleet = Fleet(policy, asyncio.get_running_loop().time)
         self.nodes: dict[str, Node] = {}
         self.links: dict[str, network.End] = {}  # the router's end of each worker's stream
         self.fabric = network.Fabric(random, faults.stalled_read, stall_seconds=1)

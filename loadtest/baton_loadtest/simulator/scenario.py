@@ -7,6 +7,7 @@ import asyncio
 import sys
 from collections import Counter
 from random import Random
+from typing import get_args
 
 import numpy as np
 
@@ -100,7 +101,7 @@ class _Run:
         random = self._random
         roles: list[Role] = ["unified"] * random.randint(1, 2)
         if random.random() < 0.8:
-            roles = ["prefill", "decode", *random.choices(["prefill", "decode", "unified"], k=2)]
+            roles = ["prefill", "decode", *random.choices(get_args(Role), k=2)]
             del roles[random.randint(2, 4) :]
         groups = random.randint(1, 2)
         for role in roles:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -21,7 +22,8 @@ FLUSH_SECONDS = 10
 
 
 class Fleet:
-    def __init__(self, policy: str) -> None:
+    def __init__(self, policy: str, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock  # uvloop's own ticks in whole milliseconds
         self.members: list[Member] = []
         self._prefill_policy = POLICIES[policy]()
         self._decode_policy = POLICIES[policy]()
@@ -80,7 +82,7 @@ class Fleet:
             partners = self._decoders[prefill.info.fingerprint]
             decode = self._decode_policy.choose(_with_room(partners), prompt)
         uncached = prompt.length - prompt.cached_on(prefill)
-        return Generation(next(self._ids), job, prefill, decode, uncached)
+        return Generation(next(self._ids), job, prefill, decode, uncached, self._clock)
 
     def describe(self) -> list[dict[str, Any]]:
         return [member.describe() for member in self.members]

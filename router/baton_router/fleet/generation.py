@@ -1,6 +1,7 @@
 """One request's life on the workers: prefill, the handoff, decode, and the end of each."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import pairwise
 
 from baton_proto.v1.worker_pb2 import (
@@ -26,7 +27,13 @@ class Generation:
     """
 
     def __init__(
-        self, id: str, job: Job, prefill: Member, decode: Member | None, uncached: int
+        self,
+        id: str,
+        job: Job,
+        prefill: Member,
+        decode: Member | None,
+        uncached: int,
+        clock: Callable[[], float],
     ) -> None:
         self.id = id
         self.trace = Trace(prefill.id, decode.id if decode else None)
@@ -38,7 +45,7 @@ class Generation:
         self._error: RequestError | None = None
         self._closed = False
         self._changed = asyncio.Event()
-        self._clock = asyncio.get_running_loop().time
+        self._clock = clock
         self._started = self._clock()
         self._admitted: float | None = None
         self._prefilled: float | None = None

@@ -16,6 +16,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 
@@ -50,7 +51,6 @@ class Mover:
 
     def __post_init__(self) -> None:
         self._groups = self.engine.scheduler.cache.groups
-        self._clock = asyncio.get_running_loop().time
 
     async def pull(self, request: Request) -> Transfer:
         """Fetches what the request lacks of its prompt. A failure only makes the result shorter."""
@@ -102,14 +102,14 @@ class Mover:
                 if not chunk:
                     lease.release()
                     return
-                began = self._clock()
+                began = perf_counter()
                 extents, _ = wire.lay_out(self._groups, lease, chunk, total, slot.offset)
                 await slot.during(self._releasing(lease, self.engine.device.gather(extents)))
                 offer = Offer(
                     end=chunk.stop,
                     offset=slot.offset,
                     generation=slot.generation,
-                    gather_seconds=self._clock() - began,
+                    gather_seconds=perf_counter() - began,
                     transport_metadata=self.transport.metadata,
                 )
                 async with asyncio.timeout(self.timeout):
@@ -126,7 +126,7 @@ class Mover:
         assert peer
         assert lease
         chunk = range(request.scheduled + done.tokens, offer.end)
-        began = self._clock()
+        began = perf_counter()
         async with asyncio.timeout(self.timeout) as deadline, self.ring.slot(peer.id) as slot:
             extents, size = wire.lay_out(self._groups, lease, chunk, total, slot.offset)
             if not chunk or chunk.stop > total or size > self.ring.slot_bytes:
@@ -142,7 +142,7 @@ class Mover:
             await slot.during(self._releasing(lease.hold(), self.engine.device.scatter(extents)))
         done.tokens += len(chunk)
         done.bytes += size
-        done.seconds += offer.gather_seconds + self._clock() - began
+        done.seconds += offer.gather_seconds + perf_counter() - began
         done.lane = lane
 
     def _releasing(self, lease: Lease, copy: asyncio.Future[None]) -> asyncio.Future[None]:

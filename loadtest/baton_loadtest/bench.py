@@ -35,25 +35,30 @@ async def benchmark(
         raise StartupError(f"{client.url} could not complete a short prompt: {warm_up.error}")
 
     worker = await _local_cpu_worker(client) if "single" in workloads else None
-    progress.update(task, description="measuring")
-    before = await measure(worker["dtype"]) if worker else None
+
+    async def measure_for(name: str) -> Roofline | None:
+        progress.update(task, description="measuring")
+        return await measure(worker["dtype"]) if worker and name == "single" else None
 
     scripts = [(name, make(rng)) for _ in range(repeat) for name, make in workloads.items()]
     turns = sum(len(c) for _, groups in scripts for group in groups for c in group.conversations)
     progress.update(task, total=turns)
     runs: dict[str, list[Run]] = {name: [] for name in workloads}
     flushed = True
+    rooflines: dict[int, Roofline] = {}  # by the id of a run
     for name, groups in scripts:
+        before = await measure_for(name)
         progress.update(task, description=name)
         flushed &= await client.flush_cache()
-        runs[name].append(await play(client, model, groups, lambda: progress.advance(task)))
+        runs[name].append(run := await play(client, model, groups, lambda: progress.advance(task)))
+        if before:
+            rooflines[id(run)] = before.with_next(await measure_for(name) or before)
 
     report = Report(str(client.url), model, machine.processor(), flushed, runs)
-    if not (worker and before) or (single := median_run(runs["single"])).errors:
+    if not worker or (single := median_run(runs["single"])).errors or id(single) not in rooflines:
         return report
-    progress.update(task, description="measuring")
     limit = floor(
-        before.best(await measure(worker["dtype"]) or before),
+        rooflines[id(single)],
         worker["step_bytes"],
         worker["dtype"],
         single.prompt_tokens / single.requests,

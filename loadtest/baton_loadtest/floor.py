@@ -7,13 +7,16 @@ _BYTES_PER_WEIGHT = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 @dataclass(frozen=True)
 class Roofline:
-    bandwidth: float  # bytes read per second
-    matrix_rate: float  # FLOP per second
+    bandwidth: float  # bytes read per second, sustained
+    peak_bandwidth: float  # in the fastest pass
+    matrix_rate: float  # FLOP per second, at the peak
 
-    def best(self, other: "Roofline") -> "Roofline":
-        """Noise only slows a measurement, so the higher of two is nearer the truth."""
+    def with_next(self, after: "Roofline") -> "Roofline":
+        """For a run between two measurements. Like its throughput, `bandwidth` is a mean."""
         return Roofline(
-            max(self.bandwidth, other.bandwidth), max(self.matrix_rate, other.matrix_rate)
+            (self.bandwidth + after.bandwidth) / 2,
+            max(self.peak_bandwidth, after.peak_bandwidth),
+            max(self.matrix_rate, after.matrix_rate),
         )
 
 
@@ -27,6 +30,7 @@ class Floor:
     prompt_tokens: float
     output_tokens: float
     output_tokens_per_second: float
+    at_peak_bandwidth: float  # the same, if that could be sustained
 
 
 def floor(
@@ -38,8 +42,9 @@ def floor(
     short lengths both are small, and they pull opposite ways.
     """
     flop = 2 * step_bytes / _BYTES_PER_WEIGHT[dtype]
-    seconds = (
-        output_tokens * step_bytes / roofline.bandwidth
-        + prompt_tokens * flop / roofline.matrix_rate
+    sustained, peak = (
+        output_tokens
+        / (output_tokens * step_bytes / bandwidth + prompt_tokens * flop / roofline.matrix_rate)
+        for bandwidth in (roofline.bandwidth, roofline.peak_bandwidth)
     )
-    return Floor(roofline, step_bytes, flop, prompt_tokens, output_tokens, output_tokens / seconds)
+    return Floor(roofline, step_bytes, flop, prompt_tokens, output_tokens, sustained, peak)

@@ -82,7 +82,9 @@ def _notes(report: Report) -> Iterator[str]:
             f"weights / {floor.roofline.bandwidth / 1e9:.1f} GB/s\n"
             f"  + {floor.prompt_tokens:.0f} prompt tokens * {floor.flop_per_prompt_token / 1e6:.1f}"
             f" MFLOP / {floor.roofline.matrix_rate / 1e9:.0f} GFLOP/s\n"
-            "where each rate is the better of a measurement before the run and one after."
+            "where the bandwidth is what was sustained just before and after that run. At the "
+            f"peak of {floor.roofline.peak_bandwidth / 1e9:.1f} GB/s the floor would be "
+            f"{floor.at_peak_bandwidth:.1f} tok/s."
         )
     if not report.cache_flushed:
         yield "The server did not flush its cache; every run used new prompts."

@@ -170,6 +170,7 @@ def test_percentiles_are_by_nearest_rank():
 
 @pytest.mark.parametrize(("dtype", "seconds"), [("bfloat16", 1 + 2), ("float32", 1 + 1)])
 def test_the_floor_is_a_read_per_output_token_plus_the_prompt_s_arithmetic(dtype, seconds):
-    machine = Roofline(10e9, 50e9).best(Roofline(8e9, 100e9))
+    machine = Roofline(12e9, 20e9, 50e9).with_next(Roofline(8e9, 9e9, 100e9))
     limit = floor(machine, 10**9, dtype, prompt_tokens=200, output_tokens=10)
     assert limit.output_tokens_per_second == pytest.approx(10 / seconds)
+    assert limit.at_peak_bandwidth == pytest.approx(10 / (seconds - 0.5))

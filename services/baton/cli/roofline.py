@@ -27,4 +27,4 @@ if __name__ == "__main__":
 
     from baton.kernels.cpu import roofline
 
-    print(roofline.read_bandwidth(), roofline.matrix_rate(getattr(torch, sys.argv[1])))
+    print(*roofline.read_bandwidth(), roofline.matrix_rate(getattr(torch, sys.argv[1])))

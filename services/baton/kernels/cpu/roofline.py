@@ -1,6 +1,7 @@
 """Measures the two limits of this machine's speed: memory bandwidth and the matrix rate."""
 
 import time
+from statistics import fmean
 
 import psutil
 import torch
@@ -17,8 +18,12 @@ _BUFFER_BYTES = 1 << 30
 _TASK_FLOATS = 1 << 18
 
 
-def read_bandwidth() -> float:
-    """Bytes per second that all usable cores read from memory, in the best of several ways."""
+def read_bandwidth(seconds: float = 2) -> tuple[float, float]:
+    """Bytes per second that all usable cores read from memory: sustained, and at the peak.
+
+    The first is the mean over `seconds` of the best of several ways to read, and the second the
+    fastest single pass. They differ where the memory is shared with other machines.
+    """
     target = choose_target(torch.bfloat16)
     tasks = min(_BUFFER_BYTES, psutil.virtual_memory().available // 2) // (4 * _TASK_FLOATS)
     memory = reserve(tasks * _TASK_FLOATS * 4).fill_(1)  # untouched pages are all one cached page
@@ -28,7 +33,12 @@ def read_bandwidth() -> float:
         for streams in (1, 2, 4)
         for ahead in (0, 512)
     ]
-    return len(memory) / _best_seconds(target, ways * 4)
+    team = _team(target)
+    passes: list[list[float]] = [[] for _ in ways]
+    while sum(map(sum, passes)) < seconds:  # in turns, so that all meet the same neighbours
+        for times, way in zip(passes, ways, strict=True):
+            times.append(_seconds(team, way))
+    return len(memory) / min(map(fmean, passes)), len(memory) / min(map(min, passes))
 
 
 def matrix_rate(dtype: torch.dtype = torch.bfloat16, isa: Isa | str | None = None) -> float:
@@ -37,16 +47,17 @@ def matrix_rate(dtype: torch.dtype = torch.bfloat16, isa: Isa | str | None = Non
     tasks, steps = 64 * usable_cores(), 20_000
     out = torch.zeros(tasks, target.isa.lanes)
     products = target.isa.tile_rows * target.panel * (2 if target.operand == "bfloat16" else 1)
-    seconds = _best_seconds(target, [records.Multiply(tasks, steps, out.data_ptr())] * 40)
+    team, op = _team(target), records.Multiply(tasks, steps, out.data_ptr())
+    seconds = min(_seconds(team, op) for _ in range(40))
     return 2 * products * steps * tasks / seconds
 
 
-def _best_seconds(target: Target, ops: list[records.Stream] | list[records.Multiply]) -> float:
-    team = Team(Library(target), usable_cores())
-    times = []
-    for op in ops:
-        program = records.assemble([op])
-        started = time.perf_counter()
-        team.run(program)
-        times.append(time.perf_counter() - started)
-    return min(times)
+def _team(target: Target) -> Team:
+    return Team(Library(target), usable_cores())
+
+
+def _seconds(team: Team, op: records.Stream | records.Multiply) -> float:
+    program = records.assemble([op])
+    started = time.perf_counter()
+    team.run(program)
+    return time.perf_counter() - started

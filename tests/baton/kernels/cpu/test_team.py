@@ -109,5 +109,6 @@ def test_a_pool_takes_no_memory_until_it_is_used(library):
 
 def test_the_roofline_is_physically_possible():
     """A probe that the optimiser had hollowed out would report far more."""
-    assert 1e8 < roofline.read_bandwidth() < 2e11 * usable_cores()
+    sustained, peak = roofline.read_bandwidth(seconds=0.1)
+    assert 1e8 < sustained <= peak < 2e11 * usable_cores()
     assert 1e8 < roofline.matrix_rate() < 1.5e12 * usable_cores()

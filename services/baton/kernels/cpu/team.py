@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import threading
 import weakref
 
@@ -40,6 +41,7 @@ class Team:
         self._crew = crew.ctypes.data
 
         def follow(index: int, *keep_alive: object) -> None:
+            _yield_to_running_threads()
             library.follow(crew.ctypes.data, index)
 
         self._memory = (crew, words, board)
@@ -51,6 +53,15 @@ class Team:
     def run(self, program: NDArray[np.int64]) -> None:
         with self._lock, self._board.computing() if self._board else contextlib.nullcontext():
             self._library.lead(self._crew, program.ctypes.data)
+
+
+def _yield_to_running_threads() -> None:
+    """A follower that is woken then lets the last step's token reach its client first.
+
+    Taking the core at once, it would soon lose it again, and the leader would wait for its task.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _dismiss(library: Library, crew: NDArray[np.int64], *keep_alive: object) -> None:

@@ -184,6 +184,7 @@ class WorkerSettings(EngineSettings):
 
     role: Role = Field(description="The part of each request that this worker does.")
     local_workers: SkipJsonSchema[int] = 1  # how many ranks divide the memory of its device
+    host_memory: SkipJsonSchema[int | None] = None  # that was available before any of them started
     core_board_fd: SkipJsonSchema[int | None] = None  # one byte per local rank: 1 while busy
     core_board_seat: SkipJsonSchema[int] = 0  # of rank 0
 

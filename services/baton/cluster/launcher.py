@@ -16,6 +16,7 @@ from pydantic import SecretStr
 
 from baton.cluster import placement, ports
 from baton.cluster.supervisor import Supervisor
+from baton.engine import host_memory
 from baton_proto import checkpoint
 from baton_proto.errors import StartupError
 from baton_proto.settings import (
@@ -69,6 +70,7 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
     seats = [(role, n) for role, count in settings.worker_counts.items() for n in range(count)]
     sizes = [settings.tp_of(role) for role, _ in seats]
     places = placement.place(sizes, placement.count_gpus(settings), settings.base_gpu_id)
+    memory = host_memory.available()
     workers = {
         f"{role}-{n}": WorkerSettings.model_validate(
             _fields(settings, EngineSettings)
@@ -80,6 +82,7 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
                 "tp_size": sizes[seat],
                 "base_gpu_id": places[seat].base_gpu_id,
                 "local_workers": places[seat].sharers,
+                "host_memory": memory,
                 "core_board_fd": board.fileno(),
                 "core_board_seat": sum(sizes[:seat]),
             }

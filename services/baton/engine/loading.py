@@ -199,7 +199,7 @@ def _survey(
         memory.pool_tokens,
         settings,
         device,
-        free=memory.free_bytes(device, shared=settings.local_workers > 1),
+        free=memory.free_bytes(settings, device),
         weight_bytes=survey.parameters * DTYPE_BYTES[dtype],
         token_bytes=sum(group.on_one_of(shard.size).token_bytes for group in groups),
         context_length=_context_length(settings, config),

@@ -1,30 +1,24 @@
 """Finds how much memory a worker may take, and how many tokens of KV fit in it."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 
-import psutil
 import torch
 
+from baton.engine import host_memory
 from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
 
 # A CPU shares its memory with everything else, and is too slow to make use of more.
 CPU_POOL_TOKENS = 65_536
 
-# For cgroups v2 and v1: the mount, the limit, the usage, and the statistics' prefix.
-_UNIFIED = ("sys/fs/cgroup", "memory.max", "memory.current", "")
-_LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
-
-def free_bytes(device: torch.device, root: Path = Path("/"), *, shared: bool = False) -> int:
-    """On a `shared` GPU, all of it: what is free depends on how far the other workers have come."""
-    if device.type != "cpu":
-        free, total = torch.cuda.mem_get_info(device)
-        return total if shared else free
-    return min([psutil.virtual_memory().available, *_cgroup_room(root)])
+def free_bytes(settings: WorkerSettings, device: torch.device) -> int:
+    """For local workers to divide, so it must not depend on how far the others have come."""
+    if device.type == "cpu":
+        return settings.host_memory or host_memory.available()
+    free, total = torch.cuda.mem_get_info(device)
+    return total if settings.local_workers > 1 else free
 
 
 def held_bytes(device: torch.device) -> int:
@@ -56,10 +50,11 @@ def pool_tokens(
 ) -> int:
     """The pool's size, in whole pages. Refuses a model or a pool that does not fit."""
     page, wanted = settings.page_size, settings.max_total_tokens
-    budget = int(free / settings.local_workers * settings.mem_fraction_static)
+    sharers = max(settings.local_workers, settings.tp_size if device.type == "cpu" else 1)
+    budget = int(free / sharers * settings.mem_fraction_static)
     share = (
         f"this worker may take {_size(budget)} ({_size(free)} free on {device}, divided by "
-        f"{settings.local_workers} worker(s), times --mem-fraction-static "
+        f"{sharers} worker(s), times --mem-fraction-static "
         f"{settings.mem_fraction_static})"
     )
     staging = settings.staging_bytes(on_gpu=device.type != "cpu")
@@ -81,24 +76,6 @@ def pool_tokens(
             f"tokens fit: {held}, and {share}"
         )
     return wanted // page * page
-
-
-def _cgroup_room(root: Path) -> Iterator[int]:
-    """What is left under each limit on this process's cgroup and on its ancestors."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, usage, prefix = _LEGACY if controllers else _UNIFIED
-        own = Path(path.lstrip("/"))
-        for folder in (root / mount / level for level in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # not visible from here, or "max"
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                # Cached files, such as a checkpoint just downloaded, give way when asked.
-                cached = (stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield room + sum(map(int, cached))
 
 
 def _size(count: int) -> str:

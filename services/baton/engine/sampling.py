@@ -43,31 +43,32 @@ class SlotRules:
 
     def draws(self, spans: Sequence[Span], latest: Tensor) -> Draws:
         """For spans that all sample. `latest` is the last token of each."""
-        bias_starts, history_starts = np.zeros((2, len(spans) + 1), np.int32)
-        bias_tokens, bias_values, history = [_NO_TOKENS], [_NO_VALUES], [_NO_TOKENS]
-        for after, span in enumerate(spans, start=1):
+        bias_starts, history_starts = [0], [0]
+        bias_tokens, bias_values, history = [], [], []
+        for span in spans:
             if span.sampling is not self._sources[span.slot]:
                 self._read(span)
-            edits = self._edits[span.slot]
-            if edits is None:
-                continue
-            early = span.end - span.prompt_length < edits.min_tokens
-            tokens, values = edits.early_bias if early else edits.bias
-            bias_tokens.append(tokens)
-            bias_values.append(values)
-            bias_starts[after] = len(tokens)
-            if edits.penalised:
-                history.append(span.tokens[: span.end - 1])
-                history_starts[after] = span.end - 1
+            bias_starts.append(bias_starts[-1])
+            history_starts.append(history_starts[-1])
+            if edits := self._edits[span.slot]:
+                early = span.end - span.prompt_length < edits.min_tokens
+                tokens, values = edits.early_bias if early else edits.bias
+                bias_tokens.append(tokens)
+                bias_values.append(values)
+                bias_starts[-1] += len(tokens)
+                if edits.penalised:
+                    history.append(span.tokens[: span.end - 1])
+                    history_starts[-1] += span.end - 1
+        # As few kinds of NumPy call as can be: on a CPU, a step has left each of them cold.
         return Draws(
             rules=self._rules.take([span.slot for span in spans]),
             positions=np.array([span.end for span in spans], np.int32),
             prompt_lengths=np.array([span.prompt_length for span in spans], np.int32),
-            bias_starts=bias_starts.cumsum(dtype=np.int32),
-            bias_tokens=np.concatenate(bias_tokens),
-            bias_values=np.concatenate(bias_values),
-            history_starts=history_starts.cumsum(dtype=np.int32),
-            history=np.concatenate(history),
+            bias_starts=np.array(bias_starts, np.int32),
+            bias_tokens=np.concatenate(bias_tokens) if bias_tokens else _NO_TOKENS,
+            bias_values=np.concatenate(bias_values) if bias_values else _NO_VALUES,
+            history_starts=np.array(history_starts, np.int32),
+            history=np.concatenate(history) if history else _NO_TOKENS,
             latest=latest,
         )
 

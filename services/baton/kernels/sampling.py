@@ -66,7 +66,8 @@ class Drawn:
     top_logprobs: Tensor
 
 
-Sampler = Callable[[Tensor, Draws], Drawn]  # leaves the logits as they are
+# It leaves the logits as they are. A result outlasts the next call, but perhaps not the one after.
+Sampler = Callable[[Tensor, Draws], Drawn]
 
 
 def sample(logits: Tensor, draws: Draws) -> Drawn:

@@ -1,14 +1,18 @@
 """The size of the pool."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 from baton.cache.groups import Full, StateGroup
+from baton.cluster import launcher
+from baton.engine import host_memory
 from baton.engine.memory import free_bytes, pool_tokens
 from baton.engine.warmup import largest_plan
 from baton.kernels.interface import Limits
 from baton_proto.errors import StartupError
-from baton_proto.settings import WorkerSettings
+from baton_proto.settings import ServeSettings, WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cuda import ON_GPU, Traffic, load_cuda, pretend_to_pin, skip_launches
 
@@ -119,4 +123,12 @@ def test_a_cgroup_limits_free_memory_and_its_cached_files_count_as_free(tmp_path
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert free_bytes(torch.device("cpu"), tmp_path) == 4300
+    assert host_memory.available(tmp_path) == 4300
+
+
+def test_a_restarted_worker_gets_the_share_that_it_had_at_first(monkeypatch):
+    monkeypatch.setattr(host_memory, "available", lambda: 16_000 * MIB)
+    with ExitStack() as held:
+        settings = launcher.plan(ServeSettings(model_path="any", device="cpu"), held)["decode-0"]
+    monkeypatch.setattr(host_memory, "available", lambda: 9_000 * MIB)  # the other has loaded
+    assert free_bytes(settings, torch.device("cpu")) == 16_000 * MIB

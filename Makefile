@@ -5,10 +5,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
-.PHONY: help serve bench test test-full lint stubs docs lock
+.PHONY: help serve bench test test-full gpu-check gpu-rehearse lint stubs docs lock
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-10s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-13s %s\n", $$1, $$2}'
 
 serve: $(VENV)/.runtime ## Serve MODEL with a router, a prefill worker and a decode worker
 	exec $(BIN)/baton serve --model-path "$(MODEL)" $(ARGS)
@@ -21,6 +21,12 @@ test: $(VENV)/.dev ## Run the tests, and name any that are skipped
 
 test-full: $(VENV)/.dev ## The same, with the long cases
 	$(BIN)/pytest --no-fold-skipped $(ARGS)
+
+gpu-check: $(VENV)/.dev ## Run the GPU tests and benchmarks (ARGS names parts; --list shows them)
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
+
+gpu-rehearse: $(VENV)/.dev ## The same on the CPU, at tiny sizes
+	$(BIN)/python scripts/gpu_check.py --rehearse $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types, imports and generated files
 	$(BIN)/ruff check

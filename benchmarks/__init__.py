@@ -1,0 +1,1 @@
+"""Measurements of Baton's own parts. `baton bench` measures a whole server from outside."""

@@ -1,0 +1,155 @@
+"""`python -m benchmarks.gpu`: Llama-3.1-8B's shape on one GPU, against that card's own limits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+
+import click
+import torch
+
+from baton.kernels.select import select_backend, select_device
+from baton.models.config import ModelConfig
+from baton_proto import logs
+from baton_proto.errors import StartupError
+from baton_proto.settings import WorkerSettings
+from benchmarks import card, shapes
+from benchmarks.figures import Figure, report
+from benchmarks.ranks import shuffled, worker_settings
+from benchmarks.steps import Model, Timing
+
+
+@dataclass(frozen=True)
+class Sizes:
+    shape: shapes.Shape
+    batches: tuple[int, ...]
+    context: int  # in the middle of the decode steps
+    steps: int
+    prompt: int  # which is prefilled in one step, and gathered in one launch
+    copy_bytes: int
+    matrix: int
+    calls: int
+
+
+REAL = Sizes(shapes.LLAMA_8B, (1, 64), 1024, 128, 8192, 2**31, 8192, 20)
+REHEARSAL = Sizes(shapes.TINY, (1, 2), 8, 4, 20, 2**16, 32, 1)
+
+
+def decode(settings: WorkerSettings, sizes: Sizes) -> Iterator[Figure]:
+    """A step's time is the engine's pace. The GPU is idle for what the step alone does not take."""
+    bandwidth = card.copy_bandwidth(select_device(settings), sizes.copy_bytes, sizes.calls)
+    model = Model(settings, sizes.shape)
+    yield Figure("Copy bandwidth", bandwidth / 1e9, " GB/s", model.backend.description)
+    token_bytes = sum(group.token_bytes for group in model.groups)
+    for batch in sizes.batches:
+        run = partial(model.run, batch, sizes.context - sizes.steps // 2, sizes.steps)
+        alone = median(step.on_device for step in _whole_batches(run(held=True), batch))
+        steps = _whole_batches(run(), batch)
+        pace = (steps[-1].finished - steps[0].finished) / (len(steps) - 1)
+        context = mean(step.context_tokens for step in steps)
+        floor = (model.step_bytes + context * token_bytes) / bandwidth
+        detail = (
+            f"{pace * 1e3:.2f} ms a step at a context of {context / batch:.0f}, "
+            f"and its bytes take {floor * 1e3:.2f} ms"
+        )
+        yield Figure(
+            f"Decode step over its floor, batch {batch}", pace / floor, "x", detail, most=1.3
+        )
+        name, idle = f"GPU idle between decode steps, batch {batch}", 100 * (1 - alone / pace)
+        yield Figure(name, idle, "%", f"a queued step takes {alone * 1e3:.2f} ms", most=3)
+    _refuse_fallback(settings, model)
+
+
+def prefill(settings: WorkerSettings, sizes: Sizes) -> Iterator[Figure]:
+    rate = card.matrix_rate(select_device(settings), sizes.matrix, sizes.calls)
+    model = Model(settings, sizes.shape)
+    yield Figure("Matrix rate", rate / 1e12, " TFLOP/s", model.backend.description)
+    runs = [model.run(1, sizes.prompt, 1) for _ in range(4)][1:]  # the first one compiles
+    seconds = median(steps[-1].finished - steps[0].launched for steps in runs)
+    reached = prefill_flops(model.config, sizes.prompt) / seconds
+    name = f"Prefill of {sizes.prompt} tokens, of the matrix rate"
+    detail = f"{seconds * 1e3:.1f} ms, {reached / 1e12:.0f} TFLOP/s"
+    yield Figure(name, 100 * reached / rate, "%", detail, least=65)
+    _refuse_fallback(settings, model)
+
+
+def copies(settings: WorkerSettings, sizes: Sizes) -> Iterator[Figure]:
+    group, tokens = shapes.kv_of(sizes.shape), sizes.prompt
+    backend = select_backend(settings, getattr(torch, group.dtype))
+    bandwidth = card.copy_bandwidth(backend.device, sizes.copy_bytes, sizes.calls)
+    yield Figure("Copy bandwidth", bandwidth / 1e9, " GB/s", "bytes read and written")
+    pages = shuffled(group.pages_for(tokens), seed=0)
+    pool = backend.pool(group, len(pages))
+    shape = group.heads, group.layers, len(group.parts), tokens, group.width
+    rows = torch.randn(shape, dtype=backend.dtype, device=backend.device)
+    kernels: list[tuple[str, Callable[[], object], int, int | None]] = [
+        ("Scatter", partial(pool.scatter, pages, range(tokens), rows), 2, 70),
+        ("Gather", partial(pool.gather, pages, range(tokens), rows), 2, 70),
+        ("Checksum", partial(backend.checksums, rows), 1, None),
+    ]
+    for name, work, passes, least in kernels:
+        seconds = card.device_seconds(backend.device, work, sizes.calls)
+        share = 100 * passes * rows.nbytes / seconds / bandwidth
+        detail = f"{tokens} tokens on shuffled pages in {seconds * 1e3:.3f} ms"
+        yield Figure(f"{name} kernel, of copy bandwidth", share, "%", detail, least)
+
+
+def prefill_flops(config: ModelConfig, tokens: int) -> int:
+    """Only what is computed: half the scores, and one row after the last layer's attention."""
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    queries = config.num_attention_heads * config.head_dim
+    before = hidden * (queries + 2 * config.num_key_value_heads * config.head_dim)
+    after = hidden * (queries + 3 * config.intermediate_size)
+    products = before * layers * tokens + after * ((layers - 1) * tokens + 1)
+    attention = layers * queries * tokens * (tokens + 1)
+    return 2 * (products + attention + hidden * config.vocab_size)
+
+
+def _whole_batches(steps: list[Timing], batch: int) -> list[Timing]:
+    """The decode steps that have every request, but for the first, which follows a prefill."""
+    return [step for step in steps if step.spans == step.rows == batch][1:]
+
+
+def _refuse_fallback(settings: WorkerSettings, model: Model) -> None:
+    """After the figures, which are worth having even so."""
+    description = model.backend.description
+    is_unasked = settings.attention_backend != "triton" and "Triton attention" in description
+    if is_unasked and model.backend.device.type == "cuda":
+        raise click.ClickException(f"these figures are of a fallback: {description}")
+
+
+SECTIONS: dict[str, Callable[[WorkerSettings, Sizes], Iterator[Figure]]] = {
+    "decode": decode,
+    "prefill": prefill,
+    "copies": copies,
+}
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.option("--attention-backend", type=click.Choice(["auto", "triton"]), default="auto")
+@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
+@click.option("--rehearse", is_flag=True, help="Tiny sizes, in Triton's interpreter.")
+def main(sections: list[str], attention_backend: str, path: Path | None, rehearse: bool) -> None:
+    """Needs about 35 GB of a GPU that nothing else is using."""
+    logs.configure("benchmark", "info")
+    sizes = REHEARSAL if rehearse else REAL
+    settings = worker_settings(
+        device="cpu" if rehearse else "cuda",
+        kernel_backend="cuda",
+        attention_backend=attention_backend,
+        max_running_requests=max(sizes.batches),
+        max_total_tokens=max(sizes.batches) * (sizes.context + sizes.steps) + 2 * sizes.prompt,
+        chunked_prefill_size=sizes.prompt,
+    )
+    try:
+        for section in sections or SECTIONS:
+            for figure in SECTIONS[section](settings, sizes):
+                report(figure, path)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

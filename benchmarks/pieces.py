@@ -1,0 +1,54 @@
+"""Where KV lies for a transfer that reads each piece straight from page to page.
+
+Each size of piece gets the layout that suits it best: one in which a source rank's heads are
+contiguous on both sides. Baton's own pools would cut them into more pieces.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.cache.groups import StateGroup
+from baton.engine.plan import Ints
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A source is `[planes, slots, piece]`, and the reader `[planes, slots, sources, piece]`.
+
+    A plane is a layer, or its K or its V. A slot is `rows` positions of a page.
+    """
+
+    group: StateGroup  # with the heads of all ranks
+    sources: int
+    rows: int
+    planes: int
+
+    @property
+    def piece_bytes(self) -> int:
+        return self.rows * self.group.token_bytes // (self.planes * self.sources)
+
+    def slots(self, pages: Ints) -> NDArray[np.int64]:
+        """In the order of the sequence."""
+        in_page = self.group.page_size // self.rows
+        return (pages[:, None].astype(np.int64) * in_page + np.arange(in_page)).ravel()
+
+    def spans(self, source: int, there: Ints, here: Ints, base: int) -> NDArray[np.uint64]:
+        """`[pieces, 3]`, as a transport takes them, between buffers that begin at `base`."""
+        theirs, ours = self.slots(there), self.slots(here)
+        planes = np.arange(self.planes)[:, None] * len(ours)
+        origins = base + (planes + theirs).ravel() * self.piece_bytes
+        targets = base + ((planes + ours).ravel() * self.sources + source) * self.piece_bytes
+        sizes = np.full_like(origins, self.piece_bytes)
+        return np.column_stack([origins, targets, sizes]).astype(np.uint64)
+
+
+def ways(group: StateGroup, sources: int) -> dict[str, Pieces]:
+    """Attention kernels keep K and V apart, so the second needs a layout that none reads."""
+    apart = group.layers * len(group.parts)
+    return {
+        "tokens": Pieces(group, sources, 1, apart),
+        "tokens, K and V as one": Pieces(group, sources, 1, group.layers),
+        "pages": Pieces(group, sources, group.page_size, apart),
+    }

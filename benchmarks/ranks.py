@@ -1,0 +1,105 @@
+"""A TP rank without a model: a worker's own pool, staging buffer and copies, and known KV."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.cache.groups import StateGroup
+from baton.cache.heads import heads_of
+from baton.engine import staging
+from baton.engine.executor import ModelExecutor
+from baton.engine.plan import Extent, Ints
+from baton.kernels.interface import Backend, Limits
+from baton.kernels.sampling import sample
+from baton.kernels.select import select_backend
+from baton.kernels.streams import Stream
+from baton_proto.settings import WorkerSettings
+
+
+def worker_settings(**settings: Any) -> WorkerSettings:
+    return WorkerSettings(model_path="none", role="unified", **settings)
+
+
+def noise(size: int, *seed: int) -> Tensor:
+    """Bytes on the host that are no NaN in any float type, and never all zero."""
+    words = np.random.PCG64(seed).random_raw(-(-size // 8)) & 0xBFFF_BFFF_BFFF_BFFF | 1
+    return torch.from_numpy(words.view(np.uint8)[:size])
+
+
+def shuffled(count: int, seed: int) -> Ints:
+    return np.random.default_rng(seed).permutation(count).astype(np.int32)
+
+
+class BareRank:
+    """Has pages, in a random order, for one sequence of `tokens`."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        whole: StateGroup,
+        *,
+        rank: int,
+        ranks: int,
+        tokens: int,
+        staging_bytes: int,
+    ) -> None:
+        backend = select_backend(settings, getattr(torch, whole.dtype))
+        self.kernels, self.device = backend.description, backend.device
+        self.group = whole.on_one_of(ranks)
+        self.pages = shuffled(whole.pages_for(tokens), seed=ranks)
+        self.memory, self.staging = staging.allocate(staging_bytes, backend.device)
+        self.executor = ModelExecutor(
+            lambda step, pools: torch.empty(0),
+            cast(Backend, _WithoutSteps(backend)),
+            sample,
+            groups=[self.group],
+            pool_tokens=tokens,
+            staging=self.memory,
+            limits=Limits(1, 1, tokens),
+            vocab_size=1,
+        )
+        self._heads = heads_of(whole.heads, ranks, rank)
+        self._tokens = tokens
+
+    def write(self, offset: int, data: Tensor) -> None:
+        """Into the staging buffer. The bytes are there, for any stream or peer, on return."""
+        self.memory[offset : offset + len(data)].copy_(data)
+        Stream(self.device).mark()()
+
+    def fill(self, seed: int) -> None:
+        """Gives its heads the KV that `seed` stands for, on whichever rank they lie."""
+        for extent, data in self._pieces(seed):
+            self.write(0, data)
+            self.executor.scatter([extent])
+
+    def holds(self, seed: int) -> bool:
+        for extent, data in self._pieces(seed):
+            self.write(0, torch.zeros_like(data))
+            self.executor.gather([extent])
+            if not torch.equal(self.memory[: len(data)].cpu(), data):
+                return False
+        return True
+
+    def _pieces(self, seed: int) -> Iterator[tuple[Extent, Tensor]]:
+        group = self.group
+        size = self._tokens * group.token_bytes // group.heads
+        kv = torch.stack([noise(size, seed, head) for head in self._heads])
+        kv = kv.view(group.heads * group.layers * len(group.parts), self._tokens, -1)
+        most = len(self.memory) // group.token_bytes
+        for start in range(0, self._tokens, most):
+            positions = range(start, min(start + most, self._tokens))
+            yield Extent(0, positions, self.pages, 0), kv[:, start : positions.stop].flatten()
+
+
+class _WithoutSteps:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def compile(self, *arguments: object) -> None:
+        """There is no model."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)

@@ -1,0 +1,57 @@
+"""The models that are measured without their weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from baton.cache.groups import Full, StateGroup
+
+Shape = dict[str, Any]  # as in config.json
+
+LLAMA_8B: Shape = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 16_384,
+    "rope_theta": 500_000,
+    "dtype": "bfloat16",
+}
+SMOL_135M: Shape = LLAMA_8B | {
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
+TINY: Shape = LLAMA_8B | {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+}
+
+
+def kv_of(shape: Shape, page_size: int = 16) -> StateGroup:
+    sizes = shape["num_hidden_layers"], shape["num_key_value_heads"], shape["head_dim"]
+    return StateGroup("full", Full(), *sizes, shape["dtype"], page_size)
+
+
+def write(shape: Shape, folder: Path) -> Path:
+    """All that `--load-format dummy` needs."""
+    (folder / "config.json").write_text(json.dumps(shape))
+    words = {f"w{token}": token for token in range(shape["vocab_size"])}
+    Tokenizer(models.WordLevel(words, unk_token="w0")).save(str(folder / "tokenizer.json"))
+    return folder

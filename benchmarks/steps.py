@@ -1,0 +1,165 @@
+"""Runs requests through a real scheduler, engine loop and executor, and times each step."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.cache.kv import KvCache
+from baton.engine.executor import ModelExecutor
+from baton.engine.loop import Engine
+from baton.engine.plan import Checksums, Executor, Extent, Plan, StepResult
+from baton.engine.request import Arrived, Request
+from baton.engine.scheduler import Effects, Scheduler
+from baton.engine.threads import ThreadedDevice
+from baton.kernels.interface import Backend, Limits, Norm, Packed
+from baton.kernels.select import select_backend, select_sampler, torch_threads
+from baton.models.config import ModelConfig, parse_config
+from baton.models.families import find_family
+from baton.models.shard import Shard
+from baton.models.weights import Axis
+from baton_proto.settings import WorkerSettings
+from baton_proto.v1.worker_pb2 import Sampling, Submit
+from benchmarks import card
+from benchmarks.shapes import Shape
+
+
+@dataclass
+class Timing:
+    """Of one step."""
+
+    spans: int
+    rows: int
+    context_tokens: int  # of all its spans
+    launched: float
+    finished: float = 0  # when the host had its result
+    on_device: float = 0  # seconds, in a held run
+
+
+class Model:
+    """Like a worker's, but its weights are drawn on the device, which takes no time."""
+
+    def __init__(self, settings: WorkerSettings, shape: Shape) -> None:
+        assert settings.max_total_tokens
+        self._settings, self._pool_tokens = settings, settings.max_total_tokens
+        family = find_family(shape)
+        self.config = config = parse_config(shape, family.DEFAULTS)
+        self.backend = backend = select_backend(settings, getattr(torch, shape["dtype"]))
+        weights = _DrawnWeights(config, backend)
+        model = family.build(config, weights)
+        torch.set_num_threads(torch_threads(settings))
+        self.step_bytes = (weights.parameters - model.lookup_parameters) * backend.dtype.itemsize
+        self.groups = model.state_groups(shape["dtype"], settings.page_size)
+        self._chunk, spans = settings.chunk_tokens(on_gpu=True), settings.max_running_requests
+        self._executor = ModelExecutor(
+            model.forward,
+            backend,
+            select_sampler(settings),
+            groups=self.groups,
+            pool_tokens=self._pool_tokens,
+            staging=torch.empty(0),
+            limits=Limits(self._chunk + spans, spans, config.context_length),
+            vocab_size=config.vocab_size,
+        )
+
+    def run(self, requests: int, prompt: int, output: int, *, held: bool = False) -> list[Timing]:
+        """With `held`, the device waits before each step until the host has queued all of it."""
+        timed = _Timed(self._executor, self.backend.device, held)
+        prompts = np.random.default_rng(0).integers(self.config.vocab_size, size=(requests, prompt))
+        greedy = Sampling(top_p=1, repetition_penalty=1)
+        submits = [
+            Submit(tokens=each.astype("<i4").tobytes(), max_tokens=output, sampling=greedy)
+            for each in prompts
+        ]
+        asyncio.run(self._serve(timed, submits))
+        return timed.steps
+
+    async def _serve(self, executor: Executor, submits: Sequence[Submit]) -> None:
+        scheduler = Scheduler(KvCache(self.groups, self._pool_tokens), self._settings, self._chunk)
+        device = ThreadedDevice(executor)
+        engine = Engine(scheduler, device)
+        for index, submit in enumerate(submits):
+            engine.handle(Arrived(Request(str(index), 0, submit)))
+
+        def apply(effects: Effects) -> None:
+            if effects.failed:
+                raise RuntimeError(effects.outputs[0][-1].error)
+            if not scheduler.requests:
+                loop.cancel()
+
+        loop = asyncio.ensure_future(engine.run(apply))
+        await asyncio.wait([loop])
+        device.close()
+        if not loop.cancelled():
+            loop.result()
+
+
+class _Timed:
+    def __init__(self, executor: Executor, device: torch.device, held: bool) -> None:
+        self._executor, self._device, self._held = executor, device, held
+        self.steps: list[Timing] = []
+
+    def launch(self, plan: Plan) -> Callable[[], StepResult]:
+        ends = sum(span.end for span in plan.spans)
+        rows = ends - sum(span.start for span in plan.spans)
+        timing = Timing(len(plan.spans), rows, ends, perf_counter())
+        self.steps.append(timing)
+        if self._held:
+            wait, seconds = card.queued(self._device, lambda: self._executor.launch(plan))
+        else:
+            wait, seconds = self._executor.launch(plan), lambda: 0.0
+
+        def result() -> StepResult:
+            drawn = wait()
+            timing.finished, timing.on_device = perf_counter(), seconds()
+            return drawn
+
+        return result
+
+    def gather(self, extents: Sequence[Extent]) -> Checksums:
+        return self._executor.gather(extents)
+
+    def scatter(self, extents: Sequence[Extent]) -> Checksums:
+        return self._executor.scatter(extents)
+
+
+class _DrawnWeights:
+    """`Weights`, scaled so that activations stay near 1."""
+
+    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+        self.shard = Shard()
+        self.parameters = 0
+        self._config, self._backend = config, backend
+        table = config.rope_parameters.table(config.context_length, config.head_dim)
+        self._rope = table.to(backend.device)
+
+    def linear(self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False) -> Packed:
+        assert not bias
+        return self._backend.pack(self._draw(sum(map(_size, outputs.values())), _size(inputs)))
+
+    def gated(self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool) -> Packed:
+        assert not bias
+        rows = _size(outputs)
+        return self._backend.pack_gated(self._draw(rows, inputs), self._draw(rows, inputs))
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(torch.ones(size, device=self._backend.device), self._config.rms_norm_eps)
+
+    def rope(self) -> Tensor:
+        return self._rope
+
+    def differs(self, name: str, original: str) -> bool:
+        return False
+
+    def _draw(self, outputs: int, inputs: int) -> Tensor:
+        self.parameters += outputs * inputs
+        empty = torch.empty(outputs, inputs, dtype=self._backend.dtype, device=self._backend.device)
+        return empty.normal_(std=inputs**-0.5)
+
+
+def _size(axis: Axis) -> int:
+    return axis if isinstance(axis, int) else axis.whole

@@ -1,0 +1,75 @@
+"""`python -m benchmarks.transfer`: what staging gains, and how much of a transfer is hidden."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import click
+
+from baton.kernels.select import select_device
+from baton.transfer import select
+from baton_loadtest.machine import processor
+from baton_proto import logs
+from baton_proto.errors import StartupError
+from benchmarks import hidden, shapes, staged
+from benchmarks.figures import report
+from benchmarks.ranks import worker_settings
+
+_REHEARSAL = {"device": "cpu", "kernel_backend": "cuda", "staging_size_mb": 1 / 16}
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--only", type=click.Choice(["staged", "hidden"]), help="One of the two.")
+@click.option("--tokens", type=click.IntRange(2), default=2048, help="The prompt's length.")
+@click.option("--repeats", type=click.IntRange(1), default=5, help="Figures are their median.")
+@click.option(
+    "--model",
+    default="HuggingFaceTB/SmolLM2-135M-Instruct",
+    help="What `hidden` serves. `random` is this model's shape, and needs no download.",
+)
+@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
+@click.option("--rehearse", is_flag=True, help="Tiny sizes, in Triton's interpreter.")
+@click.argument("serve_flags", nargs=-1)
+def main(
+    only: str | None,
+    tokens: int,
+    repeats: int,
+    model: str,
+    path: Path | None,
+    rehearse: bool,
+    serve_flags: tuple[str, ...],
+) -> None:
+    """Uses a GPU's memory if there is one. Flags after `--` go to `baton serve`."""
+    logs.configure("benchmark", "info")
+    print(processor(), flush=True)
+    flags = list(serve_flags)
+    if rehearse:
+        tokens, repeats, model = 32, 1, "random"
+        flags += [f"--{name.replace('_', '-')}={value}" for name, value in _REHEARSAL.items()]
+    if only != "hidden":
+        try:
+            asyncio.run(_staged(tokens, repeats, path, rehearse))
+        except StartupError as error:
+            raise click.ClickException(str(error)) from error
+    if only != "staged":
+        with tempfile.TemporaryDirectory() as folder:
+            if model == "random":
+                shape = shapes.TINY if rehearse else shapes.SMOL_135M
+                model = str(shapes.write(shape, Path(folder)))
+                flags += "--load-format", "dummy"
+            for figure in hidden.measure(["--model-path", model, *flags], tokens, repeats):
+                report(figure, path)
+
+
+async def _staged(tokens: int, repeats: int, path: Path | None, rehearse: bool) -> None:
+    where = _REHEARSAL if rehearse else {}
+    settings = worker_settings(transport="ucx", attention_backend="triton", **where)
+    select.choose(settings)
+    group = shapes.kv_of(shapes.TINY if rehearse else shapes.LLAMA_8B)
+    on_gpu = select_device(settings).type == "cuda"
+    async for figure in staged.compare(settings, group, tokens, repeats, on_gpu=on_gpu):
+        report(figure, path)
+
+
+if __name__ == "__main__":
+    main()

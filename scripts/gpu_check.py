@@ -1,0 +1,244 @@
+"""Runs the GPU tests and benchmarks, offline and from a tree that need not be installed."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import gpu_wheels
+from gpu_runner import ROOT, Outcome, Runner
+from gpu_wheels import BASE, FLASHINFER, NIXL, Bundle
+
+PART_SECONDS = 460  # with the start and the summary, under 8 minutes
+PACKAGES = ".", "proto", "router", "services", "loadtest"
+MEANINGLESS = "REHEARSAL on the CPU at tiny sizes: its figures are meaningless"
+
+
+@dataclass(frozen=True)
+class Part:
+    about: str
+    tests: str = ""  # pytest's arguments
+    benchmarks: Sequence[str] = ()  # each a module and its arguments; they run one at a time
+    extra: Bundle | None = None
+    is_optional: bool = False  # it is skipped without `extra`, where others fail
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        return [BASE, self.extra] if self.extra else [BASE]
+
+
+PARTS = {
+    "kernels": Part(
+        "every CUDA kernel against the reference",
+        tests="tests/baton/kernels/cuda -m gpu",
+        extra=FLASHINFER,
+    ),
+    "cluster": Part(
+        "router, prefill and decode on one GPU against transformers, with Triton attention",
+        tests="tests/gpu/check_cluster.py -k triton",
+    ),
+    "flashinfer": Part(
+        "the same with FlashInfer",
+        tests="tests/gpu/check_cluster.py -k flashinfer",
+        extra=FLASHINFER,
+    ),
+    "heads": Part(
+        "the head mappings, with all ranks' pools on one GPU", tests="tests/gpu/check_heads.py"
+    ),
+    "nccl": Part(
+        "tensor parallelism, where there are GPUs enough",
+        tests="tests/gpu/check_cluster.py -k nccl",
+    ),
+    "speed": Part(
+        "Llama-3.1-8B's shape against the card's limits",
+        benchmarks=["benchmarks.gpu copies", "benchmarks.gpu decode", "benchmarks.gpu prefill"],
+        extra=FLASHINFER,
+    ),
+    "speed-triton": Part(
+        "its decode and prefill with Triton attention",
+        benchmarks=[
+            "benchmarks.gpu decode --attention-backend triton",
+            "benchmarks.gpu prefill --attention-backend triton",
+        ],
+    ),
+    "ucx": Part(
+        "handoffs over UCX from GPU memory, and the transfer benchmark",
+        tests="tests/gpu/check_cluster.py -k ucx",
+        benchmarks=[
+            # In a GPU's usual chunk, the prompt would be one step, with nothing to hide behind.
+            "benchmarks.transfer --only hidden --model random -- --attention-backend triton "
+            "--transport ucx --chunked-prefill-size 512 --max-total-tokens 16384 "
+            "--transfer-timeout 60",
+            "benchmarks.transfer --only staged --repeats 3",
+        ],
+        extra=NIXL,
+        is_optional=True,
+    ),
+}
+
+_PROBE = """
+import importlib.metadata, importlib.util, json, platform, sys, torch
+names = "torch triton flashinfer-python nixl-cu13 transformers grpcio protobuf numpy".split()
+found = (each for name in names for each in list(importlib.metadata.distributions(name=name))[:1])
+print(json.dumps({
+    "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
+    "versions": {"python": platform.python_version()} | {each.name: each.version for each in found},
+    "missing": [name for name in sys.argv[1:] if not importlib.util.find_spec(name)],
+}))
+"""
+
+
+def child_environment(sites: Sequence[Path], rehearse: bool) -> dict[str, str]:
+    """Every descendant inherits it, and so finds this tree and the wheels first."""
+    own = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("BATON_", "PYTEST_", "TRITON_INTERPRET"))
+    }
+    paths = [*(ROOT / package for package in PACKAGES), *sites, own.get("PYTHONPATH")]
+    own |= {
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "PYTHONUNBUFFERED": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1" if rehearse else "4",  # several processes run at once
+    }
+    return own | ({"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if rehearse else {})
+
+
+def probe(environment: Mapping[str, str], modules: Sequence[str]) -> Any:
+    command = [sys.executable, "-c", _PROBE, *modules]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{sys.executable} cannot use torch:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_part(part: Part, runner: Runner, missing: Sequence[str]) -> Iterator[Outcome]:
+    if part.extra and (lacking := [name for name in part.extra.modules if name in missing]):
+        reason = f"{lacking[0]} is not installed, nor in a folder {part.extra.name} of --wheels"
+        yield Outcome("its packages", "skipped" if part.is_optional else "failed", reason)
+        if part.is_optional:
+            return
+    if part.tests:
+        yield from runner.tests(part.tests.split())
+    for command in part.benchmarks:
+        yield runner.benchmark(*command.split())
+
+
+def verdict(outcomes: Sequence[Outcome]) -> str:
+    statuses = {each.status for each in outcomes}
+    return next((status for status in ("failed", "passed") if status in statuses), "skipped")
+
+
+def summary(results: Mapping[str, Sequence[Outcome]], seconds: Mapping[str, float]) -> str:
+    """What matters most comes last, where a cut log keeps it."""
+    faults: list[str] = []
+    figures: list[str] = []
+    verdicts = []
+    for part, outcomes in results.items():
+        for each in outcomes:
+            if each.status != "passed":
+                reason = each.reason if len(each.reason) < 600 else each.reason[:600] + " ..."
+                faults += (
+                    f"{each.status.upper()} {part}: {each.name}",
+                    textwrap.indent(reason, "  "),
+                )
+        if rows := [figure["row"] for each in outcomes for figure in each.figures]:
+            figures += f"[{part}]", *rows
+        counts = [f"{sum(each.cases or 1 for each in outcomes if each.status == 'passed')} passed"]
+        counts += [
+            f"{count} {status}"
+            for status in ("failed", "skipped")
+            if (count := sum(each.status == status for each in outcomes))
+        ]
+        took = f"{seconds[part]:4.0f} s"
+        verdicts.append(f"{part:<14}{verdict(outcomes).upper():<9}{took}  {', '.join(counts)}")
+    return "\n\n".join("\n".join(lines) for lines in (faults, figures, verdicts) if lines)
+
+
+def check(parts: Mapping[str, Part], wheels: Path | None, rehearse: bool, limit: float) -> bool:
+    bundles = dict.fromkeys(bundle for part in parts.values() for bundle in part.bundles)
+    environment = child_environment(gpu_wheels.unpack(bundles, wheels) if wheels else [], rehearse)
+    needed = ["triton", "transformers", "pytest", *BASE.modules]
+    host = probe(environment, [*needed, *(name for each in bundles for name in each.modules)])
+    if not (host["gpus"] or rehearse):
+        sys.exit("There is no GPU, so nothing was checked. --rehearse runs the parts on the CPU.")
+    if lacking := [name for name in needed if name in host["missing"]]:
+        sys.exit(f"Every part needs {', '.join(lacking)}. Install them, or see --wheels.")
+    versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
+    title = f"{MEANINGLESS if rehearse else ', '.join(host['gpus'])}\n{versions}"
+    print(title, flush=True)
+
+    folder = Path(os.environ.get("OUT") or ROOT / "build")
+    folder.mkdir(parents=True, exist_ok=True)
+    results: dict[str, list[Outcome]] = {}
+    seconds: dict[str, float] = {}
+
+    def record(part: str, outcome: Outcome) -> None:
+        print(f"{part}: {outcome.status} in {outcome.seconds:.0f} s: {outcome.name}", flush=True)
+        results[part].append(outcome)
+        saved = {name: [asdict(each) for each in found] for name, found in results.items()}
+        content = {"rehearsal": rehearse, "host": host, "parts": saved}
+        (folder / "gpu-check.json").write_text(json.dumps(content, indent=1))
+
+    with (folder / "gpu-check.log").open("wb", buffering=0) as log:
+        runner = Runner(environment, log, rehearse)
+        for number in (signal.SIGINT, signal.SIGTERM):  # so that there is still a summary
+            signal.signal(number, lambda *_: runner.interrupt())
+        for name, part in parts.items():
+            began, results[name] = time.monotonic(), []
+            runner.deadline = began + limit
+            for outcome in run_part(part, runner, host["missing"]):
+                record(name, outcome)
+            seconds[name] = time.monotonic() - began
+    print(f"\n{summary(results, seconds)}\n\n{title}\nAll output: {folder / 'gpu-check.log'}")
+    return all(verdict(outcomes) != "failed" for outcomes in results.values())
+
+
+def describe(parts: Mapping[str, Part], download_to: Path | None) -> bool:
+    """Lists the parts and their wheels. With a folder, whether each part's wheels fit."""
+    bundles = dict.fromkeys(bundle for part in parts.values() for bundle in part.bundles)
+    sizes = {each: gpu_wheels.download(each, download_to) if download_to else 0 for each in bundles}
+    fits = True
+    for name, part in parts.items():
+        size = sum(sizes[bundle] for bundle in part.bundles)
+        needs = " + ".join(bundle.name for bundle in part.bundles)
+        if download_to:
+            needs += f", {size / 2**20:.1f} MiB{' TOO LARGE' * (size > gpu_wheels.LIMIT)}"
+        fits &= size <= gpu_wheels.LIMIT
+        print(f"{name:<14}{part.about} ({needs})")
+    print("", *(f"{each.name}: {' '.join(each.requirements)}" for each in bundles), sep="\n")
+    return fits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument
+    option("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
+    option("--rehearse", action="store_true", help="run on the CPU, at tiny sizes")
+    option("--list", action="store_true", help="only list the parts and their wheels")
+    option("--download", type=Path, metavar="FOLDER", help="only fetch the wheels, for Python 3.12")
+    option("--wheels", type=Path, metavar="FOLDER", help="use the wheels that --download fetched")
+    option("--limit", type=float, default=PART_SECONDS, metavar="SECONDS", help="for each part")
+    given = parser.parse_args()
+    if unknown := [name for name in given.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}; there are {', '.join(PARTS)}")
+    if given.wheels and not any(given.wheels.glob("*/*.whl")):
+        parser.error(f"{given.wheels} has no folders of wheels; --download makes them")
+    parts = {name: PARTS[name] for name in given.parts or PARTS}
+    if given.list or given.download:
+        sys.exit(not describe(parts, given.download))
+    sys.exit(not check(parts, given.wheels, given.rehearse, given.limit))
+
+
+if __name__ == "__main__":
+    main()

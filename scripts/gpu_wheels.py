@@ -1,0 +1,82 @@
+"""The wheels that an offline GPU host lacks: lists them, fetches them, and unpacks them there.
+
+The host has Python 3.12 on x86-64, with torch, Triton, transformers, Numba, grpcio and pytest.
+"""
+
+import hashlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from environment import locked
+
+LIMIT = 64 * 2**20  # for all the wheels of one part
+_HOST = [
+    *("--python-version", "3.12", "--implementation", "cp", "--only-binary=:all:"),
+    *(f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_17", "_2_27", "_2_28")),
+]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Wheels that travel together, in a folder of this name."""
+
+    name: str
+    modules: tuple[str, ...]  # by which to tell that it is there
+    requirements: tuple[str, ...]
+
+
+_PYDANTIC = "pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"
+BASE = Bundle(
+    "base",
+    ("pydantic", "msgspec", "grpc_health", "grpc_reflection"),
+    (
+        *map(locked, (*_PYDANTIC, "msgspec")),
+        # Later ones refuse a grpcio older than themselves, and grpcio does not fit beside NIXL.
+        "grpcio-health-checking==1.62.3",
+        "grpcio-reflection==1.62.3",
+    ),
+)
+# Later wheels of FlashInfer are over the limit by themselves.
+FLASHINFER = Bundle(
+    "flashinfer", ("flashinfer",), ("flashinfer-python==0.7.0.post1", "apache-tvm-ffi==0.1.16")
+)
+NIXL = Bundle("nixl", ("nixl_cu13",), (locked("nixl-cu13"),))
+
+
+def download(bundle: Bundle, folder: Path) -> int:
+    """Returns its bytes."""
+    target = folder / bundle.name
+    for old in target.glob("*.whl"):  # two versions of one package would stop the install
+        old.unlink()
+    _pip("download", *_HOST, "--dest", target, *bundle.requirements)
+    return sum(wheel.stat().st_size for wheel in target.glob("*.whl"))
+
+
+def unpack(bundles: Iterable[Bundle], folder: Path) -> list[Path]:
+    """Folders for PYTHONPATH, of those bundles that are there. Nothing is installed.
+
+    They last from run to run, or FlashInfer would take its headers for new and build again.
+    """
+    sites = []
+    for bundle in bundles:
+        if wheels := sorted((folder / bundle.name).glob("*.whl")):
+            digest = hashlib.sha256(" ".join(wheel.name for wheel in wheels).encode()).hexdigest()
+            site = Path.home() / ".cache/baton/wheels" / f"{bundle.name}-{digest[:12]}"
+            if not site.exists():
+                site.parent.mkdir(parents=True, exist_ok=True)
+                partial = Path(tempfile.mkdtemp(dir=site.parent))
+                _pip("install", "--no-index", "--no-compile", "--target", partial, *wheels)
+                partial.rename(site)
+            sites.append(site)
+    return sites
+
+
+def _pip(verb: str, *arguments: object) -> None:
+    command = [sys.executable, "-m", "pip", verb, "--no-deps", "--disable-pip-version-check"]
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"pip {verb} failed:\n{done.stderr}")

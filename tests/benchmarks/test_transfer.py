@@ -1,0 +1,71 @@
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from benchmarks import pieces, shapes, staged
+from benchmarks.figures import Figure
+from benchmarks.ranks import shuffled, worker_settings
+
+
+def test_a_piece_is_one_ranks_heads_of_a_token_or_a_page():
+    ways = pieces.ways(shapes.kv_of(shapes.LLAMA_8B), sources=4)
+    assert [way.piece_bytes for way in ways.values()] == [512, 1024, 16 * 512]
+
+
+@pytest.mark.parametrize("way", pieces.ways(shapes.kv_of(shapes.TINY), 4).values())
+def test_pieces_cover_the_readers_pages_once(way):
+    spans = [way.spans(rank, shuffled(3, 0), shuffled(3, 1), base=64) for rank in range(4)]
+    targets = np.sort(np.concatenate(spans)[:, 1])
+    size = 3 * 16 * way.group.token_bytes
+    assert targets.tolist() == list(range(64, 64 + size, way.piece_bytes))
+
+
+class Lossy:
+    """Reads within this process, but for the last span of each post if it `drops`."""
+
+    def __init__(self, sources, drops):
+        self.sources, self.drops, self.target = sources, drops, None
+
+    async def read(self, remote, spans):
+        for there, here, size in np.array(spans)[: -1 if self.drops else None].tolist():
+            self.target[here : here + size] = self.sources[remote.metadata][there : there + size]
+        return "memory"
+
+
+class Source:
+    """Both ends of the link to a source rank."""
+
+    def __init__(self, setup, index):
+        self.rank, _ = setup.open(index, staged.SOURCES)
+        staged.prepare(setup, self.rank, index)
+        self._reply = index
+
+    def send(self, extents):
+        self._reply = self.rank.executor.gather(extents)
+
+    def recv(self):
+        return self._reply
+
+
+@pytest.mark.parametrize("drops", [False, True])
+async def test_every_way_notices_bytes_that_do_not_arrive(monkeypatch, drops):
+    group = shapes.kv_of(shapes.TINY)
+    settings = worker_settings(device="cpu", kernel_backend="reference")
+    setup = staged.Setup(settings, group, tokens=48, slot_bytes=20 * group.token_bytes)
+    transport = Lossy([], drops)
+    monkeypatch.setattr(staged, "open_transport", lambda *arguments, token: transport)
+    links = [Source(setup, index) for index in range(staged.SOURCES)]
+    reader = staged.Reader(setup, links)
+    transport.sources += [link.rank.memory for link in links]
+    transport.target = reader.rank.memory
+    runs = [reader.staged(), *(reader.piecewise(way, 64) for way in pieces.ways(group, 4).values())]
+    for run, reads in zip(runs, [3 * 4, 48 * 4 * 4, 48 * 2 * 4, 3 * 4 * 4], strict=True):
+        with pytest.raises(staged.WrongBytes) if drops else nullcontext():
+            assert (await run).reads == reads
+
+
+def test_a_figure_says_whether_it_meets_its_target():
+    assert Figure("gain", 4.9, "x", least=5).target == ">= 5x: MISSED"
+    assert Figure("idle", 2.9, "%", most=3).target == "<= 3%: met"
+    assert Figure("idle", float("nan"), "%", most=3).target == "<= 3%: MISSED"

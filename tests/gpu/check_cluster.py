@@ -1,0 +1,108 @@
+"""`baton serve` on the CUDA backend, against transformers. `scripts/gpu_check.py` runs these."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.gpu.judge import Judge, assert_backend
+from tests.support.answers import metric, words
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import Cluster
+from tests.support.cuda import DEVICE, ON_GPU
+
+# On a GPU the prompt spans several chunks, and seven requests that share it make a cascade.
+PROMPT, CHUNK, BATCH, OUTPUT = (3001, 1024, 16, 192) if ON_GPU else (37, 24, 3, 3)
+SHAPE = {"head_dim": 128, "attention_bias": True, "num_hidden_layers": 2 if ON_GPU else 1}
+FLAGS = (
+    *("--device", DEVICE.type, "--chunked-prefill-size", CHUNK, "--max-running-requests", 24),
+    *("--max-total-tokens", 16_384, "--staging-size-mb", 16, "--transfer-timeout", 60),
+    *(() if ON_GPU else ("--kernel-backend", "cuda")),  # on a GPU, `auto` must find it
+)
+TRITON, TCP = ("--attention-backend", "triton"), ("--transport", "tcp")
+
+
+def ask(cluster, prompt, count):
+    params = {"temperature": 0, "ignore_eos": True, "max_new_tokens": count}
+    body = {"input_ids": prompt, "sampling_params": params}
+    reply = cluster.post("/generate", body | {"return_logprob": True, "top_logprobs_num": 16})
+    assert len(reply["output_ids"]) == count
+    return prompt, reply
+
+
+def reuse(answer):
+    meta = answer[1]["meta_info"]
+    return meta["cached_tokens"], meta["kv_transfer"]["tokens"]
+
+
+def check(folder, dtype, attention, *flags):
+    """Asks everything before it judges anything, and then names every case that is wrong."""
+    model = tiny_checkpoint(folder, "qwen3", **SHAPE)
+    with Cluster(model, "--dtype", dtype, *FLAGS, *flags) as cluster:
+        prompt, few = words(PROMPT, 0), min(OUTPUT, 24)
+        cold = ask(cluster, prompt, few)
+        warm = ask(cluster, [*prompt[:-3], prompt[-3] ^ 1, *words(9, 1)], few)
+        single = ask(cluster, [prompt[0] ^ 1], few)
+
+        (decode,) = cluster.workers("decode")
+        steps = metric(decode, "baton_steps_total")
+        prompts = [prompt + words(1 + seed, seed) for seed in range(BATCH)]
+        with ThreadPoolExecutor(BATCH) as pool:
+            batch = list(pool.map(lambda each: ask(cluster, each, OUTPUT), prompts))
+        steps = metric(decode, "baton_steps_total") - steps
+
+        judge = Judge(model, dtype)
+        cases = {"cold": [cold], "warm": [warm], "one token": [single], "batched": batch}
+        faults = [f"{name}: {fault}" for name, it in cases.items() if (fault := judge.fault(it))]
+        assert not faults, "; ".join(faults)
+        for worker in cluster.workers():
+            assert_backend(worker["backend"], attention, on_gpu=ON_GPU)
+        assert [reuse(each) for each in (cold, warm, single)] == [
+            (0, PROMPT),
+            (PROMPT - 3, 10),
+            (0, 1),
+        ]
+        assert min(reuse(each)[0] for each in batch) >= PROMPT
+        assert metric(decode, "baton_kv_recomputed_tokens_total") == 0
+        assert not ON_GPU or steps < BATCH * OUTPUT / 2, "the requests did not run as a batch"
+        cluster.wait_clean()
+        return cold[1]["meta_info"]["kv_transfer"], [each["tp"] for each in cluster.workers()]
+
+
+def test_float32_matches_with_triton_attention(tmp_path):
+    check(tmp_path, "float32", "Triton", *TRITON, *TCP)
+
+
+def test_bfloat16_matches_with_triton_attention(tmp_path):
+    check(tmp_path, "bfloat16", "Triton", *TRITON, *TCP)
+
+
+def test_bfloat16_matches_with_flashinfer(tmp_path):
+    """It has no float32 kernels, and none for a CPU."""
+    check(tmp_path, "bfloat16", "FlashInfer" if ON_GPU else "Triton", *TCP)
+
+
+def test_kv_travels_over_ucx(tmp_path):
+    transfer, _ = check(tmp_path, "float32", "Triton", *TRITON, "--transport", "ucx")
+    assert transfer["transport"] == "ucx"
+    assert transfer["lane"] not in ("", "unknown")
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)], ids=["2-1", "1-2"])
+def test_ranks_match_over_nccl(tmp_path, sizes):
+    if ON_GPU and torch.cuda.device_count() < 3:
+        pytest.skip(f"a handoff with two ranks takes 3 GPUs; there are {torch.cuda.device_count()}")
+    flags = "--prefill-tp", sizes[0], "--decode-tp", sizes[1]
+    _, found = check(tmp_path, "float32", "Triton", *TRITON, *TCP, *flags)
+    assert sorted(found) == [1, 2]
+
+
+def test_a_unified_worker_matches_over_nccl(tmp_path):
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL takes a GPU for each of 2 ranks, and there is one")
+    model = tiny_checkpoint(tmp_path, "qwen3", **SHAPE)
+    with Cluster(model, "--unified", 1, "--tp-size", 2, *FLAGS, *TRITON, *TCP) as cluster:
+        assert not Judge(model, "float32").fault([ask(cluster, words(PROMPT, 0), OUTPUT)])
+        (worker,) = cluster.workers()
+        assert worker["tp"] == 2
+        assert_backend(worker["backend"], "Triton", on_gpu=ON_GPU)

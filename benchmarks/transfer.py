@@ -1,6 +1,7 @@
 """`python -m benchmarks.transfer`: what staging gains, and how much of a transfer is hidden."""
 
 import asyncio
+import signal
 import tempfile
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def main(
 ) -> None:
     """Uses a GPU's memory if there is one. Flags after `--` go to `baton serve`."""
     logs.configure("benchmark", "info")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the cluster would outlive it
     print(processor(), flush=True)
     flags = list(serve_flags)
     if rehearse:

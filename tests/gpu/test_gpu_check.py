@@ -18,7 +18,7 @@ pytest.importorskip("triton")
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ABSENT = "baton", "hypothesis", "pytest_asyncio", "pytest_timeout"
-QUICK = "cluster", "heads", "speed"
+QUICK = "flashinfer", "heads", "speed"
 
 
 def bare_python(folder):

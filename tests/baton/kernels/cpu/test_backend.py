@@ -208,6 +208,21 @@ def test_scatter_and_copy_change_only_their_rows(backends, page_size):
     assert torch.equal(*map(contents, backends))
 
 
+@pytest.mark.parametrize("width", [16, 48, 128])
+def test_whole_blocks_move_as_single_rows_do(backends, target, width):
+    backend, _ = backends
+    pool = backend.pool(StateGroup("full", Full(), 2, 3, width, target.dtype, 32), 3)
+    pages, positions = np.array([2, 0, 1], np.int32), range(5, 85)
+    rows, out = torch.randn(2, 3, 2, 2, 80, width).to(backend.dtype)
+    pool.scatter(pages, positions, rows)
+    for index, position in enumerate(positions):
+        one = torch.empty_like(rows[:, :, :, :1]).contiguous()
+        pool.gather(pages, range(position, position + 1), one)
+        assert torch.equal(one[:, :, :, 0], rows[:, :, :, index])
+    pool.gather(pages, positions, out)
+    assert torch.equal(out, rows)
+
+
 def test_transfers_run_beside_steps_that_repeat_exactly(backends):
     backend = backends[0]
     run, pool, table = attention_on(backend, 16, 9, 3, 64)

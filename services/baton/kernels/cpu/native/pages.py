@@ -5,6 +5,7 @@ size: `[blocks, layers, heads]`, each with keys `[width / PAIR, BLOCK, PAIR]` an
 `[BLOCK / PAIR, width, PAIR]`. Both are ready to be the right side of a register tile.
 """
 
+from baton.kernels.cpu.native import blocks
 from baton.kernels.cpu.native.bridge import Address, as_ints, as_stored, kernel, reader
 from baton.kernels.cpu.native.target import PAIR
 from baton.kernels.cpu.records import BLOCK, Pool
@@ -67,17 +68,28 @@ def copy_row(pool: Pool, source: Address, source_slot: int, target: Address, slo
 def exchange(record: int, pages: int, start: int, count: int, rows: int, inward: int) -> None:
     """Scatters or gathers `[heads, layers, 2, count, width]`."""
     pool = as_pool(record)
+    has_blocks = pool.page_size % BLOCK == 0 and pool.width % blocks.STEP == 0
     for head in range(pool.heads):
         for layer in range(pool.layers):
             keys = as_stored(rows) + (head * pool.layers + layer) * 2 * count * pool.width
-            for row in range(count):
+            row = 0
+            while row < count:
                 slot = slot_of(pool, as_ints(pages), start + row)
                 block = block_of(pool, slot, layer, head)
                 key, value = keys + row * pool.width, keys + (count + row) * pool.width
+                if has_blocks and slot % BLOCK == 0 and row + BLOCK <= count:
+                    ahead = slot_of(pool, as_ints(pages), start + min(row + BLOCK, count - 1))
+                    blocks.prefetch(block_of(pool, ahead, layer, head), pool.padded_width)
+                    values = value_at(pool, block, slot)
+                    blocks.move_keys(block, key, pool.width, inward)
+                    blocks.move_values(values, pool.padded_width, value, pool.width, inward)
+                    row += BLOCK
+                    continue
                 if inward:
                     write_row(pool, block, slot, key, value)
                 else:
                     _read_row(pool, block, slot, key, value)
+                row += 1
 
 
 def copy_page(record: int, source: int, target: int, rows: int) -> None:

@@ -130,6 +130,11 @@ class Value:
         first = self._emit("insert_element", empty, self.ir, I32(0))
         return self._emit("shuffle_vector", first.ir, empty, ir.Constant(INTS, 0))
 
+    def shuffle(self, other: "Value", lanes: list[int]) -> "Value":
+        """Picks from this vector's lanes, followed by those of `other`."""
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return self._emit("shuffle_vector", self.ir, other.ir, mask)
+
     def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
         return self._emit("select", condition.ir, self.ir, self.like(otherwise).ir)
 
@@ -157,8 +162,8 @@ class Value:
         """Combines all lanes, and leaves the result in each."""
         value = self
         for level in range(LANES.bit_length() - 1):
-            partners = ir.Constant(INTS, [lane ^ (1 << level) for lane in range(LANES)])
-            value = combine(value, self._emit("shuffle_vector", value.ir, value.ir, partners))
+            partners = [lane ^ (1 << level) for lane in range(LANES)]
+            value = combine(value, value.shuffle(value, partners))
         return value
 
     def scalar(self) -> "Value":

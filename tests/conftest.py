@@ -1,8 +1,12 @@
-"""Without a GPU, Triton's kernels run in its interpreter. It must hear so before it is imported."""
+"""What every test's process needs before it imports or starts anything."""
 
 import os
+import signal
 
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -80,7 +80,7 @@ class Model:
 
     async def _serve(self, executor: Executor, submits: Sequence[Submit]) -> None:
         scheduler = Scheduler(KvCache(self.groups, self._pool_tokens), self._settings, self._chunk)
-        device = ThreadedDevice(executor)
+        device = ThreadedDevice(executor, launch_waits=False)
         engine = Engine(scheduler, device)
         for index, submit in enumerate(submits):
             engine.handle(Arrived(Request(str(index), 0, submit)))

@@ -1,4 +1,4 @@
-"""Runs an executor off the event loop, on the three threads that `Executor` describes."""
+"""Runs an executor off the event loop, on the threads that `Executor` describes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,14 +8,18 @@ from baton.engine.plan import Checksums, Executor, Extent, Plan, StepResult
 
 
 class ThreadedDevice:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, *, launch_waits: bool) -> None:
+        """Where `launch_waits` for the whole step, as on a CPU, no second thread needs waking."""
         self._executor = executor
+        self._launch_waits = launch_waits
         self._loop = asyncio.get_running_loop()
         self._launches = ThreadPoolExecutor(1, "launch")
         self._results = ThreadPoolExecutor(1, "result")
         self._copies = ThreadPoolExecutor(1, "copy")
 
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
+        if self._launch_waits:
+            return self._loop.run_in_executor(self._launches, lambda: self._executor.launch(plan)())
         launched = self._launches.submit(self._executor.launch, plan)
         return self._loop.run_in_executor(self._results, lambda: launched.result()())
 

@@ -30,7 +30,8 @@ async def start(settings: WorkerSettings, worker_id: str, seat: Seat) -> LocalRa
     name, token = rank_name(worker_id, seat.rank), settings.cluster_token.get_secret_value()
     transport = select.open_transport(settings, loaded.staging, name, token)
     gc.freeze()  # a full collection would otherwise walk all of torch, in mid-stream
-    return LocalRank(loaded, ThreadedDevice(loaded.executor), transport)
+    device = ThreadedDevice(loaded.executor, launch_waits=loaded.staging.gpu is None)
+    return LocalRank(loaded, device, transport)
 
 
 def _load_in_background(settings: WorkerSettings, seat: Seat) -> asyncio.Future[Loaded]:

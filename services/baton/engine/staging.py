@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from baton.engine.plan import Staging
+from baton.kernels.cpu.memory import reserve
 from baton.kernels.streams import Stream
 
 
 def allocate(size: int, device: torch.device) -> tuple[Tensor, Staging]:
     """The executor's view of the bytes, and the transports'."""
-    memory = torch.empty(size, dtype=torch.uint8, device=device)
     if device.type == "cpu":
+        memory = reserve(size)  # on huge pages, since a peer's read must pin each page first
         return memory, Staging(memory.numpy(), memory.data_ptr())
 
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
     mirror = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     stream = Stream(device, for_copies=True)
 

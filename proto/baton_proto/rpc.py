@@ -1,7 +1,8 @@
 """How Baton's processes open gRPC servers and channels, and prove that they belong."""
 
+import asyncio
 import hmac
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -44,16 +45,10 @@ class GrpcStream(Generic[Sent, Received]):
         self._call = call
 
     async def send(self, message: Sent) -> None:
-        try:
-            await self._call.write(message)
-        except Exception as error:  # a dead call raises several kinds, some of them private
-            raise StreamClosed(_reason(error)) from error
+        await _outcome(self._call.write(message))
 
     async def receive(self) -> Received:
-        try:
-            message: Received = await self._call.read()
-        except (grpc.RpcError, grpc.aio.BaseError) as error:
-            raise StreamClosed(_reason(error)) from error
+        message: Received = await _outcome(self._call.read())
         if message is grpc.aio.EOF:
             raise StreamClosed("the stream has ended")
         return message
@@ -100,6 +95,23 @@ def authorised(header: str | None, secret: str) -> bool:
     )
 
 
-def _reason(error: Exception) -> str:
+async def _outcome(operation: Awaitable[Any]) -> Any:
+    """Raises `CancelledError` exactly when this task is being cancelled.
+
+    On a call that has just ended, gRPC answers a cancellation with the call's own status. On a
+    cancelled call, it raises `CancelledError` in a task that nobody has cancelled.
+    """
+    task = asyncio.current_task()
+    assert task
+    try:
+        return await operation
+    except (Exception, asyncio.CancelledError) as error:  # several kinds, some of them private
+        raise StreamClosed(_reason(error)) from error
+    finally:
+        if task.cancelling():
+            raise asyncio.CancelledError
+
+
+def _reason(error: BaseException) -> str:
     details = error.details() if isinstance(error, grpc.aio.AioRpcError) else None
     return details or str(error) or type(error).__name__

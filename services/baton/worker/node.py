@@ -118,7 +118,7 @@ class Node:
 
     async def _pull(self, request: Request) -> None:
         transfer = await self.mover.pull(request)
-        del self._errands[request.id]
+        self._errands.pop(request.id, None)
         self.engine.handle(Pulled(request.id, transfer))
 
     async def _expire(self, request: Request) -> None:

@@ -22,6 +22,7 @@ NOT_SETTINGS = {
     *("model_path", "served_model_name", "host", "port", "grpc_port", "advertise_host", "role"),
     *("cluster_token", "api_key", "discovery", "drain_timeout", "log_format", "device", "tp_size"),
     *("base_gpu_id", "hicache_storage", "ttft_target", "itl_target"),
+    *("dp_size", "ep_size", "nnodes", "node_rank", "dist_init_addr"),
 }
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from baton_proto.layout import Layout, LayoutSettings, Size
 from baton_proto.planning import PlanningSettings
 from baton_proto.values import Count, Host, LogFormat, LogLevel, Port, Seconds, Secret
 
@@ -39,6 +40,11 @@ HISPARSE_KEYS = (
     "dense_layers",
     "swap_in_block_size",
 )
+
+
+def _is_address(text: str) -> bool:
+    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", text)
+    return found is not None and 0 < int(found[1]) < 65536
 
 
 def _each_key_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -151,7 +157,7 @@ class ProcessSettings(BaseModel):
         return self
 
 
-class EngineSettings(ProcessSettings):
+class EngineSettings(LayoutSettings, ProcessSettings):
     """How each worker computes, caches and transfers."""
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
@@ -171,13 +177,6 @@ class EngineSettings(ProcessSettings):
         "auto", description="On a GPU. `auto` takes FlashInfer where it is installed and fits."
     )
     disable_decode_cuda_graph: bool = Field(False, description="Launch decode kernels one by one.")
-    tp_size: int = Field(
-        1,
-        ge=1,
-        le=64,
-        validation_alias=AliasChoices("tp_size", "tensor_parallel_size", "tp"),
-        description="The tensor-parallel ranks of each worker, each a process.",
-    )
     base_gpu_id: int = Field(0, ge=0, description="The first GPU to use.")
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes random weights and downloads none."
@@ -219,7 +218,9 @@ class EngineSettings(ProcessSettings):
         256, description="How many requests may wait for a worker. More get 429."
     )
     chunked_prefill_size: Count | None = Field(
-        None, description="The most prompt tokens in one step: 512 on a CPU, 8192 on a GPU."
+        None,
+        description="The most prompt tokens in one step: 512 on a CPU, and 8192 on a GPU, which "
+        "groups that share their experts divide.",
     )
     page_size: Count = Field(16, le=1024, description="The tokens in one page of KV.")
     schedule_policy: Literal["lpm", "fcfs"] = Field(
@@ -306,7 +307,8 @@ class EngineSettings(ProcessSettings):
     )
 
     def chunk_tokens(self, *, on_gpu: bool) -> int:
-        return self.chunked_prefill_size or (8192 if on_gpu else 512)
+        sharers = self.dp_size if self.layout.steps_together else 1  # a rank gets all their rows
+        return self.chunked_prefill_size or max(512, 8192 // sharers * on_gpu)
 
     def staging_bytes(self, *, on_gpu: bool, row_bytes: int = 0) -> int:
         """`row_bytes` are of one position in every group. They cannot travel in parts."""
@@ -433,12 +435,32 @@ class WorkerSettings(EngineSettings):
         None, repr=False, description="Where to register: `redis://host:port/db`."
     )
     advertise_host: AdvertiseHost = None
+    node_rank: int = Field(
+        0, ge=0, description="Which of the `--nnodes` machines this is. Routers dial machine 0."
+    )
+    dist_init_addr: str | None = Field(
+        None, description="The `host:port` at which machine 0 waits for the others."
+    )
     local_workers: SkipJsonSchema[int] = 1  # how many ranks divide the memory of its device
     host_memory: SkipJsonSchema[int | None] = None  # that was available before any of them started
     host_pool_fd: SkipJsonSchema[int | None] = None  # the host tier's memory, which ranks share
     weight_sharers: SkipJsonSchema[int] = 1  # local workers whose cached weights are the same
     core_board_fd: SkipJsonSchema[int | None] = None  # one byte per local rank: 1 while busy
-    core_board_seat: SkipJsonSchema[int] = 0  # of rank 0
+    core_board_seat: SkipJsonSchema[int] = 0  # of its first rank on this machine
+
+    @property
+    def meeting_point(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        return host.strip("[]"), int(port)
+
+    @model_validator(mode="after")
+    def _layout_is_possible(self) -> Self:
+        self.layout.check("the worker", has_host_tier=self.enable_hierarchical_cache)
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}")
+        if self.nnodes > 1 and not _is_address(self.dist_init_addr or ""):
+            raise ValueError(f"--nnodes {self.nnodes} needs --dist-init-addr, as host:port")
+        return self
 
 
 class RouterSettings(FrontSettings):
@@ -465,10 +487,25 @@ class ServeSettings(EngineSettings, FrontSettings, PlanningSettings):
     )
     unified: int = Field(0, ge=0, description="Workers that both prefill and decode.")
     prefill_tp: int | None = Field(
-        None, ge=1, le=64, description="The ranks of each prefill worker. Default: `--tp-size`."
+        None, ge=1, le=64, description="The TP size of prefill workers. Default: `--tp-size`."
     )
     decode_tp: int | None = Field(
-        None, ge=1, le=64, description="The ranks of each decode worker. Default: `--tp-size`."
+        None, ge=1, le=64, description="The TP size of decode workers. Default: `--tp-size`."
+    )
+    decode_dp: Size | None = Field(
+        None, description="The attention-DP groups of each decode worker. Default: `--dp-size`."
+    )
+    prefill_ep: Size | None = Field(
+        None, description="The EP size of prefill workers. Default: `--ep-size`."
+    )
+    decode_ep: Size | None = Field(
+        None, description="The EP size of decode workers. Default: `--ep-size`."
+    )
+    prefill_nnodes: Size | None = Field(
+        None, description="The machines of each prefill worker, on Ray. Default: `--nnodes`."
+    )
+    decode_nnodes: Size | None = Field(
+        None, description="The machines of each decode worker, on Ray. Default: `--nnodes`."
     )
     disable_fork_server: bool = Field(
         False, description="Start each worker afresh, not from a process that has done its imports."
@@ -487,7 +524,18 @@ class ServeSettings(EngineSettings, FrontSettings, PlanningSettings):
     )
 
     def tp_of(self, role: Role) -> int:
-        return {"prefill": self.prefill_tp, "decode": self.decode_tp}.get(role) or self.tp_size
+        return self.layout_of(role).tp
+
+    def layout_of(self, role: Role) -> Layout:
+        def own(size: str) -> int | None:
+            return getattr(self, f"{role}_{size}", None)
+
+        return Layout(
+            own("tp") or self.tp_size,
+            own("dp") or self.dp_size,
+            own("ep") or self.ep_size,
+            own("nnodes") or self.nnodes,
+        )
 
     @property
     def worker_counts(self) -> dict[Role, int]:
@@ -514,11 +562,25 @@ class ServeSettings(EngineSettings, FrontSettings, PlanningSettings):
         return self
 
     @model_validator(mode="after")
+    def _layouts_are_possible(self) -> Self:
+        counts = self.worker_counts
+        for name in ("decode_dp", "prefill_ep", "decode_ep", "prefill_nnodes", "decode_nnodes"):
+            if getattr(self, name) and not counts["prefill"]:
+                size = name.partition("_")[2]
+                raise ValueError(
+                    f"--{name.replace('_', '-')} does not apply to unified workers: "
+                    f"use --{size}{'-size' * (size != 'nnodes')}"
+                )
+        for role in filter(counts.get, counts):
+            layout = self.layout_of(role)
+            layout.check(f"a {role} worker", has_host_tier=self.enable_hierarchical_cache)
+        return self
+
+    @model_validator(mode="after")
     def _ray_is_possible(self) -> Self:
         if self.ray_address is None:
             return self
-        found = re.fullmatch(r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", self.ray_address)
-        if not found or not 0 < int(found[1] or 1) < 65536:
+        if self.ray_address != "auto" and not _is_address(self.ray_address):
             raise ValueError("--ray-address must be the head's host:port, or auto, and not ray://")
         for is_given, flag, why in (
             (self.base_gpu_id, "--base-gpu-id", "Ray chooses the GPUs"),
@@ -541,8 +603,8 @@ class ServeSettings(EngineSettings, FrontSettings, PlanningSettings):
             raise ValueError("--max-gpus needs --ray-address. Without Ray, run `baton planner`")
         if self.unified:
             raise ValueError("--max-gpus sizes prefill and decode, and cannot work with --unified")
-        self.check_budget(self.tp_of("prefill"), self.tp_of("decode"))
-        first = sum(count * self.tp_of(role) for role, count in self.worker_counts.items())
+        self.check_budget(self.layout_of("prefill").ranks, self.layout_of("decode").ranks)
+        first = sum(n * self.layout_of(role).ranks for role, n in self.worker_counts.items())
         if first > self.max_gpus:
             raise ValueError(
                 f"--prefill and --decode take {first} GPUs, more than --max-gpus {self.max_gpus}"

@@ -62,9 +62,9 @@ ALREADY_SO = (
     _only("grammar_backend", "llguidance", "Grammars are enforced with llguidance."),
     _switch("constrained_json_disable_any_whitespace", "JSON has no free space by default."),
     _switch("enable_auto_tool_choice", "vLLM's: `tool_choice` may always be `auto`."),
-    _only("dp_size", "1", "For replicas, use `--prefill`, `--decode` or `--unified`.", "dp"),
-    _only("nnodes", "1", "A worker runs on one machine."),
-    _only("node_rank", "0", "A worker runs on one machine."),
+    _only("dp_size", "1", "On a router: each worker says how many groups it has.", "dp"),
+    _only("nnodes", "1", "On a router: it runs on one machine."),
+    _only("node_rank", "0", "Only `baton worker` runs on the further machines of a worker."),
     Option("disaggregate", "On a worker: its routers decide.", choices=("always", "auto")),
 )
 

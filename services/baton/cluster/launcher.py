@@ -44,6 +44,12 @@ _SHOW_CURSOR = "\x1b[?25h"
 def run(settings: ServeSettings) -> None:
     """Serves until SIGINT or SIGTERM."""
     started = time.monotonic()
+    roles = [role for role, count in settings.worker_counts.items() if count]
+    if not settings.ray_address and any(settings.layout_of(role).nodes > 1 for role in roles):
+        raise StartupError(
+            "a worker on several machines needs --ray-address. Without Ray, run "
+            "`baton worker --nnodes N --node-rank I --dist-init-addr HOST:PORT` on each"
+        )
     with ExitStack() as held:
         port = ports.reserve(held, settings.host, settings.port)
         grpc_port = ports.reserve(held, settings.host, settings.grpc_listen_port, "--grpc-port")
@@ -98,10 +104,11 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
     board = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     board.truncate(_BOARD_BYTES)
     seats = [(role, n) for role, count in settings.worker_counts.items() for n in range(count)]
-    sizes = [settings.tp_of(role) for role, _ in seats]
+    layouts = [settings.layout_of(role) for role, _ in seats]
+    sizes = [layout.ranks for layout in layouts]
     gpus = placement.count_gpus(settings)
     places = placement.place(sizes, gpus, settings.base_gpu_id)
-    caching = restarts.cache_fields(settings, sizes, places, gpus)
+    caching = restarts.cache_fields(settings, layouts, places, gpus)
     memory = host_memory.available()
     is_shared = discovery.takes_registrations(settings.discovery)
     host, advertise = (settings.host, settings.advertise_host) if is_shared else (_LOOPBACK, None)
@@ -109,6 +116,7 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
         f"{role}-{n}": WorkerSettings.model_validate(
             _fields(settings, EngineSettings)
             | caching[seat]
+            | layouts[seat].fields()
             | {
                 "role": role,
                 "host": host,
@@ -116,7 +124,6 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
                 "grpc_port": ports.reserve(held, host),
                 "discovery": settings.discovery,
                 "advertise_host": advertise,
-                "tp_size": sizes[seat],
                 "base_gpu_id": places[seat].base_gpu_id,
                 "local_workers": places[seat].sharers,
                 "host_memory": memory,
@@ -164,7 +171,9 @@ def plan_for_ray(
 
 
 def _planner(settings: ServeSettings, platform: Platform) -> Loop:
-    rules = Rules.of(settings, settings.tp_of("prefill"), settings.tp_of("decode"))
+    rules = Rules.of(
+        settings, settings.layout_of("prefill").ranks, settings.layout_of("decode").ranks
+    )
     key = settings.api_key.get_secret_value() if settings.api_key else None
     url = f"http://{_url_host(settings)}:{settings.port}"
     return Loop(rules, Routers([url], key, rules.targets), platform)

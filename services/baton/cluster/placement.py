@@ -36,8 +36,8 @@ def place(tp_sizes: Sequence[int], gpus: int, first: int = 0) -> list[Place]:
     left = gpus - first - owned
     if left < min(singles, 1):
         raise StartupError(
-            f"workers of TP sizes {', '.join(map(str, tp_sizes))} need {owned + min(singles, 1)} "
-            f"GPUs from --base-gpu-id {first} on, but there are {gpus}. Only workers of TP size 1 "
+            f"workers of {', '.join(map(str, tp_sizes))} ranks need {owned + min(singles, 1)} "
+            f"GPUs from --base-gpu-id {first} on, but there are {gpus}. Only workers of one rank "
             "can share a GPU; --device cpu needs none"
         )
     places, next_own, next_single = [], first, 0

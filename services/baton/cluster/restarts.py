@@ -23,6 +23,7 @@ from baton.cluster.placement import Place
 from baton.engine import host_memory
 from baton.weight_cache import daemon, memfd, protocol
 from baton_proto import children
+from baton_proto.layout import Layout
 from baton_proto.settings import ServeSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0
 
 
 def cache_fields(
-    settings: ServeSettings, sizes: Sequence[int], places: Sequence[Place], gpus: int
+    settings: ServeSettings, layouts: Sequence[Layout], places: Sequence[Place], gpus: int
 ) -> list[dict[str, Any]]:
     """Each worker's settings for the weight cache."""
     mode, name = settings.weight_cache_mode, settings.weight_cache_socket
@@ -47,9 +48,9 @@ def cache_fields(
             )
     if mode == "daemon":
         name = name or f"{protocol.default_name()}-{secrets.token_hex(8)}"
-    layouts = list(zip(sizes, places, strict=True))
+    kinds = list(zip(layouts, places, strict=True))
     common = {"weight_cache_mode": mode, "weight_cache_socket": name}
-    return [common | {"weight_sharers": layouts.count(layout)} for layout in layouts]
+    return [common | {"weight_sharers": kinds.count(kind)} for kind in kinds]
 
 
 class Forked:

@@ -122,7 +122,8 @@ class Supervisor:
             if isinstance(settings, RouterSettings):  # only the first start waits for everyone
                 settings = settings.model_copy(update={"expected_workers": 0})
             elif settings.core_board_fd is not None:  # or the others would leave it its cores
-                os.pwrite(settings.core_board_fd, bytes(settings.tp_size), settings.core_board_seat)
+                idle = bytes(settings.layout.ranks_per_node)
+                os.pwrite(settings.core_board_fd, idle, settings.core_board_seat)
             now = time.monotonic()
             was_steady = now - (watchdog.ready_since or now) > STEADY_SECONDS
             if was_steady or member.process.returncode == 0:  # it was told to go

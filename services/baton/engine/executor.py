@@ -50,6 +50,7 @@ class ModelExecutor:
         self._staging = staging
         self._sampler = sampler
         self._ranks = ranks
+        self._dispatch = ranks.experts if ranks else None
         self._rules = SlotRules(limits.spans, vocab_size)
         self._host: HostCopies | None = None
         self._buffers: HotBuffers | None = None
@@ -111,6 +112,13 @@ class ModelExecutor:
                     self._buffers.rewritten(each.group, filled)
             return self._checksums(extents)
 
+    def expert_load(self) -> dict[int, int]:
+        """The rows that each expert has had, if they are divided. It waits for no step."""
+        if not self._dispatch:
+            return {}
+        with self._copies.current():
+            return dict(zip(self._dispatch.experts, self._dispatch.load.tolist(), strict=True))
+
     def _launch(self, plan: Plan) -> Callable[[], StepResult]:
         with self._steps.current():
             sampled, scores = self._queue(plan)
@@ -129,10 +137,14 @@ class ModelExecutor:
         for copy in plan.copies:
             self._pools[copy.group].copy(copy.source, copy.target, copy.rows)
         if not plan.spans:
+            if self._dispatch and any(self._dispatch.agree(0, 0, is_decode=True).rows):
+                self._forward(Batch.empty(self._device, len(self._groups)))
             return None, None
         batch = self._batch(plan.spans)
         if self._buffers:
             batch = replace(batch, buffers=self._buffers.prepare(plan.spans))
+        if self._dispatch:
+            self._dispatch.agree(len(batch.tokens), len(batch.output_rows), batch.is_decode)
         logits, scores = self._forward(batch), None
         drawing = [span for span in plan.spans if span.sampling is not None]
         if len(batch.output_rows) > len(drawing):

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 
-from baton.cache.groups import DTYPE_BYTES, FLOAT_BYTES, StateGroup
+from baton.cache.groups import StateGroup
 from baton.cache.host_pool import HostPool
 from baton.cache.offload import Offload
-from baton.engine import host_memory, memory, staging, warmup
+from baton.engine import memory, staging, warmup
 from baton.engine.executor import ModelExecutor
-from baton.engine.offload import plan_offload, with_cold_layers
+from baton.engine.footprint import Footprint, context_length_of, fit, measure, uses_cache
+from baton.engine.offload import with_cold_layers
 from baton.engine.plan import Executor, Staging
 from baton.engine.progress import progress
 from baton.kernels.collectives import Collectives
-from baton.kernels.interface import Backend, Limits
+from baton.kernels.interface import Backend
 from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
 from baton.kernels.streams import Stream
 from baton.models import identity
@@ -27,12 +27,13 @@ from baton.models.config import ModelConfig, eos_tokens, parse_config, read_json
 from baton.models.families import Family, Model, find_family
 from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors, Safetensors, Tensors
-from baton.models.weights import Loader, Survey
+from baton.models.weights import Loader
 from baton.weight_cache import client, manifest, protocol
 from baton.weight_cache.key import gpu_of, weights_key
 from baton.weight_cache.protocol import Ask, CacheError
 from baton_proto.checkpoint import locate
 from baton_proto.errors import StartupError
+from baton_proto.layout import Layout
 from baton_proto.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -56,20 +57,7 @@ class Loaded:
     pages: tuple[int, ...] = ()  # of each group's pool, numbered from 0
     host: HostPool | None = None
     offload: Offload | None = None
-
-
-@dataclass(frozen=True)
-class _Footprint:
-    dtype: str
-    parameters: int
-    packed_bytes: int  # which workers can share
-    rope_bytes: int
-    free: int  # of the device's memory, before any weight was read
-    step_bytes: int
-    groups: tuple[StateGroup, ...]
-    limits: Limits
-    offload: Offload | None
-    pool_tokens: Callable[..., int]  # `memory.pool_tokens`, short of the bytes that there are
+    expert_load: Callable[[], dict[int, int]] = dict  # as `ModelExecutor` has it
 
 
 @dataclass(frozen=True)
@@ -82,11 +70,13 @@ class _Built:
 
 @dataclass(frozen=True)
 class Seat:
-    """A rank's place among the others, which it meets at a loopback port."""
+    """A rank's place among all of the worker's, which it meets at rank 0's `host` and `port`."""
 
     rank: int = 0
     port: int = 0
     listener: int | None = None  # rank 0's descriptor of that port
+    host: str = "127.0.0.1"
+    interface: str = "lo"  # its own, towards the others
 
 
 ALONE = Seat()
@@ -108,7 +98,8 @@ def load(settings: WorkerSettings, seat: Seat = ALONE) -> Loaded:
 def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
     started = time.monotonic()
     on_gpu = device.type != "cpu"
-    shard = Shard(seat.rank, settings.tp_size)
+    layout = settings.layout
+    shard = Shard.of(layout, seat.rank)
     folder = locate(settings.model_path, weights=False)
     written = read_json(folder / "config.json")
     family = find_family(written)
@@ -116,22 +107,25 @@ def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
     config = with_cold_layers(config, settings)
     shard.check(config)
     eos = eos_tokens(folder, family.DEFAULTS, config.vocab_size)
-    context_length = _context_length(settings, config)
+    context_length = context_length_of(settings, config)
 
     held_before = memory.held_bytes(device) if on_gpu else 0
 
     # The config alone shows whether the model fits, which spares a download that is of no use.
     tensors: Tensors = RandomTensors()
-    footprint = _survey(settings, device, family, config, tensors, shard)
+    footprint = measure(settings, device, family, config, tensors, shard)
     checkpoint = None
     if settings.load_format != "dummy":
         checkpoint = locate(settings.model_path, weights=True)
         tensors = Safetensors(checkpoint, config.renames)
-        footprint = _survey(settings, device, family, config, tensors, shard)
+        footprint = measure(settings, device, family, config, tensors, shard)
 
     ranks = None
-    if shard.size > 1:
-        ranks = Collectives.join(seat.rank, shard.size, device, seat.port, seat.listener)
+    if layout.ranks > 1:
+        meeting = seat.port, seat.listener, seat.host, seat.interface
+        ranks = Collectives.join(
+            seat.rank, layout.ranks, device, *meeting, layout.dp, footprint.experts
+        )
     exchange = ranks.exchange if ranks else lambda value: [value]
 
     backend = select_backend(settings, getattr(torch, footprint.dtype), seat.rank)
@@ -181,6 +175,8 @@ def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
     ready = executor(pool_tokens=pool_tokens, pages=pages, offload=offload)
     if host:
         ready.use_host(host)
+    weights_id = _weights_id(config, layout, exchange(built.contribution))
+    dispatch = ranks.experts if ranks else None
     loaded = Loaded(
         executor=ready,
         host=host,
@@ -193,14 +189,17 @@ def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
         context_length=context_length,
         vocab_size=config.vocab_size,
         eos_tokens=eos,
-        weights_id=identity.weights_id(config.model_dump_json(), exchange(built.contribution)),
+        weights_id=weights_id,
         backend=backend.description,
         dtype=footprint.dtype,
         step_bytes=footprint.step_bytes,
         folder=folder,
+        expert_load=ready.expert_load,
     )
     longest = min(chunk, context_length)
     warmup.warm_up(loaded.executor, groups, pool_tokens, longest, len(staging_memory))
+    if dispatch:
+        dispatch.load.zero_()
     logger.info(
         "loaded in %.1f s on %s, with KV for %d tokens and a context of %d",
         time.monotonic() - started,
@@ -209,6 +208,16 @@ def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
         context_length,
     )
     return loaded
+
+
+def _weights_id(config: ModelConfig, layout: Layout, contributions: list[int]) -> str:
+    """Groups that do not divide the experts have a whole model each, which must be the same."""
+    size, written = max(layout.tp, layout.ep), config.model_dump_json()
+    copies = (contributions[first : first + size] for first in range(0, layout.ranks, size))
+    id, *others = {identity.weights_id(written, copy) for copy in copies}
+    if others:
+        raise StartupError("the worker's groups have read different weights")
+    return id
 
 
 @dataclass(frozen=True)
@@ -222,16 +231,16 @@ class _Source:
     tensors: Tensors
     shard: Shard
     backend: Backend
-    footprint: _Footprint
+    footprint: Footprint
 
     def build(self) -> _Built:
-        if _uses_cache(self.settings):
+        if uses_cache(self.settings):
             try:
                 return self._shared()
             except CacheError as error:
                 logger.warning("loading a private copy, without the weight cache: %s", error)
         footprint = self.footprint
-        pool_tokens = _fit(self.settings, self.backend.device, footprint, shared=False)
+        pool_tokens = fit(self.settings, self.backend.device, footprint, shared=False)
         with progress("loading weights", footprint.parameters) as advance:
             loader = self._loader(advance)
             model = self.family.build(self.config, loader)
@@ -246,7 +255,7 @@ class _Source:
         ask = Ask(key(), label, footprint.packed_bytes, gpu_of(backend))
 
         def pack(store: Callable[[memoryview], int]) -> bytes:
-            _fit(settings, backend.device, footprint, shared=True)
+            fit(settings, backend.device, footprint, shared=True)
             with progress("loading weights", footprint.parameters) as advance:
                 recorded = manifest.record(build, self._loader(advance), backend, store)
             if key() != ask.key:
@@ -261,106 +270,9 @@ class _Source:
         )
         how = "put %d MiB into" if shared.packed_here else "mapped %d MiB from"
         logger.info(f"{how} the weight cache", len(shared.memory) >> 20)
-        pool_tokens = _fit(settings, backend.device, footprint, shared=True, resident=True)
+        pool_tokens = fit(settings, backend.device, footprint, shared=True, resident=True)
         return _Built(model, contribution, footprint.rope_bytes, pool_tokens)
 
     def _loader(self, advance: Callable[[int], None]) -> Loader:
-        length = _context_length(self.settings, self.config)
+        length = context_length_of(self.settings, self.config)
         return Loader(self.tensors, self.config, self.shard, self.backend, length, advance)
-
-
-def _uses_cache(settings: WorkerSettings) -> bool:
-    return settings.weight_cache_mode in ("daemon", "client")
-
-
-def _fit(
-    settings: WorkerSettings,
-    device: torch.device,
-    footprint: _Footprint,
-    *,
-    shared: bool,
-    resident: bool = False,
-) -> Callable[..., int]:
-    """Refuses a model that does not fit. Returns `memory.pool_tokens`, short of `working_bytes`.
-
-    Workers divide the cost of `shared` weights. `resident` ones have left the free memory already.
-    """
-    free, packed = footprint.free, footprint.packed_bytes
-    # A launcher that starts the daemon has measured the host's memory before any was taken.
-    is_known = (
-        device.type == "cpu" and settings.host_memory and settings.weight_cache_mode != "client"
-    )
-    if _uses_cache(settings) and not is_known:  # the daemon may also have made room since
-        if device.type == "cpu":
-            now, total = host_memory.available(), psutil.virtual_memory().total
-            now += resident * packed * settings.tp_size
-        else:
-            now, total = torch.cuda.mem_get_info(device)
-            now += resident * packed
-        free = max(free, min(now, total))
-    own = packed // (settings.weight_sharers if shared else 1) + footprint.rope_bytes
-    pool_tokens = partial(footprint.pool_tokens, free=free, weight_bytes=own)
-    pool_tokens()
-    return pool_tokens
-
-
-def _context_length(settings: WorkerSettings, config: ModelConfig) -> int:
-    length = settings.context_length or config.context_length
-    if length > config.context_length:
-        raise StartupError(
-            f"--context-length {length} is more than the model's {config.context_length}"
-        )
-    return length
-
-
-def _survey(
-    settings: WorkerSettings,
-    device: torch.device,
-    family: Family,
-    config: ModelConfig,
-    tensors: Tensors,
-    shard: Shard,
-) -> _Footprint:
-    """Checks every tensor's name, type and shape, and that the model and its pool fit."""
-    dtype = (config.dtype or tensors.dtype) if settings.dtype == "auto" else settings.dtype
-    if dtype not in FLOAT_BYTES:
-        raise StartupError(
-            f"the checkpoint's dtype is {dtype!r}; set --dtype to one of {', '.join(FLOAT_BYTES)}"
-        )
-    survey = Survey(tensors, shard)
-    model = family.build(config, survey)
-    groups = model.state_groups(dtype, settings.page_size)
-    context_length = _context_length(settings, config)
-    ropes = {rope or config.rope_parameters for rope in survey.ropes}
-    rope_values = context_length * sum(rope.width(config.head_dim) for rope in ropes)
-    spans = settings.max_running_requests
-    limits = Limits(
-        settings.chunk_tokens(on_gpu=device.type != "cpu") + spans, spans, context_length
-    )
-    offload = plan_offload(config, groups, settings, limits)
-    pool_tokens = partial(
-        memory.pool_tokens,
-        settings,
-        device,
-        groups=[group.on_one_of(shard.size) for group in groups],
-        context_length=context_length,
-        offload=offload,
-        dtype=dtype,
-        host_free=settings.host_memory or host_memory.available(),
-    )
-    read = survey.parameters - survey.idle_parameters - model.lookup_parameters
-    footprint = _Footprint(
-        dtype=dtype,
-        parameters=survey.parameters,
-        packed_bytes=survey.parameters * DTYPE_BYTES[dtype],
-        rope_bytes=rope_values * DTYPE_BYTES["float32"],
-        free=memory.free_bytes(settings, device),
-        step_bytes=read * DTYPE_BYTES[dtype],
-        groups=groups,
-        limits=limits,
-        offload=offload,
-        pool_tokens=pool_tokens,
-    )
-    hopeful = _uses_cache(settings)  # until the daemon has been asked
-    _fit(settings, device, footprint, shared=hopeful, resident=hopeful)
-    return footprint

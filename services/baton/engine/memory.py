@@ -94,7 +94,8 @@ def host_pool(
     if not settings.enable_hierarchical_cache:
         return None
     pages = host_pages(device_pages, settings.hicache_ratio)
-    free = max(0, host_memory.available() - cold_bytes)
+    neighbours = max(1, settings.layout.ranks_per_node // settings.tp_size)  # each has a tier
+    free = max(0, host_memory.available() // neighbours - cold_bytes)
     if settings.host_pool_fd is not None:  # another rank may already have pinned these very bytes
         free += 512 * os.fstat(settings.host_pool_fd).st_blocks
     if (needed := sizing.pool_bytes(groups, pages)) > free:
@@ -138,7 +139,9 @@ def pool_tokens(
 
     tier = settings.hicache_ratio * settings.enable_hierarchical_cache
     page, wanted = settings.page_size, settings.max_total_tokens
-    sharers = max(settings.local_workers, settings.tp_size if device.type == "cpu" else 1)
+    sharers = max(
+        settings.local_workers, settings.layout.ranks_per_node if device.type == "cpu" else 1
+    )
     budget = int(free / sharers * settings.mem_fraction_static)
     share = (
         f"this worker may take {_size(budget)} ({_size(free)} free on {device}, divided by "
@@ -153,7 +156,7 @@ def pool_tokens(
     room = budget - weight_bytes - staging - working_bytes
     sizes = range(page, MOST_POOL_TOKENS + 1, page)
     if offload:
-        ranks = max(settings.local_workers, settings.tp_size)
+        ranks = max(settings.local_workers, settings.layout.ranks_per_node)
         host_room = int(host_free / ranks * settings.mem_fraction_static)
         least = wanted or offload.capacity * offload.item_rows
         if cold(least) > host_room or least * offload.ratio > MOST_POOL_TOKENS:

@@ -1,12 +1,15 @@
 """How the ranks of one worker combine their results: NCCL between GPUs, gloo between CPUs."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
 from torch.nn import functional
+
+from baton.kernels.dispatch import Dispatch, Peers
 
 # The slowest rank may still be downloading or loading. A dead one is noticed by its worker.
 _PATIENCE = timedelta(hours=2)
@@ -14,21 +17,36 @@ _PATIENCE = timedelta(hours=2)
 
 @dataclass(frozen=True)
 class Collectives:
-    """Every rank must make the same calls in the same order, and gets the same bits."""
+    """The TP ranks of one group. All must make the same calls in order, and get the same bits."""
 
     rank: int
     size: int
     device: torch.device
+    groups: int = field(default=1, kw_only=True)  # of the worker
+    group: ProcessGroup | None = field(default=None, kw_only=True)  # by default, all its ranks
+    experts: Dispatch | None = field(default=None, kw_only=True)
 
     @classmethod
     def join(
-        cls, rank: int, size: int, device: torch.device, port: int, listener: int | None
+        cls,
+        rank: int,
+        size: int,
+        device: torch.device,
+        port: int,
+        listener: int | None,
+        host: str = "127.0.0.1",
+        interface: str = "lo",
+        groups: int = 1,
+        experts: range | None = None,
     ) -> "Collectives":
-        """Waits for the other ranks. Rank 0 gives up its `listener`, bound to loopback `port`."""
-        for library in ("GLOO", "NCCL"):
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+        """Waits for all `size` ranks of the worker. Rank 0 gives up its `listener` on `port`.
+
+        `experts` are this rank's, under expert parallelism.
+        """
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or it is a prefix
         store = distributed.TCPStore(  # type: ignore[attr-defined]
-            "127.0.0.1", port, size, rank == 0, _PATIENCE, master_listen_fd=listener
+            host, port, size, rank == 0, _PATIENCE, master_listen_fd=listener
         )
         on_gpu = device.type == "cuda"
         distributed.init_process_group(
@@ -39,13 +57,20 @@ class Collectives:
             timeout=_PATIENCE,
             device_id=device if on_gpu else None,
         )
-        return cls(rank, size, device)
+        table, tp = torch.arange(size).view(groups, -1), size // groups
+        group = _own(table) if groups > 1 and tp > 1 else None
+        peers = None
+        if experts and groups > 1:
+            devices = _own(table.T) if tp > 1 else None
+            peers = Peers(rank // tp, groups, devices, _own(table.T, "gloo") if on_gpu else devices)
+        dispatch = Dispatch(experts, device, peers) if experts else None
+        return cls(rank % tp, tp, device, groups=groups, group=group, experts=dispatch)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over ranks. It takes the place of a contiguous `x`."""
         x = x.contiguous()
         if x.numel():
-            distributed.all_reduce(x)
+            distributed.all_reduce(x, group=self.group)
         return x
 
     def all_gather(self, x: Tensor, features: int) -> Tensor:
@@ -54,15 +79,33 @@ class Collectives:
         parts = x.new_empty(self.size * rows, width)
         if rows:
             padded = functional.pad(x, (0, width - x.shape[1])).contiguous()
-            distributed.all_gather_into_tensor(parts, padded)
+            distributed.all_gather_into_tensor(parts, padded, self.group)
         joined = parts.view(self.size, rows, width).transpose(0, 1).flatten(1)
         return joined[:, :features].contiguous()
 
     def broadcast(self, x: Tensor) -> None:
-        """Gives a contiguous `x` the values that it has on rank 0."""
-        distributed.broadcast(x, 0)
+        """Gives a contiguous `x` the values that it has on the group's first rank."""
+        if self.size > 1:
+            distributed.broadcast(x, group=self.group, group_src=0)
 
     def exchange(self, value: int) -> list[int]:
-        """Every rank's signed 64-bit `value`."""
+        """The signed 64-bit `value` of every rank, in every group."""
         mine = torch.tensor([[value]], dtype=torch.int64, device=self.device)
-        return self.all_gather(mine, self.size)[0].tolist()
+        worker = self if self.groups == 1 else Collectives(0, self.size * self.groups, self.device)
+        return worker.all_gather(mine, worker.size)[0].tolist()
+
+
+def dispatch_of(ranks: Collectives | None) -> Dispatch:
+    """For a layer whose experts are divided."""
+    assert ranks
+    assert ranks.experts
+    return ranks.experts
+
+
+def _own(rows: Tensor, backend: str | None = None) -> ProcessGroup:
+    """Makes a process group of each row of ranks, and returns the one that has this rank."""
+    group: ProcessGroup
+    group, _ = distributed.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call]
+        rows.tolist(), _PATIENCE, backend
+    )
+    return group

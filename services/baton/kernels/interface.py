@@ -65,6 +65,23 @@ class Batch:
     # With a cold group: [spans], the hot buffer of a span of one row, or else a mark of `hot`'s.
     buffers: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
 
+    @classmethod
+    def empty(cls, device: torch.device, groups: int) -> "Batch":
+        """Nothing but a graph's padding, or the step of a group that only serves its experts."""
+        nothing, tables = np.zeros(0, np.int32), [np.zeros((0, 2), np.int32)] * groups
+        tokens = torch.zeros(0, dtype=torch.int32, device=device)
+        return cls(tokens, np.zeros(1, np.int32), nothing, tables, nothing)
+
+    @property
+    def wants_all(self) -> bool:
+        return np.array_equal(self.output_rows, np.arange(len(self.tokens)))
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether a graph could run it."""
+        is_hot = not (self.buffers < 0).any()
+        return len(self.tokens) == len(self.lengths) and self.wants_all and is_hot
+
     def skipped(self, group: int) -> Ints:
         return self.skipped_rows[group] if self.skipped_rows else np.zeros_like(self.lengths)
 
@@ -173,6 +190,8 @@ class Step(Protocol):
         """`residual` plus the weighted sum of the chosen experts' `down(glu(gate, up))`.
 
         `logits` come from `Step.logits`. A router with a table cannot follow `output_rows`.
+        With `router.held`, `weight` has only those experts. Rows then travel by `Dispatch`, and
+        the sum lacks the experts of the other TP indices.
         """
 
     def attention(self, qkv: Tensor, layer: Attention, pool: KvPool) -> Tensor:

@@ -69,6 +69,15 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Held:
+    """Under expert parallelism, the experts of a layer that this rank has."""
+
+    experts: range
+    hidden: int
+    has_output_rows: bool  # and not all of the batch's
+
+
+@dataclass(frozen=True)
 class Router:
     """Chooses `top_k` experts for a row, and weighs them by their scores."""
 
@@ -82,6 +91,7 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     table: Tensor | None = None  # [vocabulary, top_k] int32: the token chooses, perhaps one twice
+    held: Held | None = None
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,14 @@ def select_device(settings: EngineSettings, rank: int = 0) -> torch.device:
     wanted = settings.device != "cpu" and settings.kernel_backend != "cpu"
     if not (wanted and torch.cuda.is_available()):
         return torch.device("cpu")
-    last = settings.base_gpu_id + settings.tp_size - 1
+    ranks = settings.layout.ranks_per_node
+    last = settings.base_gpu_id + ranks - 1
     if last >= torch.cuda.device_count():
         raise StartupError(
-            f"--tp-size {settings.tp_size} from --base-gpu-id {settings.base_gpu_id} needs GPU "
+            f"{settings.layout} from --base-gpu-id {settings.base_gpu_id} needs GPU "
             f"{last}, but there are {torch.cuda.device_count()}, counted from 0"
         )
-    return torch.device("cuda", settings.base_gpu_id + rank)
+    return torch.device("cuda", settings.base_gpu_id + rank % ranks)
 
 
 def select_backend(settings: WorkerSettings, dtype: torch.dtype, rank: int = 0) -> Backend:
@@ -44,8 +45,8 @@ def select_backend(settings: WorkerSettings, dtype: torch.dtype, rank: int = 0) 
     # Imported here because Numba is slow to import, and a GPU worker needs none of it.
     from baton.kernels.cpu.backend import CpuBackend
 
-    fd = settings.core_board_fd
-    board = None if fd is None else CoreBoard(fd, settings.core_board_seat + rank)
+    fd, seat = settings.core_board_fd, rank % settings.layout.ranks_per_node
+    board = None if fd is None else CoreBoard(fd, settings.core_board_seat + seat)
     return CpuBackend(dtype, threads=_threads(settings), board=board)
 
 
@@ -97,8 +98,8 @@ def describe(settings: EngineSettings) -> dict[str, str]:
 
 
 def _threads(settings: EngineSettings) -> int:
-    """A worker's ranks always compute at the same time, so they divide its cores."""
-    return max(1, (settings.cpu_threads or usable_cores()) // settings.tp_size)
+    """A worker's ranks compute at the same time, so those of one machine divide its cores."""
+    return max(1, (settings.cpu_threads or usable_cores()) // settings.layout.ranks_per_node)
 
 
 def _cuda_backend(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Backend:

@@ -1,14 +1,14 @@
 """Gated MLPs: one for every token, or a few of many experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from baton.kernels.interface import Norm, Packed, Step
-from baton.kernels.operands import SWIGLU, Glu, Router
+from baton.kernels.operands import SWIGLU, Glu, Held, Router
 from baton.models.config import ModelConfig
 from baton.models.norms import block_norm
-from baton.models.shard import Shard
+from baton.models.shard import Cut, Shard
 from baton.models.weights import Weights
 from baton_proto.errors import StartupError
 
@@ -38,7 +38,7 @@ class SharedExpert:
 
 @dataclass(frozen=True)
 class Experts:
-    """Every rank has a slice of every expert's inner width, and so an equal share of the work."""
+    """A rank has a slice of each expert's inner width or, under expert parallelism, a few whole."""
 
     norm: Norm
     scores: Packed
@@ -114,6 +114,10 @@ def experts(
     _check(router)
     name, hidden = f"model.layers.{layer}.mlp", config.hidden_size
     count, inner = router.experts, weights.shard.split(width)
+    if weights.shard.holders > 1:
+        is_last = layer == config.num_hidden_layers - 1  # a table there has kept all rows
+        held = Held(weights.shard.experts(count), hidden, is_last and router.table is None)
+        router, inner = replace(router, held=held), Cut(width, range(width))
     return Experts(
         norm=block_norm(config, weights, layer, "post_attention_layernorm"),
         scores=weights.linear({f"{name}.gate": count}, hidden),

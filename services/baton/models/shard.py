@@ -1,4 +1,4 @@
-"""One rank's part of a model under tensor parallelism, and how the parts are joined again."""
+"""One rank's part of a model under tensor and expert parallelism, and how the parts are joined."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from baton.cache.heads import can_share, heads_of
 from baton.kernels.interface import Norm, Packed, Step
 from baton.models.config import ModelConfig
 from baton_proto.errors import StartupError
+from baton_proto.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,19 @@ def unzipped(cut: Cut, widths: Sequence[int]) -> list[Runs]:
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int = 0
+    rank: int = 0  # within its group
     size: int = 1
+    holder: int = 0  # among the ranks that divide the experts, group after group
+    holders: int = 1
+
+    @classmethod
+    def of(cls, layout: Layout, rank: int) -> "Shard":
+        return cls(rank % layout.tp, layout.tp, rank % layout.ep, layout.ep)
+
+    @property
+    def is_in_first_group(self) -> bool:
+        """Of those that share their experts. The others have copies of all else."""
+        return self.holder < self.size
 
     def check(self, config: ModelConfig) -> None:
         divided = config.divided()
@@ -68,6 +80,16 @@ class Shard:
         """Equal parts, but for a shorter last one."""
         width = -(-whole // self.size)
         return Cut(whole, range(whole)[self.rank * width : (self.rank + 1) * width])
+
+    def experts(self, count: int) -> range:
+        if count % self.holders:
+            possible = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
+            raise StartupError(
+                f"an EP size of {self.holders} cannot divide this model's {count} experts; "
+                f"possible sizes: {possible}"
+            )
+        each = count // self.holders
+        return range(self.holder * each, (self.holder + 1) * each)
 
     def heads(self, heads: int, width: int) -> Cut:
         own = heads_of(heads, self.size, self.rank)

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from baton.cache.groups import DTYPE_BYTES
 from baton.kernels.interface import Backend, Norm, Packed
 from baton.models import identity
 from baton.models.config import ModelConfig
@@ -38,7 +39,7 @@ class Weights(Protocol):
         """For `Step.headwise`. Each way makes `[heads, outputs, inputs]` from the matrix."""
 
     def experts(self, name: str, count: int, inner: Cut, hidden: int, *, active: int) -> Packed:
-        """Gated MLPs, of which a token uses `active`."""
+        """Those of `count` gated MLPs that the shard holds. A token uses `active` of them all."""
 
     def norm(self, name: str, size: int) -> Norm: ...
 
@@ -69,7 +70,15 @@ class Survey:
         self.parameters = 0  # of this rank
         self.idle_parameters = 0  # those among them that a token is routed past
         self.ropes: set[Rope | None] = set()
+        self.held: range | None = None  # of each layer's experts, if there are any
         self._tensors = tensors
+
+    def packed_bytes(self, dtype: str) -> int:
+        return self.parameters * DTYPE_BYTES[dtype]
+
+    def step_bytes(self, dtype: str, lookup_parameters: int) -> int:
+        """What a step of one token reads."""
+        return (self.parameters - self.idle_parameters - lookup_parameters) * DTYPE_BYTES[dtype]
 
     def linear(self, outputs: Mapping[str, Rows], inputs: Axis, *, bias: Bias = False) -> None:
         biased = _biased(self.shard, outputs, inputs, bias)
@@ -86,10 +95,12 @@ class Survey:
         return [None] * len(ways)
 
     def experts(self, name: str, count: int, inner: Cut, hidden: int, *, active: int) -> None:
-        for expert in range(count):
+        self.held = self.shard.experts(count)
+        for expert in self.held:
             for matrix in _expert(f"{name}.{expert}", inner, hidden):
                 self._count(*matrix)
-        self.idle_parameters += (count - active) * 3 * len(inner.part) * hidden
+        whole = (count - active) * 3 * len(inner.part) * hidden
+        self.idle_parameters += whole // self.shard.holders
 
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.parameter(f"{name}.weight", size), 0)
@@ -170,10 +181,12 @@ class Loader:
 
     def experts(self, name: str, count: int, inner: Cut, hidden: int, *, active: int) -> Packed:
         def read(expert: int) -> tuple[Tensor, Tensor, Tensor]:
-            gate, up, down = _expert(f"{name}.{expert}", inner, hidden)
-            return self._read(*gate), self._read(*up), self._read(*down)
+            matrices = _expert(f"{name}.{expert}", inner, hidden)
+            gate, up, down = (self._read(*each, is_expert=True) for each in matrices)
+            return gate, up, down
 
-        return self._backend.pack_experts(count, map(read, range(count)))
+        held = self.shard.experts(count)
+        return self._backend.pack_experts(len(held), map(read, held))
 
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.parameter(f"{name}.weight", size), self._config.rms_norm_eps)
@@ -218,15 +231,19 @@ class Loader:
             ]
         )
 
-    def _read(self, name: str, *axes: Axis) -> Tensor:
+    def _read(self, name: str, *axes: Axis, is_expert: bool = False) -> Tensor:
         tensor = self._tensors.read(name, *_shape_and_part(axes))
-        self._hash(name, axes, tensor)
+        self._hash(name, axes, tensor, is_expert=is_expert)
         self._advance(tensor.numel())
         return tensor
 
-    def _hash(self, name: str, axes: tuple[Axis, ...], tensor: Tensor) -> None:
+    def _hash(
+        self, name: str, axes: tuple[Axis, ...], tensor: Tensor, *, is_expert: bool = False
+    ) -> None:
+        """What ranks share counts once."""
         cuts = [axis.is_first_copy for axis in axes if isinstance(axis, Cut)]
-        if all(cuts) if cuts else self.shard.rank == 0:  # what ranks share counts once
+        is_first = all(cuts) if cuts else self.shard.rank == 0
+        if is_first and (is_expert or self.shard.is_in_first_group):
             own = identity.contribution(name, *_shape_and_part(axes), tensor)
             self.contribution = identity.wrap(self.contribution + own)
 

@@ -17,6 +17,7 @@ class Inputs:
         self.row_count, self.output_count, self.piece_count, span_count = (
             self._counts[i:].ctypes.data for i in range(4)
         )
+        self.guests = np.zeros(1, np.int64)  # the rows of all groups, in the present layer
         self.tokens = np.zeros(limits.rows, np.int32)
         self.output_rows = np.zeros(limits.spans, np.int32)
         self.pieces = np.zeros((limits.spans + limits.rows // PIECE, 4), np.int64)
@@ -45,6 +46,9 @@ class Inputs:
     def hot_table(self, group: int, cold: CpuColdPool) -> HotTable:
         self._hot = self._hot or HotTable(cold, self.table(group, cold.pool), self._limits.spans)
         return self._hot
+
+    def clear(self) -> None:
+        self._counts[:] = 0
 
     def load(self, batch: Batch) -> None:
         """Checks everything that becomes an address, since the kernels do not."""

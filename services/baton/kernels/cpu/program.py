@@ -53,7 +53,7 @@ class Recorder(Tape):
 
 
 class Program:
-    """Under tensor parallelism it is several native calls, with a collective after each."""
+    """On one of several ranks it is several native calls, with a collective after each."""
 
     def __init__(self, team: Team, recorder: Recorder, forward: Callable[[Step], Tensor]) -> None:
         self._team = team
@@ -67,8 +67,19 @@ class Program:
             start = end
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._recorder.inputs.load(batch)
-        for code, collective in self._stages:
-            self._team.run(code)
-            collective()
+        if len(batch.lengths):
+            self._recorder.inputs.load(batch)
+            for code, collective in self._stages:
+                self._team.run(code)
+                collective()
+        else:
+            self._serve_experts()
         return self._result[: self._recorder.rows(self._result)].contiguous()
+
+    def _serve_experts(self) -> None:
+        self._recorder.inputs.clear()
+        for stage in self._recorder.guest_stages:
+            (_, send), (code, collect) = self._stages[stage - 1 : stage + 1]
+            send()
+            self._team.run(code)
+            collect()

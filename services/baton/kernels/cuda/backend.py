@@ -127,7 +127,7 @@ class CudaBackend:
             )
             if not self._why_triton:
                 logger.warning("the layers that HiSparse offloads use Triton attention")
-        runner = Runner(forward, uploader, attenders, workspace, ranks, cold)
+        runner = Runner(forward, uploader, attenders, workspace, ranks, cold, self.dtype)
         if capture:
             runner.capture(capture, buckets, last + 1)
         return runner

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.collectives import Collectives, dispatch_of
 from baton.kernels.cuda.formulas import gated, multiply
 from baton.kernels.cuda.launch import blocks, launch, padded
-from baton.kernels.cuda.routing import Routes, route
+from baton.kernels.cuda.routing import Routes, enqueue, route
 from baton.kernels.cuda.tiles import Tile, stages_that_fit
+from baton.kernels.dispatch import Routed
 from baton.kernels.operands import SWIGLU, Glu, Router
 
 # There are only two sizes for a type, so that a warm-up's least and largest steps compile all.
@@ -55,15 +57,41 @@ def apply(
     weight: Experts,
     glu: Glu = SWIGLU,
     residual: Tensor | None = None,
+    positions: Tensor | None = None,
+    ranks: Collectives | None = None,
 ) -> Tensor:
     """A row's result depends on no other row's values, and is the same in every run."""
-    routes = route(logits, tokens, router)
-    results = product(product(x, weight.gate_up, routes, glu), weight.down, routes)
+    routes = route(logits, tokens, router, positions)
+    if not router.held:
+        return _mixture(x, routes, router, weight, glu, residual)
+    dispatch = dispatch_of(ranks)
+    guests = dispatch.send(Routed(x, routes.chosen, routes.weights), router.held)
+    results = _mixture(guests.x, enqueue(guests, router, dispatch.load), router, weight, glu)
+    return dispatch.collect(results, router.held, residual)
+
+
+def _mixture(
+    x: Tensor,
+    routes: Routes,
+    router: Router,
+    weight: Experts,
+    glu: Glu,
+    residual: Tensor | None = None,
+) -> Tensor:
+    tile = _tile(x, routes, router.experts)
+    inner = product(x, weight.gate_up, routes, glu, tile)
+    results = product(inner, weight.down, routes, tile=tile)
     out, (count, width) = torch.empty_like(x), x.shape
     columns = min(padded(width), _SUM_COLUMNS)
-    arguments = results, routes.weights, residual, out, router.top_k, width, columns
+    arguments = results, routes.chosen, routes.weights, residual, out, router.top_k, width, columns
     launch(_sum_choices, (count, blocks(width, columns)), *arguments)
     return out
+
+
+def _tile(x: Tensor, routes: Routes, experts: int) -> Tile:
+    """The choices are spread over so many `experts`, on all ranks."""
+    is_few = routes.weights.numel() <= _FEW_ROWS * experts
+    return _FLOAT32 if x.dtype == torch.float32 else _FEW if is_few else _MANY
 
 
 def product(
@@ -73,9 +101,7 @@ def product(
     experts, outputs, inputs = weight.shape
     choices, top_k = routes.weights.numel(), routes.weights.shape[1]
     out = x.new_empty(choices, outputs // 2 if glu else outputs)
-    if tile is None:
-        is_few = choices <= _FEW_ROWS * experts
-        tile = _FLOAT32 if x.dtype == torch.float32 else _FEW if is_few else _MANY
+    tile = tile or _tile(x, routes, experts)
     columns = min(tile.columns, max(16, padded(outputs)))
     depth = min(tile.depth, max(16, padded(inputs)))
     # Each expert that is chosen at all may leave its last tile nearly empty.
@@ -155,6 +181,7 @@ def _grouped_product(
 @triton.jit
 def _sum_choices(
     results: tl.tensor,
+    chosen: tl.tensor,
     weights: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -166,8 +193,10 @@ def _sum_choices(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
     for turn in tl.static_range(TOP_K):
-        values = tl.load(results + (row * TOP_K + turn) * WIDTH + column, column < WIDTH)
-        total += tl.load(weights + row * TOP_K + turn) * values.to(tl.float32)
+        choice = row * TOP_K + turn
+        is_here = tl.load(chosen + choice) >= 0
+        values = tl.load(results + choice * WIDTH + column, is_here & (column < WIDTH), other=0.0)
+        total += tl.load(weights + choice, is_here, other=0.0) * values.to(tl.float32)
     if residual is not None:
         total += tl.load(residual + row * WIDTH + column, column < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), column < WIDTH)

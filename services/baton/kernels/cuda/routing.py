@@ -1,4 +1,4 @@
-"""Chooses each row's experts, and lists each expert's rows, in one kernel."""
+"""Chooses each row's experts, and lists each expert's rows: in one kernel, unless rows travel."""
 
 from dataclasses import dataclass
 
@@ -9,35 +9,40 @@ from torch import Tensor
 
 from baton.kernels.cuda.formulas import logistic, softplus
 from baton.kernels.cuda.launch import INTERPRETED, blocks, launch, padded
+from baton.kernels.dispatch import Routed
 from baton.kernels.operands import Router
 
 _ROWS = 64 if INTERPRETED else 1  # of one program, which on a GPU is one warp
+_CHOICES = 128
 
 
 @dataclass(frozen=True)
 class Routes:
     """A choice is `row * top_k + turn`. The order within a queue differs from run to run."""
 
+    chosen: Tensor  # [rows, top_k] int32: -1 where no expert here has to do anything
     weights: Tensor  # [rows, top_k] float32
     counts: Tensor  # [experts] int32
     queues: Tensor  # [experts, room] int32: the first `counts` of each are its choices
 
 
-def route(logits: Tensor, tokens: Tensor, router: Router) -> Routes:
-    """Rows of padding may have any token and NaN for logits. They too get experts that exist."""
+def route(
+    logits: Tensor, tokens: Tensor, router: Router, positions: Tensor | None = None
+) -> Routes:
+    """Rows of padding may have any token and NaN for logits. Those at position -1 get no expert.
+
+    Where the experts are divided, the queues are left to `enqueue`.
+    """
     count, table = len(logits), router.table
-    room = count if table is None else count * router.top_k
-    routes = Routes(
-        logits.new_empty(count, router.top_k),
-        logits.new_zeros(router.experts, dtype=torch.int32),
-        logits.new_empty(router.experts, room, dtype=torch.int32),
-    )
+    routes = _empty(logits.new_empty(count, router.top_k), router, 0 if router.held else None)
+    queues = (None, None) if router.held else (routes.counts, routes.queues)
     groups = router.groups if router.top_groups < router.groups else 1
     launch(
         _route,
         (blocks(count, _ROWS),),
         *(logits, router.bias, None if table is None else tokens, table),
-        *(routes.weights, routes.counts, routes.queues, count, room, float(router.scale)),
+        *(positions, routes.chosen, routes.weights, *queues),
+        *(count, routes.queues.shape[1], float(router.scale)),
         SCORING=router.scoring,
         NORMALISE=router.normalise,
         VOCABULARY=0 if table is None else len(table),
@@ -54,12 +59,58 @@ def route(logits: Tensor, tokens: Tensor, router: Router) -> Routes:
     return routes
 
 
-@triton.jit(do_not_specialize=["tokens", "count", "room"])
+def enqueue(guests: Routed, router: Router, load: Tensor) -> Routes:
+    """The routes of the rows of all groups to this rank's experts, whose `load` it adds to."""
+    assert router.held
+    held, choices = router.held.experts, guests.chosen.numel()
+    routes = _empty(guests.weights, router, len(held))
+    outputs = routes.chosen, routes.counts, routes.queues, load
+    sizes = choices, routes.queues.shape[1], held.start, len(held), _CHOICES
+    launch(_enqueue, (blocks(choices, _CHOICES),), guests.chosen, *outputs, *sizes)
+    return routes
+
+
+def _empty(weights: Tensor, router: Router, experts: int | None) -> Routes:
+    experts = router.experts if experts is None else experts
+    room = len(weights) if router.table is None else weights.numel()
+    return Routes(
+        torch.empty_like(weights, dtype=torch.int32),
+        weights,
+        weights.new_zeros(experts, dtype=torch.int32),
+        weights.new_empty(experts, room, dtype=torch.int32),
+    )
+
+
+@triton.jit(do_not_specialize=["count", "room", "first"])
+def _enqueue(
+    asked: tl.tensor,
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    queues: tl.tensor,
+    load: tl.tensor,
+    count: tl.tensor,
+    room: tl.tensor,
+    first: tl.tensor,
+    HELD: tl.constexpr,
+    CHOICES: tl.constexpr,
+) -> None:
+    choice = tl.program_id(0) * CHOICES + tl.arange(0, CHOICES)
+    expert = tl.load(asked + choice, choice < count, other=-1) - first
+    is_own = (expert >= 0) & (expert < HELD)
+    tl.store(chosen + choice, tl.where(is_own, expert, -1), choice < count)
+    place = tl.atomic_add(counts + expert, 1, is_own, sem="relaxed")
+    tl.store(queues + expert.to(tl.int64) * room + place, choice, is_own)
+    tl.atomic_add(load + expert, 1, is_own, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["tokens", "positions", "count", "room"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
     tokens: tl.tensor,
     table: tl.tensor,
+    positions: tl.tensor,
+    choices: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
     queues: tl.tensor,
@@ -114,13 +165,19 @@ def _route(
             merit = tl.where(free == best, float("-inf"), merit)
             free = tl.where(free == best, EXPERTS, free)
 
-    place = tl.atomic_add(counts + chosen, 1, inside, sem="relaxed")
+    is_live = inside
+    if positions is not None:
+        is_live &= tl.load(positions + row, row < count, other=-1) >= 0
+    if queues is not None:
+        place = tl.atomic_add(counts + chosen, 1, is_live, sem="relaxed")
     is_chosen = (chosen[:, :, None] == expert[:, None, :]) & exists[:, None, :]
     weight = tl.where(inside, tl.sum(tl.where(is_chosen, scores[:, None, :], 0.0), 2), 0.0)
     if NORMALISE:
         weight /= tl.sum(weight, 1)[:, None] + 1e-20
     tl.store(weights + row * TOP_K + turn, weight * scale, inside)
-    tl.store(queues + chosen.to(tl.int64) * room + place, row * TOP_K + turn, inside)
+    tl.store(choices + row * TOP_K + turn, tl.where(is_live, chosen, -1), inside)
+    if queues is not None:
+        tl.store(queues + chosen.to(tl.int64) * room + place, row * TOP_K + turn, is_live)
 
 
 @triton.jit

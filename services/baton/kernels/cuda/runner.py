@@ -4,16 +4,17 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.collectives import Collectives
+from baton.kernels.cuda import experts
 from baton.kernels.cuda.contexts import CASCADE_SPANS, Attender, Contexts
 from baton.kernels.cuda.graphs import Capture, Work
 from baton.kernels.cuda.hot.step import Cold, ColdStep
 from baton.kernels.cuda.inputs import Uploader
 from baton.kernels.cuda.step import CudaStep, Workspace
+from baton.kernels.idle import serve_experts
 from baton.kernels.interface import Batch, Step
 
 
@@ -26,14 +27,19 @@ class Runner:
         workspace: Workspace,
         ranks: Collectives | None,
         cold: Cold | None = None,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> None:
+        self._dtype = dtype
         self._cold = cold
         self._forward = forward
         self._uploader = uploader
         self._attenders = attenders
         self._workspace = workspace
         self._ranks = ranks
+        self._dispatch = ranks.experts if ranks else None
         self._cascading = [index for index, each in attenders.items() if each.can_cascade]
+        if self._dispatch and self._dispatch.peers:  # all groups must replay the same graph
+            self._cascading = []
         self._buckets: list[int] = []
         self._graphs: dict[tuple[int, bool], Work] = {}  # by rows, and whether it is a cascade
         # What the graphs read and write, beside the metadata.
@@ -44,11 +50,11 @@ class Runner:
         self._buckets, largest = buckets, buckets[-1]
         self._tokens = self._workspace.memory.new_zeros(largest, dtype=torch.int32)
         self._uploader.reserve(largest)
-        nothing = np.zeros(0, np.int32)
-        tables = [np.zeros((0, 2), np.int32)] * groups
-        batch = Batch(self._tokens[:0], np.zeros(1, np.int32), nothing, tables, nothing)
+        batch = Batch.empty(self._tokens.device, groups)
         contexts = self._uploader.contexts(batch)
         for rows in reversed(buckets):  # the smaller then fit in the memory of the larger
+            if self._dispatch:
+                self._dispatch.pad(rows)
             may_cascade = self._cascading and rows >= CASCADE_SPANS
             for is_cascade in (False, True) if may_cascade else (False,):
                 shared = dict.fromkeys(self._cascading, int(is_cascade))
@@ -56,14 +62,13 @@ class Runner:
                 self._graphs[rows, is_cascade] = capture(partial(self._run_fixed, step))
 
     def __call__(self, batch: Batch) -> Tensor:
+        rows, bucket = len(batch.tokens), self._bucket(batch)
+        if bucket is None and not rows:
+            return serve_experts(self._forward, self._idle(batch), batch.tokens.to(self._dtype))
         contexts = self._uploader.contexts(batch)
         shared = {index: contexts[index].shared_pages() for index in self._cascading}
         shared = shared if all(shared.values()) else {}
-        rows = len(batch.tokens)
-        wants_all = np.array_equal(batch.output_rows, np.arange(rows))
-        is_decode = wants_all and rows == len(batch.lengths)
-        bucket = self._bucket(rows) if is_decode and not (batch.buffers < 0).any() else None
-        step = self._step(batch, contexts, shared, bucket, has_outputs=not wants_all)
+        step = self._step(batch, contexts, shared, bucket, has_outputs=not batch.wants_all)
         if bucket is None:
             try:
                 return self._forward(step)
@@ -74,9 +79,18 @@ class Runner:
         self._graphs[bucket, bool(shared)]()
         return self._logits[:rows]
 
-    def _bucket(self, rows: int) -> int | None:
-        index = bisect_left(self._buckets, rows)
-        return self._buckets[index] if index < len(self._buckets) else None
+    def _bucket(self, batch: Batch) -> int | None:
+        """Groups that share their experts take that of the largest batch, or else all take none."""
+        agreed = self._dispatch.round if self._dispatch else None
+        index = bisect_left(self._buckets, max(agreed.rows) if agreed else len(batch.tokens))
+        if index == len(self._buckets) or not (agreed or batch).is_decode:
+            return None
+        return self._buckets[index]
+
+    def _idle(self, batch: Batch) -> Callable[..., Tensor]:
+        return lambda x, logits, router, weight, glu: experts.apply(
+            x, logits, batch.tokens, router, weight, glu, ranks=self._ranks
+        )
 
     def _step(
         self,

@@ -123,7 +123,8 @@ class CudaStep:
         glu: Glu = SWIGLU,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return experts.apply(x, logits, self.tokens, router, weight, glu, residual)
+        where = self.inputs.rows.positions, self.ranks
+        return experts.apply(x, logits, self.tokens, router, weight, glu, residual, *where)
 
     def attention(self, qkv: Tensor, layer: Attention, pool: KvPool) -> Tensor:
         positions, cold = self.inputs.rows.positions, self._cold(pool)

@@ -10,6 +10,7 @@ from baton.cache.groups import StateGroup
 from baton.cache.offload import Offload
 from baton.kernels import checksum
 from baton.kernels.collectives import Collectives
+from baton.kernels.idle import serve_experts
 from baton.kernels.interface import Batch, ColdPool, Limits, Step
 from baton.kernels.reference.pool import ReferencePool
 from baton.kernels.reference.step import Expert, Matrix, ReferenceStep
@@ -60,4 +61,11 @@ class ReferenceBackend:
     ) -> Callable[[Batch], Tensor]:
         # Without native instructions, torch's 16-bit products are ten times slower on a CPU.
         product_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
-        return lambda batch: forward(ReferenceStep(batch, product_dtype, ranks))
+
+        def run(batch: Batch) -> Tensor:
+            step = ReferenceStep(batch, product_dtype, ranks)
+            if len(batch.lengths):
+                return forward(step)
+            return serve_experts(forward, step.experts, batch.tokens.float())
+
+        return run

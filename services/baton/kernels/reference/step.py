@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels import operands
-from baton.kernels.collectives import Collectives
+from baton.kernels.collectives import Collectives, dispatch_of
+from baton.kernels.dispatch import Routed
 from baton.kernels.interface import Batch, Ints, KvPool, Source
 from baton.kernels.operands import SWIGLU, Attention, Glu, Norm, Place, Recurrence, Rotary
 from baton.kernels.reference import latent, recurrent, rows
@@ -108,13 +109,12 @@ class ReferenceStep:
         residual: Tensor | None = None,
     ) -> Tensor:
         chosen, weights = rows.route(logits, self._batch.tokens, router)
-        out = torch.zeros_like(x) if residual is None else residual
-        for expert, (gate_up, down) in enumerate(weight):
-            row, turn = torch.where(chosen == expert)
-            if len(row):
-                y = self.linear(self.swiglu(x[row], gate_up, glu=glu), down)
-                out = out.index_add(0, row, y * weights[row, turn, None])
-        return out
+        if not router.held:
+            return self._mixture(Routed(x, chosen, weights), weight, glu, residual)
+        dispatch = dispatch_of(self._ranks)
+        guests = dispatch.send(Routed(x, chosen, weights), router.held)
+        results = self._mixture(guests._replace(chosen=dispatch.claim(guests.chosen)), weight, glu)
+        return dispatch.collect(results, router.held, residual)
 
     def attention(self, qkv: Tensor, layer: Attention, pool: KvPool) -> Tensor:
         def prepare(x: Tensor, norm: Norm | None) -> Tensor:
@@ -197,6 +197,18 @@ class ReferenceStep:
     def all_gather(self, x: Tensor, features: int) -> Tensor:
         assert self._ranks
         return self._ranks.all_gather(x, features)
+
+    def _mixture(
+        self, routed: Routed, weight: Sequence[Expert], glu: Glu, residual: Tensor | None = None
+    ) -> Tensor:
+        x, chosen, weights = routed
+        out = torch.zeros_like(x) if residual is None else residual
+        for expert, (gate_up, down) in enumerate(weight):
+            row, turn = torch.where(chosen == expert)
+            if len(row):
+                y = self.linear(self.swiglu(x[row], gate_up, glu=glu), down)
+                out = out.index_add(0, row, y * weights[row, turn, None])
+        return out
 
     def _to_device(self, values: Ints) -> Tensor:
         return torch.from_numpy(values).to(self._batch.tokens.device)

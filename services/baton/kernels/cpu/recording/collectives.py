@@ -1,12 +1,15 @@
 """Records the points at which the native program stops for the other ranks."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor
 
+from baton.kernels.collectives import dispatch_of
 from baton.kernels.cpu.recording.tape import Tape
+from baton.kernels.dispatch import Routed
+from baton.kernels.operands import Held, Router
 
 
 def all_reduce(tape: Tape, x: Tensor) -> Tensor:
@@ -18,6 +21,39 @@ def all_gather(tape: Tape, x: Tensor, features: int) -> Tensor:
     assert tape.ranks
     join = partial(tape.ranks.all_gather, features=features)
     return _collective(tape, join, x, tape.activation(tape.count(x), features))
+
+
+def dispatch(tape: Tape, x: Tensor, router: Router, routes: Mapping[str, Tensor]) -> Tensor:
+    """The rows of all groups. Their choices take the place of this group's in `routes`."""
+    experts, held, guests = dispatch_of(tape.ranks), router.held, tape.inputs.guests
+    assert held
+    out = tape.activation(guests.ctypes.data, x.shape[1])
+    choices = [routes[name].view(-1, router.top_k) for name in ("chosen", "weights")]
+    sources, targets = (x.detach(), *choices), (out.detach(), *choices)
+    count = ctypes.c_int64.from_address(tape.count(x))
+
+    def send() -> None:
+        arrived = experts.send(Routed(*(each[: count.value] for each in sources)), held)
+        guests[0] = len(arrived.x)
+        arrived = arrived._replace(chosen=experts.claim(arrived.chosen))
+        for target, values in zip(targets, arrived, strict=True):
+            target[: len(values)].copy_(values)
+
+    tape.collectives.append((len(tape.ops), send))
+    return out
+
+
+def collect(tape: Tape, results: Tensor, held: Held, out: Tensor, *, accumulate: bool) -> None:
+    experts, guests = dispatch_of(tape.ranks), tape.inputs.guests
+    source, target = results.detach(), out.detach()
+    count = ctypes.c_int64.from_address(tape.count(out))
+
+    def receive() -> None:
+        own = target[: count.value]
+        own.copy_(experts.collect(source[: guests[0]], held, own if accumulate else None))
+
+    tape.guest_stages.append(len(tape.collectives))
+    tape.collectives.append((len(tape.ops), receive))
 
 
 def _collective(tape: Tape, combine: Callable[[Tensor], Tensor], x: Tensor, out: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from baton.kernels.cpu.recording import collectives
 from baton.kernels.cpu.recording.products import prepare
 from baton.kernels.cpu.recording.tape import Tape, strided
 from baton.kernels.cpu.records import ACTIVATIONS
@@ -28,25 +29,47 @@ def experts(
 ) -> Tensor:
     rows, (up, down) = tape.count(x), weight[0]
     shapes = {(u.inputs, u.outputs, d.inputs, d.outputs) for u, d in weight}
-    if len(weight) != router.experts or shapes != {(up.inputs, up.outputs, up.outputs, up.inputs)}:
-        raise ValueError(f"expected {router.experts} experts of one shape")
+    count = len(router.held.experts) if router.held else router.experts
+    if len(weight) != count or shapes != {(up.inputs, up.outputs, up.outputs, up.inputs)}:
+        raise ValueError(f"expected {count} experts of one shape")
     out = tape.like(x) if residual is None else residual
     tape.expect(out, down.outputs, rows)
     tape.expect(logits, router.experts, rows)
 
+    shared = router.top_k, *_workspaces(tape, router, down.depth + tape.target.panel)
+    tape.ops.append(_route(tape, (rows, router.experts, *shared), logits, router))
+    if not router.held:
+        _products(tape, x, shared, weight, glu, out, accumulate=residual is not None)
+        return out
+    guests = collectives.dispatch(tape, x, router, tape.arrays[shared[1]])
+    results = tape.like(guests)
+    _products(tape, guests, shared, weight, glu, results, accumulate=False)
+    collectives.collect(tape, results, router.held, out, accumulate=residual is not None)
+    return out
+
+
+def _products(
+    tape: Tape,
+    x: Tensor,
+    shared: tuple[int, int, int],
+    weight: Sequence[Expert],
+    glu: Glu,
+    out: Tensor,
+    *,
+    accumulate: bool,
+) -> None:
+    mixture, (up, down) = (tape.count(x), len(weight), *shared), weight[0]
     stride = down.depth + tape.target.panel
-    mixture = rows, router.experts, router.top_k, *_workspaces(tape, router, stride)
     block_rows = max(_BLOCK_BYTES // (up.depth * tape.operand.itemsize), 32)
-    tape.ops += [_route(tape, mixture, logits, router), records.Sort(*mixture, block_rows)]
+    tape.ops.append(records.Sort(*mixture, block_rows))
     operands = prepare(tape, x, up)
     ups, downs = (_weights(tape, matrices) for matrices in zip(*weight, strict=True))
     activation = ACTIVATIONS.index(glu.activation), glu.limit
     run = max(1, min(_RUN_BYTES // down.data[0].nbytes, down.panels // (8 * tape.threads)))
     tape.ops += [
         records.Up(*mixture, *ups, stride, *strided(operands), *activation),
-        records.Down(*mixture, *downs, stride, run, residual is not None, *strided(out)),
+        records.Down(*mixture, *downs, stride, run, accumulate, *strided(out)),
     ]
-    return out
 
 
 def _route(

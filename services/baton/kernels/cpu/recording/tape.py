@@ -29,11 +29,15 @@ class Tape:
         self.inputs = Inputs(limits)
         self.ops: list[Any] = []
         self.collectives: list[tuple[int, Callable[[], object]]] = []  # after so many ops
+        self.guest_stages: list[int] = []  # the collectives that end the work on other groups' rows
         self.ranks = ranks
         self.target = target
         self.threads = threads
         self.operand: torch.dtype = getattr(torch, target.operand)
         self.capacity = {self.inputs.row_count: limits.rows, self.inputs.output_count: limits.spans}
+        if ranks and ranks.experts:
+            self.capacity[self.inputs.guests.ctypes.data] = limits.rows * ranks.experts.groups
+        self.arrays: dict[int, dict[str, Tensor]] = {}  # of the first record at each `workspaces`
         self.last_linear: int | None = None
         self._arena = Arena()
         self._free: dict[object, list[Tensor]] = defaultdict(list)
@@ -107,14 +111,16 @@ class Tape:
     def workspaces(self, record: type, count: int, /, **arrays: Array) -> int:
         """The address of `count` records of arrays. Layers that ask for the same share them."""
 
-        def array(size: int, dtype: torch.dtype = torch.float32) -> int:
-            return self.address(self._arena.zeros(size, dtype=dtype))
+        def array(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return self._arena.zeros(size, dtype=dtype)
 
         key = (record, count, *arrays.items())
         if key not in self._workspaces:
             kinds = {name: (a,) if isinstance(a, int) else a for name, a in arrays.items()}
-            each = [record(**{name: array(*kinds[name]) for name in kinds}) for _ in range(count)]
+            made = [{name: array(*kinds[name]) for name in kinds} for _ in range(count)]
+            each = [record(**{name: self.address(own[name]) for name in own}) for own in made]
             self._workspaces[key] = self.record(*each)
+            self.arrays[self._workspaces[key]] = made[0]
         return self._workspaces[key]
 
 

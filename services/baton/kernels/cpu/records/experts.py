@@ -9,7 +9,7 @@ SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")  # a record has the index
 
 @dataclass(frozen=True)
 class Assignments:
-    chosen: Ints  # [rows, top_k]: experts
+    chosen: Ints  # [rows, top_k]: experts, or -1 for one that another rank holds
     weights: Floats  # [rows, top_k]
     ends: Ints  # [experts]: scratch for sorting
     # The rest is sorted by expert, and then by row.

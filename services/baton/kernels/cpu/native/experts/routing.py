@@ -119,7 +119,8 @@ def sort(op: Sort, task: int, thread: int) -> None:
     for expert in range(op.experts):
         ends[expert] = 0
     for index in range(total):
-        ends[chosen[index]] += 1
+        if chosen[index] >= 0:
+            ends[chosen[index]] += 1
     start, blocks = 0, 0
     for expert in range(op.experts):
         count, ends[expert] = ends[expert], start
@@ -129,7 +130,8 @@ def sort(op: Sort, task: int, thread: int) -> None:
             assignments.block_starts[blocks] = start + count * part // parts
             blocks += 1
         start += count
-    assignments.block_count[0], assignments.block_starts[blocks] = blocks, total
+    assignments.block_count[0], assignments.block_starts[blocks] = blocks, start
     for index in range(total):
-        assignments.order[ends[chosen[index]]] = index
-        ends[chosen[index]] += 1
+        if chosen[index] >= 0:
+            assignments.order[ends[chosen[index]]] = index
+            ends[chosen[index]] += 1

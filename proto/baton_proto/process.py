@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 
 import uvloop
 from aiohttp import web
@@ -29,14 +30,18 @@ def run(main: Callable[[], Awaitable[None]]) -> None:
 
 
 async def until_drained(
-    serving: asyncio.Future[None], drain: Callable[[], Awaitable[None]], seconds: float
+    serving: asyncio.Future[None],
+    drain: Callable[[], Awaitable[None]],
+    seconds: float,
+    wanted: asyncio.Event | None = None,
 ) -> None:
     """For `run`'s `main`, once it serves: SIGTERM then begins `drain`, which gets `seconds`.
 
     A second signal, or SIGINT, ends the wait at once. So does an error in `serving`, which is
-    otherwise left running, so that the caller can close its ports first.
+    otherwise left running, so that the caller can close its ports first. Setting `wanted` begins
+    the drain too, and does not count as a signal.
     """
-    terminated = asyncio.Event()
+    terminated, signals = wanted or asyncio.Event(), count()
 
     async def draining() -> None:
         await terminated.wait()
@@ -49,7 +54,7 @@ async def until_drained(
 
     task = asyncio.create_task(draining())
     asyncio.get_running_loop().add_signal_handler(
-        signal.SIGTERM, lambda: task.cancel() if terminated.is_set() else terminated.set()
+        signal.SIGTERM, lambda: task.cancel() if next(signals) else terminated.set()
     )
     try:
         done, _ = await asyncio.wait([serving, task], return_when=asyncio.FIRST_COMPLETED)

@@ -135,6 +135,7 @@ class Answer:
         """The counts, places and times so far, which `/generate` and gRPC both report."""
         trace, timings = self._generation.trace, self._generation.timings()
         transfer = trace.transfer
+        groups = {"prefill_group": trace.prefill_group, "decode_group": trace.decode_group}
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
@@ -142,6 +143,7 @@ class Answer:
             "cached_tokens_details": trace.cached_by_tier,
             "prefill_worker": trace.prefill_worker,
             "decode_worker": trace.decode_worker,
+            **{name: group for name, group in groups.items() if group is not None},
             "kv_transfer": transfer
             and {
                 "tokens": transfer.tokens,

@@ -29,9 +29,9 @@ class Census:
         lost = CounterMetricFamily("baton_workers_lost", "Gone without a drain.", labels=["role"])
         for role in get_args(Role):
             members = [each for each in fleet.members if each.info.role == role]
-            draining = sum(each.is_draining for each in members)
-            workers.add_metric([role, "ready"], len(members) - draining)
-            workers.add_metric([role, "draining"], draining)
+            draining = [each.is_draining for each in members if not each.info.group]
+            workers.add_metric([role, "ready"], draining.count(False))
+            workers.add_metric([role, "draining"], draining.count(True))
             lost.add_metric([role], fleet.lost[role])
             if not (loads := [each.load for each in members]):
                 continue
@@ -45,5 +45,5 @@ class Census:
 
 def scrape_targets(fleet: Fleet) -> list[dict[str, Any]]:
     """The workers' HTTP ports, as Prometheus's `http_sd_configs` reads them."""
-    hosts = ((each.address.rpartition(":")[0], each.info.http_port) for each in fleet.members)
+    hosts = ((each.address.rpartition(":")[0], each.info.http_port) for each, *_ in fleet.workers)
     return [{"targets": [f"{host}:{port}" for host, port in hosts]}]

@@ -52,4 +52,4 @@ class Health:
             await self._idle.wait()
 
     def _seen(self) -> int:
-        return sum(not self._own or each.address in self._own for each in self._fleet.members)
+        return sum(not self._own or each.address in self._own for each, *_ in self._fleet.workers)

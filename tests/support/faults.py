@@ -30,7 +30,7 @@ class Faults:
 
 
 def install(folder):
-    if not {"worker", "baton.worker.ranks.follower"} & set(sys.orig_argv):
+    if not any(word == "worker" or word.startswith("baton.worker.") for word in sys.orig_argv):
         return
     from baton.engine import loading
 
@@ -44,7 +44,7 @@ def install(folder):
 
         def launch_with_faults(plan):
             cues = [span.tokens[:2].tolist() for span in plan.spans]
-            if RAISES_ON_RANK[seat.rank] in cues:
+            if RAISES_ON_RANK[seat.rank % settings.tp_size > 0] in cues:
                 raise ArithmeticError("a poisonous prompt")
             if HANGS in cues:
                 with suppress(FileNotFoundError):

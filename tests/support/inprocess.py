@@ -7,8 +7,7 @@ from random import Random
 
 import numpy as np
 
-from baton.cache.storage import open_store
-from baton.worker import main
+from baton.worker.group import Group
 from baton_loadtest.simulator.cluster import Cluster, Faults
 from baton_proto.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
@@ -57,11 +56,8 @@ class InProcess:
         async with AsyncExitStack() as stack, Cluster(Random(0), Faults()) as self._cluster:
             for role in ("prefill", "decode"):
                 settings = WorkerSettings(role=role, **self._settings)
-                parts = await main._start_ranks(role, settings, stack)
-                node = main._assemble(
-                    role, settings, *parts, self._cluster.dial, open_store(settings)
-                )
-                await self._cluster.join(node)
+                group = await Group.start(role, settings, stack, dial=self._cluster.dial)
+                await self._cluster.join(group.node)
             ready.set()
             await self._done.wait()
             await self._written()

@@ -295,7 +295,7 @@ class FinishReason(_message.Message):
     def __init__(self, type: _Optional[str] = ..., matched_text: _Optional[str] = ..., matched_token: _Optional[int] = ...) -> None: ...
 
 class MetaInfo(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse")
+    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse", "prefill_group", "decode_group")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +310,8 @@ class MetaInfo(_message.Message):
     NUM_RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     E2E_LATENCY_FIELD_NUMBER: _ClassVar[int]
     HISPARSE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_GROUP_FIELD_NUMBER: _ClassVar[int]
+    DECODE_GROUP_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_tokens: int
     completion_tokens: int
@@ -324,7 +326,9 @@ class MetaInfo(_message.Message):
     num_retractions: int
     e2e_latency: float
     hisparse: HiSparse
-    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ...) -> None: ...
+    prefill_group: int
+    decode_group: int
+    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ..., prefill_group: _Optional[int] = ..., decode_group: _Optional[int] = ...) -> None: ...
 
 class HiSparse(_message.Message):
     __slots__ = ("hits", "misses")

@@ -244,7 +244,7 @@ class Share(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., waiting: _Optional[int] = ..., backlog: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "tp", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "token_bytes", "state_bytes", "host_tokens", "has_storage", "hot_buffers", "max_running_requests")
+    __slots__ = ("id", "role", "host", "pid", "tp", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "token_bytes", "state_bytes", "host_tokens", "has_storage", "hot_buffers", "max_running_requests", "worker", "group", "dp", "ep", "nodes", "others")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +267,12 @@ class WorkerInfo(_message.Message):
     HAS_STORAGE_FIELD_NUMBER: _ClassVar[int]
     HOT_BUFFERS_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    DP_FIELD_NUMBER: _ClassVar[int]
+    EP_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -289,7 +295,13 @@ class WorkerInfo(_message.Message):
     has_storage: bool
     hot_buffers: int
     max_running_requests: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., token_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., hot_buffers: _Optional[int] = ..., max_running_requests: _Optional[int] = ...) -> None: ...
+    worker: str
+    group: int
+    dp: int
+    ep: int
+    nodes: int
+    others: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., token_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., hot_buffers: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., worker: _Optional[str] = ..., group: _Optional[int] = ..., dp: _Optional[int] = ..., ep: _Optional[int] = ..., nodes: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "queued", "free_tokens", "cached_tokens", "in_use_tokens", "sessions", "host_cached_tokens", "hot_buffers")
@@ -438,12 +450,14 @@ class Offer(_message.Message):
     def __init__(self, end: _Optional[int] = ..., offset: _Optional[int] = ..., generation: _Optional[int] = ..., gather_seconds: _Optional[float] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("transport_metadata", "checksums")
+    __slots__ = ("transport_metadata", "checksums", "host")
     TRANSPORT_METADATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     transport_metadata: bytes
     checksums: _containers.RepeatedCompositeFieldContainer[HeadChecksums]
-    def __init__(self, transport_metadata: _Optional[bytes] = ..., checksums: _Optional[_Iterable[_Union[HeadChecksums, _Mapping]]] = ...) -> None: ...
+    host: str
+    def __init__(self, transport_metadata: _Optional[bytes] = ..., checksums: _Optional[_Iterable[_Union[HeadChecksums, _Mapping]]] = ..., host: _Optional[str] = ...) -> None: ...
 
 class HeadChecksums(_message.Message):
     __slots__ = ("heads",)

@@ -6,17 +6,19 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
-from itertools import count
+from functools import partial
+from itertools import count, groupby
 from typing import Any
 
 from baton_proto.conversation import converse
-from baton_proto.rpc import Stream, StreamClosed
 from baton_proto.settings import FrontSettings
-from baton_proto.v1.worker_pb2 import CloseSession, Command, Commands, Flush, Output, Report
+from baton_proto.v1.worker_pb2 import CloseSession, Command, Flush, Output, Report
 from baton_router.errors import RequestError
 from baton_router.fleet.affinity import Affinity
 from baton_router.fleet.generation import Generation
+from baton_router.fleet.groups import Dial, Link, describe, first_of, greet
 from baton_router.fleet.job import Job, Limits
 from baton_router.fleet.member import Member
 from baton_router.fleet.placement import Placer
@@ -24,7 +26,6 @@ from baton_router.fleet.placement import Placer
 log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 10
-FIRST_REPORT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -60,34 +61,28 @@ class Fleet:
         self._generations: dict[Generation, None] = {}  # those not closed, oldest first
         self._limits: Limits | None = None
 
-    async def attach(self, address: str, stream: Stream[Commands, Report]) -> None:
-        """Uses the worker on `stream` until that closes or falls silent: then `StreamClosed`."""
-        try:
-            async with asyncio.timeout(FIRST_REPORT_SECONDS):
-                first = await stream.receive()
-        except TimeoutError:
-            raise StreamClosed("it does not answer") from None
-        member = Member(address, first.info, self._rules.max_indexed_prefixes)
-        log.info("%s joined from %s", member.id, address)
+    async def attach(self, address: str, stream: Link, dial: Dial | None = None) -> None:
+        """Uses the worker on `stream` until that closes or falls silent: then `StreamClosed`.
 
-        def hear(report: Report) -> None:
-            if report.draining:
-                log.info("%s is draining", member.id)
-                member.is_draining = True
-                self._set_members(self.members)
-            member.apply(report)
+        Each further group of it is a member too, which `dial` reaches. They come and go together.
+        """
+        async with AsyncExitStack() as stack:
+            groups = await greet(address, stream, dial, stack)
+            most = self._rules.max_indexed_prefixes
+            members = [Member(each.address, each.first.info, most) for each in groups]
+            log.info("%s joined from %s", members[0].worker, address)
+            try:
+                for member, group in zip(members, groups, strict=True):
+                    self._hear(member, group.first)
+                self._set_members([*self.members, *members])
+                await self._follow(members, [each.stream for each in groups])
+            finally:
+                self._lose(members)
 
-        try:
-            hear(first)
-            self._set_members([*self.members, member])
-            await converse(stream, member, hear, self._rules.worker_timeout)
-        finally:
-            self._set_members([other for other in self.members if other is not member])
-            self.lost[member.info.role] += not member.is_draining
-            if member.listeners:
-                log.warning("%s is lost, with %d requests", member.id, len(member.listeners))
-            for listener in list(member.listeners.values()):
-                listener.on_loss(member)
+    @property
+    def workers(self) -> list[list[Member]]:
+        """The groups of each."""
+        return [list(groups) for _, groups in groupby(self.members, lambda each: each.worker)]
 
     @property
     def active(self) -> int:
@@ -144,11 +139,35 @@ class Fleet:
             affinity.close()
 
     def describe(self) -> list[dict[str, Any]]:
-        return [member.describe() for member in self.members]
+        return list(map(describe, self.workers))
 
     async def flush(self) -> None:
         """Empties every worker's tree. Running requests keep their own pages."""
         await asyncio.gather(*(_flush(member, next(self._ids)) for member in self.members))
+
+    def _hear(self, member: Member, report: Report) -> None:
+        if report.draining:
+            log.info("%s is draining", member.id)
+            member.is_draining = True
+            self._set_members(self.members)
+        member.apply(report)
+
+    async def _follow(self, members: list[Member], streams: list[Link]) -> None:
+        """Ends when the first of them does."""
+        talks = [
+            converse(stream, member, partial(self._hear, member), self._rules.worker_timeout)
+            for member, stream in zip(members, streams, strict=True)
+        ]
+        await (talks[0] if len(talks) == 1 else first_of(talks))
+
+    def _lose(self, members: list[Member]) -> None:
+        self._set_members([other for other in self.members if other not in members])
+        self.lost[members[0].info.role] += not members[0].is_draining
+        if requests := sum(len(member.listeners) for member in members):
+            log.warning("%s is lost, with %d requests", members[0].worker, requests)
+        for member in members:
+            for listener in list(member.listeners.values()):
+                listener.on_loss(member)
 
     def _check(self, job: Job) -> None:
         limit = self.limits().context_length

@@ -221,9 +221,11 @@ class Generation:
         self._fingerprint = placement.prefill.info.fingerprint
         if self._deadline:
             self._deadline.cancel()
-        self.trace.prefill_worker = placement.prefill.id
-        if placement.decode or not self._answer:
-            self.trace.decode_worker = placement.decode.id if placement.decode else None
+        trace, prefill, decode = self.trace, placement.prefill, placement.decode
+        trace.prefill_worker, trace.prefill_group = prefill.worker, prefill.group
+        if decode or not self._answer:
+            trace.decode_worker = decode.worker if decode else None
+            trace.decode_group = decode.group if decode else None
         if self._affinity:
             self._affinity.begin(placement.prefill, placement.decode)
         submit = Submit(

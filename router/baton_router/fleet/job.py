@@ -75,6 +75,8 @@ class Trace:
     migrations: int = 0
     forced: list[int] = field(default_factory=list)  # where in the answer the grammar jumped
     swaps: Swaps | None = None  # under HiSparse
+    prefill_group: int | None = None  # in a worker that has several
+    decode_group: int | None = None
 
     @property
     def cached_by_tier(self) -> dict[str, int]:

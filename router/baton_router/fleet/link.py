@@ -6,7 +6,8 @@ address that is no longer listed keeps its link until that is lost.
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 
 from baton_proto import discovery, rpc
 from baton_proto.v1.worker_pb2 import Commands, Report
@@ -59,15 +60,20 @@ class _Links:
         del self._dialling[address]
 
     async def _attach(self, address: str) -> None:
+        async with self._dial(address) as stream:
+            link = _Link(address, stream, self._alive)
+            try:
+                await self._fleet.attach(address, link, self._dial)
+            finally:
+                link.close()
+
+    @asynccontextmanager
+    async def _dial(self, address: str) -> AsyncIterator[rpc.Stream[Commands, Report]]:
         # A new one each time: a connection that has gone silent may stay open for minutes.
         async with rpc.channel(address) as channel:
             await channel.channel_ready()
             async with rpc.open_stream(WorkerStub(channel).Attach, self._token) as stream:
-                link = _Link(address, stream, self._alive)
-                try:
-                    await self._fleet.attach(address, link)
-                finally:
-                    link.close()
+                yield stream
 
 
 class _Link:

@@ -1,4 +1,4 @@
-"""One worker as the router sees it: its load, the prefixes it holds, and the commands for it."""
+"""A worker, or one group of it, as the router sees it: its load, prefixes and commands."""
 
 import asyncio
 from itertools import accumulate, takewhile
@@ -33,6 +33,8 @@ class Member:
         self.address = address
         self.info = info
         self.id = info.id
+        self.worker = info.worker or info.id
+        self.group = info.group if info.dp > 1 else None
         self.index = PrefixIndex(most_prefixes)
         # As last reported.
         self.load, self.rates, self.others = Load(), Rates(), Share()

@@ -11,6 +11,7 @@ from baton.cache.pool import Ints, Lease
 from baton.engine.meter import Meter
 from baton.engine.plan import Plan, StepResult
 from baton.engine.request import Event, Guides
+from baton.engine.rounds import Rounds
 from baton.engine.scheduler import Effects, Scheduler
 from baton.engine.tally import Tally
 
@@ -24,6 +25,8 @@ MAX_FAILED_STEPS = 6
 LAST_WORDS_SECONDS = 0.5
 # Such a load's time is that of its launches, and says nothing of a long one's.
 SMALL_LOAD_TOKENS = 64
+
+_FOR_OTHERS = Plan((), ())  # the step of a group that only serves its experts
 
 
 class DeviceBroken(RuntimeError):
@@ -45,7 +48,9 @@ class Engine:
         device: Device,
         clock: Callable[[], float] = perf_counter,
         guides: Guides | None = None,
+        rounds: Rounds | None = None,
     ) -> None:
+        self._rounds = rounds
         self.scheduler = scheduler
         self.device = device
         self.clock = clock
@@ -69,6 +74,13 @@ class Engine:
         """Lets go of a lease from outside a step. A waiting request may need its pages."""
         lease.release()
         self._wake.set()
+
+    def keep_up(self, steps: int) -> bool:
+        """Another group has begun so many. Returns whether that is news."""
+        assert self._rounds
+        if is_news := self._rounds.hear(steps):
+            self._wake.set()
+        return is_news
 
     @property
     def step_age(self) -> float:
@@ -110,9 +122,11 @@ class Engine:
                     raise
             self._is_clearing &= bool(self._in_flight)
             most = 0 if self._is_clearing else STEPS_IN_FLIGHT
-            while len(self._in_flight) < most and (plan := self.scheduler.plan()):
+            while len(self._in_flight) < most and (plan := self._plan()):
                 if not self._in_flight:
                     self._step_began = self.clock()
+                if self._rounds:
+                    self._rounds.begin()
                 step = self.device.run(plan)
                 step.add_done_callback(lambda _: self._wake.set())
                 self._in_flight.append((step, plan))
@@ -124,9 +138,19 @@ class Engine:
             self._turned.set()
             self._turned.clear()
 
+    def _plan(self) -> Plan | None:
+        if plan := self.scheduler.plan():
+            return plan
+        # A step of its own that is under way may lead to another, which should not sit one out.
+        is_idle = all(plan is _FOR_OTHERS for _, plan in self._in_flight)
+        return _FOR_OTHERS if self._rounds and self._rounds.is_behind and is_idle else None
+
     def _commit(self, step: asyncio.Future[StepResult], plan: Plan) -> None:
-        self.steps += 1
         began, self._step_began = self._step_began, self.clock()
+        if plan is _FOR_OTHERS:
+            step.result()  # with several ranks, any error is the device's end
+            return
+        self.steps += 1
         if error := step.exception():
             log.error("a step failed, so the running requests start again", exc_info=error)
             self._failed_steps += self.scheduler.fail(f"{type(error).__name__}: {error}")

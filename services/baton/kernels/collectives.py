@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from baton.kernels.dispatch import Dispatch, Peers
+from baton.kernels.dispatch import Dispatch, Peers, gather_into
 
 # The slowest rank may still be downloading or loading. A dead one is noticed by its worker.
 _PATIENCE = timedelta(hours=2)
@@ -79,7 +79,7 @@ class Collectives:
         parts = x.new_empty(self.size * rows, width)
         if rows:
             padded = functional.pad(x, (0, width - x.shape[1])).contiguous()
-            distributed.all_gather_into_tensor(parts, padded, self.group)
+            gather_into(parts, padded, self.group)
         joined = parts.view(self.size, rows, width).transpose(0, 1).flatten(1)
         return joined[:, :features].contiguous()
 

@@ -17,6 +17,9 @@ from torch.distributed import ProcessGroup
 
 from baton.kernels.operands import Held
 
+# Later versions of torch have the first name, and warn of the second.
+gather_into = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+
 
 class Routed(NamedTuple):
     x: Tensor  # [rows, hidden]
@@ -44,7 +47,7 @@ class Peers:
 
     def all_gather(self, values: Sequence[int]) -> list[list[int]]:
         found = torch.empty(self.size * len(values), dtype=torch.int64)
-        distributed.all_gather_into_tensor(found, torch.tensor(values), self.hosts)
+        gather_into(found, torch.tensor(values), self.hosts)
         return found.view(self.size, -1).tolist()
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:

@@ -171,7 +171,7 @@ class Mover:
         for index, rank in enumerate(self.ranks):
             source = offer.sources.add()
             if index in sums:
-                source.transport_metadata = rank.transport.metadata
+                source.transport_metadata, source.host = rank.transport.metadata, rank.host
                 for heads in sums[index]:
                     source.checksums.add(heads=heads)
         offer.gather_seconds = self.engine.clock() - began
@@ -251,5 +251,6 @@ def _extents(chunk: wire.Chunk, held: Sequence[Held], side: wire.Side) -> list[E
 
 
 def _remote(peer: Peer, offer: Offer, rank: int) -> Remote:
-    host = peer.address.rpartition(":")[0].strip("[]")
-    return Remote(rank_name(peer.id, rank), host, offer.sources[rank].transport_metadata)
+    source = offer.sources[rank]
+    host = source.host or peer.address.rpartition(":")[0].strip("[]")
+    return Remote(rank_name(peer.id, rank), host, source.transport_metadata)

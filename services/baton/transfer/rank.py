@@ -35,6 +35,7 @@ class Reader(Protocol):
 class Rank:
     device: Copier
     transport: Reader
+    host: str = ""  # if it is on another machine than its group's first rank
 
 
 async def all_ended(copies: Iterable[Awaitable[T]]) -> list[T]:

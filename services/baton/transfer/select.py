@@ -37,7 +37,7 @@ def open_transport(settings: EngineSettings, staging: Staging, name: str, token:
             # Given no other lane, UCX fails where it would have fallen back. GPU memory needs
             # the CUDA lanes too, which between the GPUs of one machine are faster than RDMA.
             os.environ["UCX_TLS"] = "ib" if staging.gpu is None else "ib,cuda"
-        elif _is_loopback(settings.host):  # or UCX would listen on every interface
+        elif is_loopback(settings.host):  # or UCX would listen on every interface
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         try:
             return UcxTransport(staging, name)
@@ -67,7 +67,7 @@ def _no_rdma(settings: EngineSettings) -> str | None:
     return rdma.missing(settings.staging_bytes(on_gpu=False))  # a GPU's memory needs no locking
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

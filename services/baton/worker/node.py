@@ -86,6 +86,10 @@ class Node:
     def is_stuck(self) -> bool:
         return self.engine.step_age > self._watchdog_seconds
 
+    @property
+    def state(self) -> str:
+        return "stuck" if self.is_stuck else "draining" if self.is_draining else "ready"
+
     def prefixes(self) -> list[int]:
         """The announced hashes of all that it has, in any tier."""
         lower = self.reloads.snapshot() if self.reloads else []

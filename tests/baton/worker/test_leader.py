@@ -48,3 +48,14 @@ async def test_one_rank_s_error_fails_the_step_once_no_death_can_be_its_cause(ra
     other.pong.set_result(Reply(1))
     with pytest.raises(DeviceBroken, match="poison"):
         await step
+
+
+async def test_nor_is_a_request_blamed_before_the_other_groups_have_answered():
+    own, others = Answering(), asyncio.Future()
+    step = leader.Lockstep(own, [], lambda: others).run(Plan((), ()))
+    own.answer.set_exception(ConnectionError("a peer hung up"))
+    await asyncio.sleep(0.01)
+    assert not step.done()
+    others.set_result(None)
+    with pytest.raises(DeviceBroken, match="hung up"):
+        await step

@@ -1,88 +1,54 @@
-"""The process of a rank other than 0. It does what it is told, and allocates nothing."""
+"""The process of a rank that is not its group's first. It obeys, and allocates nothing."""
 
-import asyncio
 import logging
-import os
-import socket
 import sys
-from collections.abc import Awaitable
-from typing import NoReturn
 
-import uvloop
-
-from baton.engine.loading import Seat
-from baton.worker.ranks import local
-from baton.worker.ranks.messages import Call, Copy, Link, Ping, Read, Reply, Run, Start
+from baton.worker.ranks import berth, local
+from baton.worker.ranks.messages import Asked, Copy, Count, Read, Reply, Run, Start
 from baton.worker.ranks.plans import PlanMirror
-from baton_proto import logs
 from baton_proto.errors import StartupError
-from baton_proto.settings import WorkerSettings
 
 log = logging.getLogger("baton.worker.ranks.follower")
 
 
 class _Servant:
-    def __init__(self, name: str, link: Link[Call]) -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
-        self._link = link
         self._mirror = PlanMirror()
         self._rank: local.LocalRank
 
-    async def serve(self) -> NoReturn:
-        async with asyncio.TaskGroup() as tasks:
-            # Tasks start in the order in which they were made, so steps do too.
-            while call := await self._link.receive():
-                tasks.create_task(self._answer(self._do(call)))
-            os._exit(0)  # rank 0 is gone, and a thread here may be waiting for it
-
-    async def _answer(self, reply: Awaitable[Reply]) -> None:
+    async def answer(self, message: Asked) -> Reply | None:
         try:
-            self._link.send(await reply)
-        except Exception:
-            log.exception("this rank failed")
-            os._exit(1)
-
-    async def _do(self, call: Call) -> Reply:
-        try:
-            match message := call.message:
+            match message:
                 case Start():
-                    await self._start(message)
+                    settings, seat = berth.adopt(message, self._name), local.seat_of(message)
+                    self._rank = await local.start(settings, message.worker_id, seat)
                     transport = self._rank.transport
-                    return Reply(call.id, text=transport.name, metadata=transport.metadata)
+                    return Reply(text=transport.name, metadata=transport.metadata)
                 case Run():
-                    return await self._step(call.id, message)
-                case Ping():
-                    return Reply(call.id)
+                    return await self._step(message)
                 case Copy():
                     copy = self._rank.device.scatter if message.inward else self._rank.device.gather
-                    return Reply(call.id, checksums=await copy(message.unpack()))
+                    return Reply(checksums=await copy(message.unpack()))
                 case Read():
                     lane = await self._rank.transport.read(message.remote, message.spans)
-                    return Reply(call.id, text=lane)
+                    return Reply(text=lane)
+                case Count():
+                    return Reply(load=await self._rank.expert_load())
         except (StartupError, ConnectionError) as error:
-            if not isinstance(call.message, Start | Read):
+            if not isinstance(message, Start | Read):
                 raise
-            return Reply(call.id, error=str(error))
+            return Reply(error=str(error))
+        return None
 
-    async def _step(self, id: int, run: Run) -> Reply:
+    async def _step(self, run: Run) -> Reply:
         try:
             result = await self._rank.device.run(self._mirror.decode(run))
-        except Exception as error:  # rank 0 ends the worker, once it has told the routers
+        except Exception as error:  # its leader ends the worker, once it has told the routers
             log.exception("a step failed")
-            return Reply(id, error=f"{type(error).__name__}: {error}")
-        return Reply(id, tokens=list(result.tokens))
-
-    async def _start(self, start: Start) -> None:
-        settings = WorkerSettings.model_validate_json(start.settings)
-        logs.configure(self._name, settings.log_level, settings.log_format)
-        logs.name_worker(start.worker_id)
-        self._rank = await local.start(settings, start.worker_id, Seat(start.rank, start.port))
-
-
-async def main(name: str) -> None:
-    streams = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
-    await _Servant(name, Link(*streams, Call)).serve()
+            return Reply(error=f"{type(error).__name__}: {error}")
+        return Reply(tokens=list(result.tokens))
 
 
 if __name__ == "__main__":
-    uvloop.run(main(sys.argv[1]))
+    berth.occupy(lambda _: _Servant(sys.argv[1]).answer)

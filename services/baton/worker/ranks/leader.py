@@ -1,50 +1,26 @@
-"""Rank 0's side: starts the other ranks, and stands in for their devices and transports."""
+"""The side of a group's first rank: it stands in for the others' devices and transports."""
 
 import asyncio
-import logging
-import os
-import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from itertools import count
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Sequence
 
 from baton.engine.loop import Device, DeviceBroken
 from baton.engine.plan import Checksums, Extent, Plan, StepResult
 from baton.transfer.transport import ByteSpan, Remote
-from baton.worker.ranks.messages import Call, Copy, Link, Ping, Read, Reply, Run, Start
+from baton.worker.ranks.berth import Berth
+from baton.worker.ranks.messages import Copy, Ping, Read, Reply
 from baton.worker.ranks.plans import PlanMirror
-from baton_proto import children
-from baton_proto.errors import StartupError
-from baton_proto.settings import WorkerSettings
-
-log = logging.getLogger(__name__)
-
-PING_SECONDS = 0.5
-SILENT_PINGS = 6  # counted, not timed, so that a rank 0 that was itself held up blames nobody
-
-
-def leave(reason: str) -> NoReturn:
-    """Ends the worker and so its ranks, without waiting for a thread that is in a collective."""
-    log.error("%s, so the whole worker leaves", reason)
-    os._exit(1)
 
 
 class Follower:
     """Another rank's `Copier` and `Reader`."""
 
-    def __init__(self, rank: int, link: Link[Reply]) -> None:
-        self.rank = rank
+    def __init__(self, berth: Berth) -> None:
+        self.berth = berth
+        self.call = berth.channel.call
         self.name, self.metadata = "", b""  # of its transport, once it has started
-        self._link = link
-        self._ids = count()
-        self._silent_pings = 0
-        self._waiting: dict[int, asyncio.Future[Reply]] = {}
 
-    async def start(self, settings: WorkerSettings, worker_id: str, port: int) -> None:
-        reply = await self.call(Start(settings.to_json(), worker_id, self.rank, port))
-        if reply.error:
-            raise StartupError(f"rank {self.rank}: {reply.error}")
+    async def start(self, worker_id: str, host: str, port: int) -> None:
+        reply = await self.berth.start(worker_id, host, port)
         self.name, self.metadata = reply.text, reply.metadata
 
     async def gather(self, extents: Sequence[Extent]) -> Checksums:
@@ -59,39 +35,28 @@ class Follower:
             raise ConnectionError(reply.error)
         return reply.text
 
-    def call(self, message: Start | Run | Copy | Read | Ping) -> asyncio.Future[Reply]:
-        call = Call(next(self._ids), message)
-        self._link.send(call)
-        reply = self._waiting[call.id] = asyncio.get_running_loop().create_future()
-        return reply
-
-    async def listen(self) -> NoReturn:
-        while reply := await self._link.receive():
-            self._silent_pings = 0
-            if not (waiting := self._waiting.pop(reply.id)).done():
-                waiting.set_result(reply)
-        leave(f"rank {self.rank} has ended")
-
-    async def watch(self) -> NoReturn:
-        while self._silent_pings < SILENT_PINGS:
-            if self.name:  # loading may keep its event loop waiting for longer
-                self._silent_pings += 1
-                self.call(Ping())
-            await asyncio.sleep(PING_SECONDS)
-        leave(f"rank {self.rank} has been silent for {SILENT_PINGS * PING_SECONDS:g} s")
-
 
 class Lockstep:
-    """The `Device` of all ranks. A step is done when every one of them has written its KV."""
+    """The `Device` of a group's ranks. A step is done when every one has written its KV."""
 
-    def __init__(self, own: Device, followers: Sequence[Follower]) -> None:
+    def __init__(
+        self,
+        own: Device,
+        followers: Sequence[Follower],
+        roll_call: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """`roll_call` returns once the ranks of the other groups have answered."""
         self._own = own
         self._followers = followers
+        self._roll_call = roll_call
         self._mirror = PlanMirror()
 
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
-        step, message = self._own.run(plan), self._mirror.encode(plan)
-        replies = [follower.call(message) for follower in self._followers]
+        step = self._own.run(plan)
+        replies = []
+        if self._followers:
+            message = self._mirror.encode(plan)
+            replies = [follower.call(message) for follower in self._followers]
         return asyncio.ensure_future(self._wait(step, replies))
 
     async def _wait(
@@ -103,7 +68,9 @@ class Lockstep:
         except Exception as error:
             # A rank's death fails the others' step too, and no request is to blame for that.
             # The worker then leaves instead of getting these answers.
-            await asyncio.gather(*(follower.call(Ping()) for follower in self._followers))
+            await ping(self._followers)
+            if self._roll_call:
+                await self._roll_call()
             raise DeviceBroken(f"{type(error).__name__}: {error}") from error
         # Each rank computes its own draw next, so a difference would be wrong KV that no
         # checksum could show.
@@ -112,31 +79,11 @@ class Lockstep:
         return result
 
 
+async def ping(followers: Sequence[Follower]) -> None:
+    await asyncio.gather(*(follower.call(Ping()) for follower in followers))
+
+
 async def _drawn(reply: asyncio.Future[Reply]) -> list[int]:
     if error := (await reply).error:
         raise RuntimeError(f"on another rank, {error}")
     return reply.result().tokens
-
-
-@asynccontextmanager
-async def spawn(rank: int, settings: WorkerSettings) -> AsyncIterator[Follower]:
-    ours, theirs = socket.socketpair()
-    shared = [fd for fd in (settings.core_board_fd, settings.host_pool_fd) if fd is not None]
-    process = await children.spawn(
-        "baton.worker.ranks.follower",
-        f"{settings.role}/{rank}",
-        link=theirs,
-        quiet=True,
-        pass_fds=shared,
-        start_new_session=True,  # signals are for rank 0, which ends the others in order
-    )
-    follower = Follower(rank, Link(*await asyncio.open_unix_connection(sock=ours), Reply))
-    tasks = [asyncio.create_task(each()) for each in (follower.listen, follower.watch)]
-    try:
-        yield follower
-    finally:
-        for task in tasks:
-            task.cancel()
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()

@@ -13,6 +13,7 @@ from baton.engine.plan import Executor, Plan, StepResult
 from baton.engine.threads import ThreadedDevice
 from baton.transfer import select
 from baton.transfer.transport import Transport, rank_name
+from baton.worker.ranks.messages import Start
 from baton_proto.settings import WorkerSettings
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class LocalRank:
     device: ThreadedDevice
     transport: Transport
 
+    async def expert_load(self) -> dict[int, int]:
+        return await asyncio.to_thread(self.loaded.expert_load)
+
     async def close(self) -> None:
         """Gives up on a step that hangs."""
 
@@ -36,13 +40,20 @@ class LocalRank:
         await asyncio.wait([_in_background(close_both, "close")], timeout=_CLOSE_SECONDS)
 
 
+def seat_of(start: Start) -> Seat:
+    return Seat(start.rank, start.port, None, start.host, start.interface)
+
+
 async def start(settings: WorkerSettings, worker_id: str, seat: Seat) -> LocalRank:
     assert settings.cluster_token
     loaded = await _in_background(lambda: load(settings, seat), "load")
-    name, token = rank_name(worker_id, seat.rank), settings.cluster_token.get_secret_value()
+    name, token = (
+        rank_name(worker_id, seat.rank % settings.tp_size),
+        settings.cluster_token.get_secret_value(),
+    )
     transport = select.open_transport(settings, loaded.staging, name, token)
     gc.freeze()  # a full collection would otherwise walk all of torch, in mid-stream
-    executor = _UntilFailure(loaded.executor) if settings.tp_size > 1 else loaded.executor
+    executor = _UntilFailure(loaded.executor) if settings.layout.ranks > 1 else loaded.executor
     device = ThreadedDevice(executor, launch_waits=loaded.staging.gpu is None)
     return LocalRank(loaded, device, transport)
 

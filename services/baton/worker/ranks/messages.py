@@ -1,16 +1,15 @@
-"""What rank 0 and another rank say over their socket: msgpack, each message after its length."""
+"""What two processes of a worker say over their socket: msgpack, each after its length."""
 
 import asyncio
+import socket
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Self
 
 import msgspec
 import numpy as np
 
 from baton.engine.plan import Checksums, Extent, PageCopy
 from baton.transfer.transport import ByteSpan, Remote
-
-T = TypeVar("T")
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):
@@ -21,7 +20,9 @@ class Start(Message):
     settings: str  # JSON, with the secrets
     worker_id: str
     rank: int
-    port: int
+    port: int  # with `host`, where the ranks meet
+    host: str
+    interface: str
 
 
 class SpanNews(msgspec.Struct, array_like=True):
@@ -76,40 +77,101 @@ class Ping(Message):
     """Answered at once, whatever the device is doing."""
 
 
-class Call(msgspec.Struct, array_like=True):
+class RollCall(Message):
+    """Answered once all the ranks behind the other side have answered a ping."""
+
+
+class Round(Message):
+    """A group has begun so many steps."""
+
+    number: int
+
+
+class State(Message):
+    """The worker's, as its probes give it. A group answers with its own."""
+
+    state: str
+
+
+class Drain(Message):
+    """A group answers once it has no requests. Another machine asks it of the worker."""
+
+
+class Count(Message):
+    """A group answers with its metrics, and a follower with the load of its experts."""
+
+
+Asked = Start | Run | Copy | Read | Ping | RollCall | Round | State | Drain | Count
+
+
+class Call(Message):
     id: int
-    message: Start | Run | Copy | Read | Ping
+    message: Asked
 
 
-class Reply(msgspec.Struct, array_like=True):
+class Reply(Message):
     """An error is a failed start, step or read. Any other ends the rank."""
 
-    id: int
+    id: int = 0
     error: str | None = None
-    text: str = ""  # the transport's name, or a read's lane
-    metadata: bytes = b""
+    text: str = ""  # the transport's name, a read's lane, or a group's port, state or metrics
+    metadata: bytes = b""  # the transport's, or a group's `WorkerInfo`
     checksums: Checksums = []
     tokens: list[int] = []  # that a step drew
+    load: dict[int, int] = {}
 
 
-class Link(Generic[T]):
+class Hello(Message):
+    """The first words of another machine, for itself or for one of its ranks."""
+
+    token: str
+    version: str
+    settings: str
+    node: int
+    rank: int | None
+    address: str
+    interface: str
+
+
+_DECODER = msgspec.msgpack.Decoder(Call | Reply)
+
+
+def frame(message: Message) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(4) + data
+
+
+class Link:
     """Sending never waits: the steps in flight and the staging slots bound what can queue."""
 
-    def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: type[T]
-    ) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._decoder = msgspec.msgpack.Decoder(incoming)
 
-    def send(self, message: Any) -> None:
-        data = msgspec.msgpack.encode(message)
+    @classmethod
+    async def over(cls, connected: socket.socket) -> Self:
+        if connected.family == socket.AF_UNIX:
+            return cls(*await asyncio.open_unix_connection(sock=connected))
+        return cls(*await asyncio.open_connection(sock=connected))
+
+    def send(self, message: Message) -> None:
         if not self._writer.is_closing():
-            self._writer.write(len(data).to_bytes(4) + data)
+            self._writer.write(frame(message))
 
-    async def receive(self) -> T | None:
+    async def receive(self) -> Call | Reply | None:
         """None once the other process is gone."""
+        data = await self._read(2**32)
+        return None if data is None else _DECODER.decode(data)
+
+    async def receive_hello(self, most_bytes: int) -> Hello | None:
+        """None for anything else, which anybody might have sent."""
+        try:
+            return msgspec.msgpack.decode(await self._read(most_bytes) or b"", type=Hello)
+        except (msgspec.DecodeError, UnicodeError):
+            return None
+
+    async def _read(self, most_bytes: int) -> bytes | None:
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
-            return self._decoder.decode(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, ConnectionError):
+            return await self._reader.readexactly(size) if size <= most_bytes else None
+        except (asyncio.IncompleteReadError, OSError):
             return None

@@ -114,7 +114,7 @@ class Cases:
         logits = [self._floats(count, router.experts) for _ in range(self.sizes.calls)]
         all_logits, routes = cycle(logits), cycle([route(each, tokens, router) for each in logits])
         used = router.experts * (1 - (1 - router.top_k / router.experts) ** count)  # on average
-        matrix, flops = int(used * weight.down[0].nbytes), 2 * inside.numel() * hidden
+        matrix, flops = int(used * weight.down.nbytes / router.experts), 2 * inside.numel() * hidden
 
         def whole() -> Tensor:
             return experts.apply(x, next(all_logits), tokens, router, weight, SWIGLU, x)
@@ -196,7 +196,11 @@ class Cases:
 
 
 def _product(
-    x: Tensor, weight: Tensor, routes: Iterator[Routes], glu: Glu | None, tile: Tile | None = None
+    x: Tensor,
+    weight: experts.Stored,
+    routes: Iterator[Routes],
+    glu: Glu | None,
+    tile: Tile | None = None,
 ) -> Tensor:
     return experts.product(x, weight, next(routes), glu, tile)
 

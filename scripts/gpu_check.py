@@ -104,6 +104,10 @@ PARTS = {
         "one layer of each other kind against the card's limits",
         benchmarks=["benchmarks.kernels", "benchmarks.latent"],
     ),
+    "speed-fp8": Part(
+        "dense and grouped products with FP8 weights, against the card's limits and bfloat16",
+        benchmarks=["benchmarks.fp8"],
+    ),
     "speed-quantised": Part(
         "decode over each format of quantised KV, against bfloat16",
         benchmarks=["benchmarks.quantised speed"],

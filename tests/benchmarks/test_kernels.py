@@ -18,3 +18,15 @@ def test_the_rehearsal_times_every_kernel_with_every_tile(pytestconfig, tmp_path
     kinds = {figure["name"].split()[0] for figure in figures}
     assert kinds >= {"Experts", "Mamba2,", "Gated", "Convolution,", "Hyper", "Tile(rows=64,"}
     assert all(figure["value"] > 0 for figure in figures)
+
+
+@pytest.mark.full
+def test_the_rehearsal_times_each_fp8_product_against_bfloat16(pytestconfig, tmp_path):
+    path = tmp_path / "figures.json"
+    command = [sys.executable, "-m", "benchmarks.fp8", "--rehearse", "--json", path]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True)
+    figures = [json.loads(line) for line in path.read_text().splitlines()][2:]
+    kinds = {figure["name"].rpartition(",")[0] for figure in figures}
+    assert kinds == {"Tiny", "Tiny, gate and up", "Tiny, down"}
+    assert all(figure["value"] > 0 and "x bfloat16" in figure["detail"] for figure in figures)

@@ -94,7 +94,7 @@ def measure(
         raise StartupError(
             f"the checkpoint's dtype is {dtype!r}; set --dtype to one of {', '.join(FLOAT_BYTES)}"
         )
-    survey = Survey(tensors, shard)
+    survey = Survey(tensors, shard, config.quantisation)
     model = family.build(config, survey)
     if shard.holders > 1 and not survey.held:
         raise StartupError(f"an EP size of {shard.holders} needs experts, and this model has none")

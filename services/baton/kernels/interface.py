@@ -12,6 +12,7 @@ from torch import Tensor
 from baton.cache.groups import StateGroup
 from baton.cache.offload import Offload
 from baton.kernels.collectives import Collectives
+from baton.kernels.fp8 import Weight
 from baton.kernels.hot import Hot
 from baton.kernels.operands import (
     SWIGLU,
@@ -260,19 +261,23 @@ class Backend(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of weights and KV."""
+        """Of KV, and of weights that are not FP8."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
-        """Takes over a `[outputs, inputs]` matrix of any float type, from the host."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Packed:
+        """Takes over a `[outputs, inputs]` matrix of any float type, from the host.
+
+        An `Fp8` stays in 8 bits, and is no table for `Step.embed`. Matrices that are given
+        together, here and below, are all of one kind.
+        """
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None
     ) -> Packed: ...
 
     def pack_heads(self, weight: Tensor) -> Packed:
         """Likewise for `[heads, outputs, inputs]`."""
 
-    def pack_experts(self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Packed:
+    def pack_experts(self, count: int, experts: Iterable[tuple[Weight, Weight, Weight]]) -> Packed:
         """Takes each expert's gate, up and down in turn, so that the host never holds them all."""
 
     def pool(self, group: StateGroup, pages: int) -> KvPool: ...

@@ -10,6 +10,7 @@ from baton.models.config import SLIDING, ModelConfig
 from baton.models.decoder import wanted_rows
 from baton.models.kv_scales import HeadScales
 from baton.models.norms import block_norm, rms_norm
+from baton.models.projection import Projection
 from baton.models.rope import Rope
 from baton.models.shard import Shard, unzipped
 from baton.models.weights import Rows, Weights
@@ -17,22 +18,16 @@ from baton.models.weights import Rows, Weights
 
 @dataclass(frozen=True)
 class SelfAttention:
-    norm: Norm
-    qkv: Packed
+    qkv: Projection  # perhaps after a gate for the attended values
     attention: Attention
     out: Packed
     shard: Shard
-    gated: bool = False  # `qkv` begins with a gate for the attended values
     post_norm: Norm | None = None
 
     def __call__(self, step: Step, x: Tensor, pools: Sequence[KvPool], *, last: bool) -> Tensor:
-        layer, gate = self.attention, None
-        qkv = step.linear(x, self.qkv, norm=self.norm)
-        if self.gated:
-            heads = layer.heads, layer.heads + 2 * layer.kv_heads
-            gate, qkv = step.split(qkv, [count * layer.head_dim for count in heads])
-        attended = step.attention(qkv, layer, pools[layer.group])
-        if gate is not None:
+        *gates, qkv = self.qkv(step, x)
+        attended = step.attention(qkv, self.attention, pools[self.attention.group])
+        for gate in gates:
             attended = step.gate(attended, gate, "sigmoid")
         attended, x = wanted_rows(step, last, attended, x)
         return self.shard.add_product(step, attended, self.out, x, post_norm=self.post_norm)
@@ -67,8 +62,11 @@ def self_attention(
     rotated = (rope or config.rope_parameters).width(width)
     scales = HeadScales(config, layer, qkv_bias, qk_norm, gated, rotated)
     return SelfAttention(
-        norm=block_norm(config, weights, layer),
-        qkv=weights.linear(projections, config.hidden_size, bias=qkv_bias),
+        qkv=Projection(
+            block_norm(config, weights, layer),
+            weights.linear(projections, config.hidden_size, bias=qkv_bias),
+            [len(q.part)] * gated + [len(q.part) + 2 * len(kv.part)],
+        ),
         attention=Attention(
             group=place.group,
             layer=place.layer,
@@ -84,6 +82,5 @@ def self_attention(
         ),
         out=weights.linear({f"{name}.o_proj": config.hidden_size}, q, bias=out_bias),
         shard=shard,
-        gated=gated,
         post_norm=block_norm(config, weights, layer, post_norm) if post_norm else None,
     )

@@ -18,6 +18,7 @@ from pydantic import (
 
 from baton.cache.groups import Full, Window
 from baton.kernels.operands import Activation, Glu, Place
+from baton.models.quantisation import Scheme, read_scheme
 from baton.models.rope import Rope, Yarn
 from baton.models.state import State, in_order, place
 from baton_proto.errors import StartupError
@@ -82,6 +83,9 @@ class ModelConfig(BaseModel):
     max_position_embeddings: PositiveInt = Field(exclude=True)
     dtype: str | None = Field(None, exclude=True)
     kv_format: str = Field("", exclude_if=lambda name: not name)  # if KV is quantised
+    quantisation: Scheme | None = Field(
+        None, exclude_if=lambda scheme: scheme is None
+    )  # of weights
     # If HiSparse makes this dense model sparse: the layers of full attention that it leaves alone.
     dense_layers: int | None = Field(None, exclude_if=lambda count: count is None)
 
@@ -185,13 +189,7 @@ def parse_config(
         config = _without_nulls({**defaults, **_text_model(written)})
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
         config["dense_layers"] = None
-        quantization = config.get("quantization_config")
-        # compressed-tensors also describes a checkpoint that only has scales for its KV.
-        if quantization and (
-            quantization.get("config_groups") or not quantization.get("kv_cache_scheme")
-        ):
-            method = quantization.get("quant_method", "unnamed method")
-            raise StartupError(f"the checkpoint is quantised ({method}), which is not supported")
+        config["quantisation"] = read_scheme(config)
         if config.get("rope_interleaved"):
             raise StartupError("config.json: rope_interleaved is not supported")
         if type(layers := config["num_hidden_layers"]) is not int or not 0 < layers <= _MOST_LAYERS:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.models.tensors import Part, Shape
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def contribution(name: str, shape: Shape, part: Part, values: Tensor) -> int:

@@ -17,8 +17,7 @@ from baton.cache.heads import heads_of
 from baton.kernels.interface import Step
 from baton.kernels.operands import KvScales
 from baton.models.config import ModelConfig
-from baton.models.tensors import Tensors
-from baton.models.weights import Weights
+from baton.models.weights import Read, Weights
 from baton_proto.errors import StartupError
 
 Floats = NDArray[np.float32]
@@ -71,27 +70,27 @@ class HeadScales:
         own = heads_of(count, shard.size, shard.rank)
         stored = [stored_scales(config, weights, self.layer, part, count) for part in "kv"]
 
-        def compute(tensors: Tensors) -> Tensor:
+        def compute(source: Read) -> Tensor:
             scales = np.array(stored, np.float32)[:, own, None].repeat(config.head_dim, axis=2)
             if is_rotated(config.kv_format):
-                scales[0] *= [self._balance(tensors, head) for head in own]
+                scales[0] *= [self._balance(source, head) for head in own]
             return torch.from_numpy(scales)
 
         shape = 2, len(own), config.head_dim
         return KvScales(*weights.derived(f"scales of layer {self.layer}", shape, compute))
 
-    def _balance(self, tensors: Tensors, head: int) -> Floats:
+    def _balance(self, source: Read, head: int) -> Floats:
         """It reads all of the head's queries, whichever ranks have them."""
         config = self.config
         group = config.num_attention_heads // config.num_key_value_heads
         heads = range(head * group, (head + 1) * group)
-        queries = sum(self._energies(tensors, "q", each) for each in heads)
-        scales = np.sqrt(np.sqrt(self._energies(tensors, "k", head) / queries))
+        queries = sum(self._energies(source, "q", each) for each in heads)
+        scales = np.sqrt(np.sqrt(self._energies(source, "k", head) / queries))
         usual = np.sort(scales)[len(scales) // 2]
         balanced: Floats = np.clip(scales / usual, 1 / _MOST_IMBALANCE, _MOST_IMBALANCE)
         return balanced
 
-    def _energies(self, tensors: Tensors, part: str, head: int) -> Floats:
+    def _energies(self, source: Read, part: str, head: int) -> Floats:
         """Each feature's mean square, if the layer's input were noise."""
         config, width = self.config, self.config.head_dim
         heads = config.num_attention_heads if part == "q" else config.num_key_value_heads
@@ -100,7 +99,7 @@ class HeadScales:
 
         def read(name: str, shape: tuple[int, ...], first: range) -> Floats:
             name, others = f"model.layers.{self.layer}.{name}", map(range, shape[1:])
-            return tensors.read(name, shape, (first, *others)).float().numpy()
+            return source(name, shape, (first, *others)).float().numpy()
 
         def gain(name: str, size: int) -> Floats:
             return read(f"{name}.weight", (size,), range(size)) + config.norm_offset

@@ -12,6 +12,7 @@ from baton.kernels.operands import Convolution, Recurrence
 from baton.models.config import LINEAR, Divided, ModelConfig
 from baton.models.decoder import wanted_rows
 from baton.models.norms import block_norm
+from baton.models.projection import Projection
 from baton.models.shard import Cut, Runs, Shard, stacked
 from baton.models.state import State
 from baton.models.weights import Rows, Weights, length
@@ -56,15 +57,12 @@ class RecurrentShape:
 class _Inputs:
     """One projection, whose values and whose keys and queries are then convolved."""
 
-    norm: Norm
-    weight: Packed
-    widths: Sequence[int]  # of the gate, the values, the keys and queries, and the time steps
+    projection: Projection  # of the gate, the values, the keys and queries, and the time steps
     values: Convolution
     keys: Convolution
 
     def __call__(self, step: Step, x: Tensor, pools: Sequence[KvPool]) -> Sequence[Tensor]:
-        projected = step.linear(x, self.weight, norm=self.norm)
-        gate, values, keys, dt = step.split(projected, self.widths)
+        gate, values, keys, dt = self.projection(step, x)
         values = step.convolve(values, self.values, pools[self.values.state.group])
         return gate, values, step.convolve(keys, self.keys, pools[self.keys.state.group]), dt
 
@@ -128,11 +126,13 @@ def mamba(
     rows = stacked(values, values, keys, keys, each)
     convolved = stacked(values, keys, keys)
     normalised = values if shape.key_heads >= shard.size else values.whole
-    inputs = _Inputs(
+    projection = Projection(
         block_norm(config, weights, layer),
         weights.linear({f"{name}.in_proj": rows}, hidden, bias=bias),
         [length(values), length(values), 2 * length(keys), length(each)],
-        *_convolutions(config, weights, layer, name, shape, convolved, bias=conv_bias),
+    )
+    inputs = _Inputs(
+        projection, *_convolutions(config, weights, layer, name, shape, convolved, bias=conv_bias)
     )
     return Mamba(
         inputs,
@@ -152,11 +152,13 @@ def gated_delta(
     values, keys, each = shape.cuts(weights.shard)
     q, k, v = stacked(keys, keys, values)
     rows: dict[str, Rows] = {"z": values, "qkv": (v, q, k), "b": each, "a": each}
-    inputs = _Inputs(
+    projection = Projection(
         block_norm(config, weights, layer),
         weights.linear({f"{name}.in_proj_{part}": cut for part, cut in rows.items()}, hidden),
         [length(values), length(values), 2 * length(keys), 2 * length(each)],
-        *_convolutions(config, weights, layer, name, shape, (v, q, k), bias=False),
+    )
+    inputs = _Inputs(
+        projection, *_convolutions(config, weights, layer, name, shape, (v, q, k), bias=False)
     )
     norm = weights.norm(f"{name}.norm", shape.value_dim)
     return GatedDelta(

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import xxhash
@@ -18,9 +18,22 @@ from baton_proto.errors import StartupError
 
 Shape = tuple[int, ...]
 Part = tuple[range, ...]  # of each axis
+Kind = Literal["floats", "indices", "codes", "scales"]
 
 _FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_INTEGER_TYPES = ("I32", "I64")
+_FP8 = "F8_E4M3"
+_TYPES: dict[Kind, tuple[str, ...]] = {
+    "floats": tuple(_FLOAT_TYPES),
+    "indices": ("I32", "I64"),
+    "codes": (_FP8,),
+    "scales": (*_FLOAT_TYPES, "F8_E8M0", "U8"),  # the last two are exponents alone
+}
+_HINTS = {
+    "floats": ": of quantised tensors only the FP8 matrices of products are supported, and only "
+    "with a quantization_config",
+    "codes": ": the experts of a layer must be stored alike",
+}
+_RANDOM_GAIN = 128  # of random codes over random floats
 # A file's pages leave this process when it is closed. Opening it again parses its whole header,
 # which takes longer than reading an expert.
 _MOST_MAPPED = 64 * 2**20
@@ -34,10 +47,19 @@ _UNWRAP = [
 class Tensors(Protocol):
     @property
     def dtype(self) -> str:
-        """The type in which the largest tensor is stored."""
+        """The type in which the largest tensor that is not FP8 is stored."""
 
-    def check(self, name: str, shape: Shape, *, indices: bool = False) -> None:
-        """Raises a `StartupError` if `read` or `indices` could not deliver this. Reads no data."""
+    def check(self, name: str, shape: Shape, *, kind: Kind = "floats") -> None:
+        """Raises a `StartupError` if this could not be delivered. Reads no data."""
+
+    def is_fp8(self, name: str) -> bool | None:
+        """None if it can be had either way."""
+
+    def codes(self, name: str, shape: Shape, part: Part) -> Tensor:
+        """Like `read`, for the bits of an FP8 matrix."""
+
+    def scales(self, name: str, shape: Shape, part: Part) -> Tensor:
+        """Like `read`, in float32."""
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         """A part of the tensor, on the host."""
@@ -69,36 +91,33 @@ class Safetensors:
     """
 
     def __init__(self, folder: Path, renames: Sequence[tuple[str, str]] = ()) -> None:
-        rules = [(re.compile(pattern), new) for pattern, new in (*_UNWRAP, *renames)]
+        rename = renamer(renames)
         self._entries: dict[str, _Entry] = {}
         self._open: dict[Path, Any] = {}  # at most one
         self._mapped = 0  # bytes that reading from it may have touched
-        for file in _shards(folder):
+        for file in shards(folder):
             with _reading(file), safe_open(file, framework="pt") as shard:
                 for key in shard.keys():  # noqa: SIM118 (it is not iterable)
-                    header, name = shard.get_slice(key), key
-                    for pattern, new in rules:
-                        name = pattern.sub(new, name)
+                    header = shard.get_slice(key)
                     entry = _Entry(file, key, tuple(header.get_shape()), header.get_dtype())
-                    self._entries.update(_unfused(name, entry))
+                    self._entries.update(_unfused(rename(key), entry))
         if not self._entries:
             raise StartupError(f"the weights in {folder} hold no tensors")
 
     @property
     def dtype(self) -> str:
-        largest = max(self._entries.values(), key=lambda entry: math.prod(entry.shape))
-        return _FLOAT_TYPES.get(largest.dtype, "float32")
+        plain = (entry for entry in self._entries.values() if entry.dtype != _FP8)
+        largest = max(plain, key=lambda entry: math.prod(entry.shape), default=None)
+        return _FLOAT_TYPES.get(largest.dtype if largest else "", "float32")
 
-    def check(self, name: str, shape: Shape, *, indices: bool = False) -> None:
+    def check(self, name: str, shape: Shape, *, kind: Kind = "floats") -> None:
         entry = self._entries.get(name)
         if entry is None:
             raise StartupError(f"the checkpoint lacks the tensor {name}, of shape {list(shape)}")
-        if indices and entry.dtype not in _INTEGER_TYPES:
-            raise StartupError(f"the tensor {entry.key} is {entry.dtype}, not I32 or I64")
-        if not indices and entry.dtype not in _FLOAT_TYPES:
+        if entry.dtype not in _TYPES[kind]:
             raise StartupError(
-                f"the tensor {entry.key} is {entry.dtype}, not one of {', '.join(_FLOAT_TYPES)}: "
-                "quantised checkpoints are not supported"
+                f"the tensor {entry.key} is {entry.dtype}, not {' or '.join(_TYPES[kind])}"
+                + _HINTS.get(kind, "")
             )
         if entry.shape != shape:
             raise StartupError(
@@ -119,6 +138,24 @@ class Safetensors:
             self._open = {}
         return tensor
 
+    def is_fp8(self, name: str) -> bool | None:
+        return name in self._entries and self._entries[name].dtype == _FP8
+
+    def codes(self, name: str, shape: Shape, part: Part) -> Tensor:
+        codes = self.read(name, shape, part).view(torch.uint8)
+        if codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F:
+            raise StartupError(f"the tensor {name} is damaged: it holds NaN")
+        return codes
+
+    def scales(self, name: str, shape: Shape, part: Part) -> Tensor:
+        stored = self.read(name, shape, part)
+        if stored.dtype == torch.uint8:
+            stored = stored.view(torch.float8_e8m0fnu)
+        scales = stored.to(torch.float32, copy=True)
+        if not (scales.isfinite() & (scales >= 0)).all():
+            raise StartupError(f"the tensor {name} is damaged: a scale is negative or not finite")
+        return scales
+
     def indices(self, name: str, shape: Shape, bound: int) -> Tensor:
         values = self.read(name, shape, tuple(map(range, shape)))
         if values.min() < 0 or values.max() >= bound:
@@ -128,6 +165,8 @@ class Safetensors:
     def differs(self, name: str, original: str) -> bool:
         if name not in self._entries:
             return False
+        if self.is_fp8(name):
+            return True
         shape = self._entries[original].shape
         whole = tuple(map(range, shape))
         return not torch.equal(self.read(name, shape, whole), self.read(original, shape, whole))
@@ -148,8 +187,19 @@ class RandomTensors:
     dtype: str = "bfloat16"
     _stock: dict[Shape, Tensor] = field(default_factory=dict, compare=False, repr=False)
 
-    def check(self, name: str, shape: Shape, *, indices: bool = False) -> None:
+    def check(self, name: str, shape: Shape, *, kind: Kind = "floats") -> None:
         """Any tensor can be made."""
+
+    def is_fp8(self, name: str) -> bool | None:
+        return None
+
+    def codes(self, name: str, shape: Shape, part: Part) -> Tensor:
+        values = self.read(name, shape, part) * _RANDOM_GAIN
+        return values.to(torch.float8_e4m3fn).view(torch.uint8)
+
+    def scales(self, name: str, shape: Shape, part: Part) -> Tensor:
+        steps = torch.randint(96, 160, shape, generator=_generator(name))
+        return steps[_slices(part)] / (128 * _RANDOM_GAIN)
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         if ".experts." not in name:
@@ -205,7 +255,25 @@ def _slices(part: Part) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in part)
 
 
-def _shards(folder: Path) -> list[Path]:
+def renamer(renames: Sequence[tuple[str, str]]) -> Callable[[str], str]:
+    """From a tensor's name in its file to the one by which a model asks for it."""
+    rules = [(re.compile(pattern), new) for pattern, new in (*_UNWRAP, *renames)]
+
+    def rename(name: str) -> str:
+        for pattern, new in rules:
+            name = pattern.sub(new, name)
+        return name
+
+    return rename
+
+
+def stored_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
+    with _reading(file), safe_open(file, framework="pt") as shard:
+        for key in shard.keys():  # noqa: SIM118 (it is not iterable)
+            yield key, shard.get_tensor(key)
+
+
+def shards(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.is_file():
         return [single]

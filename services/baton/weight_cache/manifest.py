@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm
+from baton.models.projection import Mixed
 from baton.models.weights import Loader, Weights
 from baton.weight_cache.protocol import CacheError
 
@@ -110,7 +111,7 @@ def packed_types(backend: Backend) -> dict[str, type]:
             yield from within(part)
 
     packers = [getattr(backend, name) for name in dir(backend) if name.startswith("pack")]
-    hints = [Norm, *(typing.get_type_hints(packer)["return"] for packer in packers)]
+    hints = [Norm, Mixed, *(typing.get_type_hints(packer)["return"] for packer in packers)]
     return {_name(kind): kind for hint in hints for kind in within(hint)}
 
 

@@ -20,6 +20,7 @@ from baton.kernels.cpu.memory import Arena
 from baton.kernels.cpu.pool import CpuPool, PackedPool, Pools, RowPool
 from baton.kernels.cpu.program import Program, Recorder
 from baton.kernels.cpu.team import Team
+from baton.kernels.fp8 import Weight
 from baton.kernels.interface import Batch, Limits, Step
 from baton_proto.errors import StartupError
 
@@ -68,11 +69,11 @@ class CpuBackend:
     def description(self) -> str:
         return f"cpu ({self._target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> weights.Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> weights.Matrix:
         return weights.pack(self._target, self._arena, (weight,), None if bias is None else (bias,))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None
     ) -> weights.Matrix:
         return weights.pack(self._target, self._arena, (gate, up), biases)
 
@@ -80,7 +81,7 @@ class CpuBackend:
         return weights.pack_heads(self._target, self._arena, weight)
 
     def pack_experts(
-        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]]
+        self, count: int, experts: Iterable[tuple[Weight, Weight, Weight]]
     ) -> list[weights.Expert]:
         return weights.pack_experts(self._target, self._arena, experts)
 

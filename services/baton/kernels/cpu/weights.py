@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from baton.kernels.cpu.isa import Target
 from baton.kernels.cpu.memory import Arena, round_up
+from baton.kernels.fp8 import Weight, widened
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def pack_heads(target: Target, arena: Arena, weight: Tensor) -> Heads:
 
 
 def pack_experts(
-    target: Target, arena: Arena, experts: Iterable[tuple[Tensor, Tensor, Tensor]]
+    target: Target, arena: Arena, experts: Iterable[tuple[Weight, Weight, Weight]]
 ) -> list[Expert]:
     return [
         (pack(target, arena, (gate, up), None), pack(target, arena, (down,), None))
@@ -53,7 +54,7 @@ def pack_experts(
 
 
 def pack(
-    target: Target, arena: Arena, weights: tuple[Tensor, ...], biases: tuple[Tensor, ...] | None
+    target: Target, arena: Arena, weights: tuple[Weight, ...], biases: tuple[Tensor, ...] | None
 ) -> Matrix:
     """Packs one `[outputs, inputs]` matrix, or a gate and an up."""
     outputs, inputs = weights[0].shape
@@ -64,7 +65,7 @@ def pack(
 
     data = arena.zeros(panels, depth // pair, 2, lanes, pair, dtype=dtype)
     for weight, part in zip(weights, data.chunk(len(weights), dim=2), strict=True):
-        source = weight.detach().to(dtype).contiguous()
+        source = widened(weight).detach().to(dtype).contiguous()
         if (padded, depth) != (outputs, inputs):
             source = pad(source, (0, depth - inputs, 0, padded - outputs))
         source = source.view(panels, vectors, lanes, depth // pair, pair).permute(0, 3, 1, 2, 4)

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from baton.cache.groups import StateGroup
 from baton.cache.offload import Offload
+from baton.kernels import fp8
 from baton.kernels.collectives import Collectives
 from baton.kernels.cuda import checksum, flash, flash_latent, graphs
 from baton.kernels.cuda.attention import TritonAttention
 from baton.kernels.cuda.contexts import Attender, most_pages
 from baton.kernels.cuda.experts import Experts
 from baton.kernels.cuda.experts import pack as pack_experts
+from baton.kernels.cuda.fp8 import Paired
+from baton.kernels.cuda.fp8 import pack as pack_fp8
 from baton.kernels.cuda.hot.pool import CudaColdPool
 from baton.kernels.cuda.hot.step import Cold
 from baton.kernels.cuda.inputs import Uploader
@@ -24,6 +27,7 @@ from baton.kernels.cuda.pool import CudaPool
 from baton.kernels.cuda.runner import Runner
 from baton.kernels.cuda.step import Matrix, Workspace
 from baton.kernels.cuda.survey import Survey
+from baton.kernels.fp8 import Fp8, Weight
 from baton.kernels.interface import Batch, Limits, Step
 from baton_proto.errors import StartupError
 
@@ -63,18 +67,18 @@ class CudaBackend:
             return f"cuda ({where}, {decode}, Triton attention: {self._why_triton})"
         return f"cuda ({where}, {decode}, FlashInfer {flash.version()} attention)"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._stack([weight]), None if bias is None else self._stack([bias]))
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return Matrix(self._weight([weight]), None if bias is None else self._stack([bias]))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None
     ) -> Matrix:
-        return Matrix(self._stack([gate, up]), None if biases is None else self._stack(biases))
+        return Matrix(self._weight([gate, up]), None if biases is None else self._stack(biases))
 
     def pack_heads(self, weight: Tensor) -> Matrix:
         return self.pack(weight)
 
-    def pack_experts(self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Experts:
+    def pack_experts(self, count: int, experts: Iterable[tuple[Weight, Weight, Weight]]) -> Experts:
         return pack_experts(count, experts, self.dtype, self.device)
 
     def pool(self, group: StateGroup, pages: int) -> CudaPool:
@@ -139,6 +143,11 @@ class CudaBackend:
             raise StartupError(f"--attention-backend flashinfer was asked for, but {reason}")
         logger.warning("using Triton attention, a slower path: %s", reason)
         self._why_triton = reason
+
+    def _weight(self, parts: Sequence[Weight]) -> Tensor | Paired:
+        if isinstance(parts[0], Fp8):
+            return pack_fp8(fp8.stack(cast(Sequence[Fp8], parts)), self.device)
+        return self._stack(cast(Sequence[Tensor], parts))
 
     def _stack(self, parts: Sequence[Tensor]) -> Tensor:
         sizes = [len(part) for part in parts]

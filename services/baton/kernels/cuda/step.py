@@ -14,6 +14,7 @@ from baton.kernels.cuda import (
     convolution,
     elementwise,
     experts,
+    fp8,
     hyper,
     indexer,
     latent,
@@ -37,7 +38,7 @@ from baton.kernels.operands import SWIGLU, Attention, Glu, Norm, Place, Recurren
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor | fp8.Paired  # [outputs, inputs]
     bias: Tensor | None
 
 
@@ -61,15 +62,21 @@ class CudaStep:
     cold: ColdStep | None = None
 
     def embed(self, table: Matrix, *, first: int | None = None) -> Tensor:
+        assert isinstance(table.weight, Tensor)
         return rows.embed(self.tokens, table.weight, first or 0)
 
     def linear(
         self, x: Tensor, weight: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         x = rows.normalise(x, norm)
+        matrix = weight.weight
+        if isinstance(matrix, fp8.Paired):
+            if len(x) <= fp8.MOST_ROWS:
+                return fp8.product(x, matrix, weight.bias, residual)
+            matrix = fp8.widen(matrix, x.dtype)
         if residual is None:
-            return functional.linear(x, weight.weight, weight.bias)
-        residual.addmm_(x, weight.weight.T)
+            return functional.linear(x, matrix, weight.bias)
+        residual.addmm_(x, matrix.T)
         return residual if weight.bias is None else residual.add_(weight.bias)
 
     def swiglu(
@@ -80,6 +87,7 @@ class CudaStep:
         return rows.swiglu(self.linear(x, weight, norm=norm))
 
     def headwise(self, x: Tensor, weight: Matrix) -> Tensor:
+        assert isinstance(weight.weight, Tensor)
         heads, outputs, inputs = weight.weight.shape
         out = x.new_empty(len(x), heads, outputs)
         # cuBLAS takes both layouts by their strides, so nothing is copied.
@@ -206,6 +214,8 @@ class CudaStep:
 
     def logits(self, x: Tensor, weight: Matrix, *, norm: Norm | None = None) -> Tensor:
         x = rows.normalise(x, norm)
+        if isinstance(weight.weight, fp8.Paired):
+            return fp8.product(x, weight.weight, weight.bias, dtype=torch.float32)
         if not len(x):
             return x.new_empty(0, len(weight.weight), dtype=torch.float32)
         if not x.is_cpu and x.dtype != torch.float32:  # a CPU lacks this product

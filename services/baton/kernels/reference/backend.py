@@ -10,6 +10,7 @@ from baton.cache.groups import StateGroup
 from baton.cache.offload import Offload
 from baton.kernels import checksum
 from baton.kernels.collectives import Collectives
+from baton.kernels.fp8 import Fp8, Weight
 from baton.kernels.idle import serve_experts
 from baton.kernels.interface import Batch, ColdPool, Limits, Step
 from baton.kernels.reference.pool import ReferencePool
@@ -26,15 +27,15 @@ class ReferenceBackend:
     def description(self) -> str:
         return f"reference (torch on {self.device})"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         # Copied, so that nothing keeps a checkpoint's file mapped.
-        return Matrix(
-            weight.to(self.device, self.dtype, copy=True),
-            None if bias is None else bias.to(self.device, torch.float32, copy=True),
-        )
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if isinstance(weight, Fp8):
+            return Matrix(weight.copy_to(self.device), bias)
+        return Matrix(weight.to(self.device, self.dtype, copy=True), bias)
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Matrix, Matrix]:
         gate_bias, up_bias = biases or (None, None)
         return self.pack(gate, gate_bias), self.pack(up, up_bias)
@@ -43,7 +44,7 @@ class ReferenceBackend:
         return self.pack(weight)
 
     def pack_experts(
-        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]]
+        self, count: int, experts: Iterable[tuple[Weight, Weight, Weight]]
     ) -> list[Expert]:
         return [(self.pack_gated(gate, up), self.pack(down)) for gate, up, down in experts]
 

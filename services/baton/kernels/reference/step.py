@@ -11,6 +11,7 @@ from torch.nn import functional
 from baton.kernels import operands
 from baton.kernels.collectives import Collectives, dispatch_of
 from baton.kernels.dispatch import Routed
+from baton.kernels.fp8 import Weight, widened
 from baton.kernels.interface import Batch, Ints, KvPool, Source
 from baton.kernels.operands import SWIGLU, Attention, Glu, Norm, Place, Recurrence, Rotary
 from baton.kernels.reference import latent, recurrent, rows
@@ -19,7 +20,7 @@ from baton.kernels.reference.pool import contexts
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [outputs, inputs], in the backend's dtype
+    weight: Weight  # [outputs, inputs], in the backend's dtype or FP8
     bias: Tensor | None  # float32
 
 
@@ -38,6 +39,7 @@ class ReferenceStep:
         self._positions = self._to_device(np.arange(len(shifts), dtype=np.int32) + shifts)
 
     def embed(self, table: Matrix, *, first: int | None = None) -> Tensor:
+        assert isinstance(table.weight, Tensor)
         if first is None:
             return table.weight.index_select(0, self._batch.tokens).float()
         wanted = self._batch.tokens - first
@@ -48,7 +50,7 @@ class ReferenceStep:
         self, x: Tensor, weight: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         x = rows.normalise(x, norm).to(self._product_dtype)
-        y = functional.linear(x, weight.weight.to(self._product_dtype)).float()
+        y = functional.linear(x, widened(weight.weight).to(self._product_dtype)).float()
         if weight.bias is not None:
             y = y + weight.bias
         return y if residual is None else y + residual
@@ -66,7 +68,7 @@ class ReferenceStep:
         return rows.gated(self.linear(x, gate), self.linear(x, up), glu)
 
     def headwise(self, x: Tensor, weight: Matrix) -> Tensor:
-        matrices = weight.weight.to(self._product_dtype)
+        matrices = widened(weight.weight).to(self._product_dtype)
         heads = torch.unflatten(x, 1, (len(matrices), -1)).to(self._product_dtype)
         return torch.einsum("rhi,hoi->rho", heads, matrices).flatten(1).float()
 

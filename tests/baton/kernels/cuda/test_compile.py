@@ -24,7 +24,7 @@ from baton.cache.moves import Move, Moves  # noqa: E402
 from baton.engine import warmup  # noqa: E402
 from baton.engine.plan import Extent, PageCopy, Plan  # noqa: E402
 from baton.kernels import cuda  # noqa: E402
-from baton.kernels.cuda import indexer, latent  # noqa: E402
+from baton.kernels.cuda import fp8, indexer, latent  # noqa: E402
 from baton.kernels.cuda.attention import merge  # noqa: E402
 from baton.kernels.cuda.backend import CudaBackend  # noqa: E402
 from baton.kernels.cuda.sampling import sample  # noqa: E402
@@ -53,6 +53,11 @@ SHAPES = {
     name: dict(zip([*KEYS, "vocab_size"], sizes, strict=True)) for name, sizes in DENSE.items()
 } | {name: {"model_type": name} | shape for name, shape in FAMILIES.items()}
 SHAPES["deepseek_v3"] = SHAPES["deepseek_v32"] | {"model_type": "deepseek_v3"}
+SHAPES["deepseek-fp8"] = SHAPES["deepseek_v32"] | {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 # After a colon comes the format of the KV.
 QUANTISED = ["llama-8b:turboquant", "deepseek_v32:fp8_e4m3", "deepseek_v4:fp4_e2m1"]
 # And after a second one, that it is under HiSparse.
@@ -73,7 +78,9 @@ OTHER_FORMATS = [
         pytest.param(["llama-8b", "qwen-0.5b"], "float32", marks=pytest.mark.full),
         pytest.param(["wide-heads"], "float16", marks=pytest.mark.full),
         pytest.param(
-            ["llama-8b", *FAMILIES, *QUANTISED, *OFFLOADED], "bfloat16", marks=pytest.mark.full
+            ["llama-8b", "deepseek-fp8", *FAMILIES, *QUANTISED, *OFFLOADED],
+            "bfloat16",
+            marks=pytest.mark.full,
         ),
         pytest.param(OTHER_OFFLOADED, "bfloat16", marks=pytest.mark.full),
         pytest.param(OTHER_FORMATS, "bfloat16", marks=pytest.mark.full),
@@ -115,6 +122,7 @@ def compile_all(dtype, *shapes):
     triton.runtime.driver.set_active(h100)
     patch.setattr(triton.JITFunction, "__getitem__", compiler)
     patch.setattr(RandomTensors, "read", lambda *read: torch.empty(read[2], device="meta"))
+    patch.setattr(RandomTensors, "scales", lambda *read: torch.empty(read[2], device="meta"))
     patch.setattr("baton.models.identity.contribution", lambda *tensor: 0)
     patch.setattr(HeadScales, "_balance", lambda scales, *head: np.ones(scales.config.head_dim))
     pinned = pretend_to_pin(patch)
@@ -123,7 +131,7 @@ def compile_all(dtype, *shapes):
         lambda size, kind: torch.empty(size, dtype=kind, device="meta"),
     )
 
-    for module in (indexer, latent):
+    for module in (fp8, indexer, latent):
         patch.setattr(module, "processors", lambda device: 132)
 
     backend = CudaBackend(torch.device("meta"), getattr(torch, dtype), attention="triton")

@@ -1,0 +1,117 @@
+"""`python -m baton.models.to_fp8`: writes a copy of a checkpoint with its projections in FP8."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from safetensors.torch import save_file
+from torch import Tensor
+
+from baton.kernels.fp8 import BLOCK, quantise
+from baton.models.config import Json, parse_config, read_json
+from baton.models.families import find_family
+from baton.models.tensors import renamer, shards, stored_tensors
+from baton_proto.checkpoint import locate
+from baton_proto.errors import StartupError
+
+# What the families' makers quantise: not the head, routers, or projections onto a few gates.
+_PROJECTION = re.compile(
+    r"model\.layers\.\d+\..*\.(?!weights_proj)(\w+_proj(_with_mqa|_qkv|_z)?|wk|wq_b)\.weight"
+)
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
+_SMALL_FILES = ".json", ".jinja", ".txt", ".model"
+
+
+def convert(source: Path, target: Path, *, by_row: bool = False) -> None:
+    """One shard at a time is in memory. config.json comes last, so half a copy does not load."""
+    written = read_json(source / "config.json")
+    config = parse_config(written, find_family(written).DEFAULTS)
+    if config.quantisation or "quantization_config" in written:
+        raise StartupError(f"{source} has a quantization_config already")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise StartupError(f"{target} exists, and is not an empty folder")
+    files, rename = shards(source), renamer(config.renames)
+    target.mkdir(parents=True, exist_ok=True)
+    suffix, size, left_alone = "_scale" if by_row else "_scale_inv", 0, {"lm_head"}
+    places: dict[str, str] = {}
+    for file in files:
+        tensors = {}
+        for key, tensor in _unfused(stored_tensors(file)):
+            if tensor.dim() == 2 and _PROJECTION.fullmatch(rename(key)):
+                if not tensor.isfinite().all():
+                    raise StartupError(f"the tensor {key} has values that are not finite")
+                tensor, tensors[key + suffix] = quantise(tensor, by_row=by_row)
+            elif tensor.dim() == 2:
+                left_alone.add(key.removesuffix(".weight"))
+            tensors[key] = tensor
+        save_file(tensors, target / file.name, metadata={"format": "pt"})
+        places |= dict.fromkeys(tensors, file.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+
+    for file in source.iterdir():
+        is_rewritten = file.name == "config.json" or file.name.endswith(".index.json")
+        if file.suffix in _SMALL_FILES and not is_rewritten:
+            shutil.copyfile(file, target / file.name)
+    if files[0].name != "model.safetensors":
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (target / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    written["quantization_config"] = description(sorted(left_alone), by_row=by_row)
+    (target / "config.json").write_text(json.dumps(written, indent=2))
+
+
+def description(left_alone: list[str], *, by_row: bool) -> Json:
+    """A `quantization_config`."""
+    if not by_row:
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [BLOCK, BLOCK],
+            "modules_to_not_convert": left_alone,
+        }
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": left_alone,
+    }
+
+
+def _unfused(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Published FP8 checkpoints have three matrices for each expert."""
+    for key, tensor in tensors:
+        if tensor.dim() != 3 or not (match := _FUSED_EXPERTS.fullmatch(key)):
+            yield key, tensor
+            continue
+        names = match[2].split("_")
+        for expert, matrices in enumerate(tensor):
+            for name, matrix in zip(names, matrices.chunk(len(names)), strict=True):
+                yield f"{match[1]}.{expert}.{name}_proj.weight", matrix
+
+
+@click.command()
+@click.argument("model")
+@click.argument("folder", type=Path)
+@click.option(
+    "--scales",
+    type=click.Choice(["block", "channel"]),
+    default="block",
+    show_default=True,
+    help="For each block of 128 x 128, or for each output in the format of compressed-tensors.",
+)
+def main(model: str, folder: Path, scales: str) -> None:
+    """Converts MODEL, a hub name or a folder, into the new FOLDER."""
+    try:
+        convert(locate(model, weights=True), folder, by_row=scales == "channel")
+    except (OSError, StartupError) as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(f"Serve it with: baton serve --model-path {folder}")
+
+
+if __name__ == "__main__":
+    main()

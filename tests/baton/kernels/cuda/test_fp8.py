@@ -1,0 +1,100 @@
+"""Products with FP8 weights against those with the values that they stand for."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from baton.kernels.cuda import experts, fp8
+from baton.kernels.interface import Batch
+from baton.kernels.operands import Glu, Router
+from baton.kernels.reference import ReferenceBackend
+from baton.kernels.reference.step import ReferenceStep
+from tests.support.cuda import DEVICE, ON_GPU, load_cuda
+from tests.support.fp8 import dequantised, every_code, fp8_checkpoint, random_fp8
+from tests.support.noise import DTYPES, Noise, assert_near, assert_rounded, ints
+from tests.support.oracle import Oracle
+from tests.support.plans import Request, generate, random_tokens
+
+pytestmark = pytest.mark.gpu
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_code_is_widened_exactly(dtype):
+    weight, values = every_code()
+    weight, values = fp8.pack(weight, DEVICE), values.to(DEVICE)
+    assert torch.equal(fp8.widen(weight, dtype).float(), values)
+    for count in (4, 40) if ON_GPU else (4,):
+        x = torch.eye(256, dtype=dtype, device=DEVICE)[126 : 126 + count]
+        assert torch.equal(fp8.product(x, weight).float(), values.T[126 : 126 + count])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "outputs", "inputs", "layout"),
+    [
+        (BF16, 0, 16, 16, {}),
+        (BF16, 1, 256, 256, {"height": 128}),
+        (BF16, 3, 40, 1100, {"height": 8, "offset": 75}),  # cut into parts
+        (BF16, 70, 96, 192, {"height": 32, "offset": 64}),
+        (F16, 17, 70, 1024, {"by_row": True}),
+        (F16, 2, 6, 5, {"offset": 125}),
+        (F32, 19, 35, 300, {"offset": 22}),
+        full(BF16, 9, 512, 4096, {"height": 128}),
+        full(BF16, 200, 192, 2048, {"height": 64}),
+    ],
+)
+def test_a_product_matches(dtype, count, outputs, inputs, layout):
+    weight, values = random_fp8(outputs, inputs, **layout)
+    weight, values, noise = fp8.pack(weight, DEVICE), values.to(DEVICE), Noise()
+    x, residual = noise(count, inputs, dtype=dtype), noise(count, outputs, dtype=dtype)
+    bias, expected = noise(outputs, dtype=dtype), x.float() @ values.T
+    assert_rounded(fp8.widen(weight, dtype), values)
+    assert_near(fp8.product(x, weight, dtype=F32), expected, F32)
+    expected += bias + residual.float()
+    assert fp8.product(x, weight, bias, residual) is residual
+    assert_near(residual, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "hidden", "inner", "cut"),
+    [
+        (BF16, 3, 256, 128, {"height": 128}),
+        (BF16, 60, 136, 96, {"height": 8, "offset": 64}),
+        (F16, 2, 70, 35, {"by_row": True}),
+        (F32, 5, 140, 21, {"offset": 117}),
+        full(BF16, 300, 1280, 256, {"height": 128}),
+    ],
+)
+def test_a_mixture_matches(dtype, count, hidden, inner, cut):
+    router, noise, glu = Router(3, 2), Noise(), Glu(limit=2)
+    going_up = cut | {"offset": 0}
+    shapes = (inner, hidden, going_up), (inner, hidden, going_up), (hidden, inner, cut)
+    pairs = [
+        [random_fp8(*size, **rest, seed=3 * expert + i) for i, (*size, rest) in enumerate(shapes)]
+        for expert in range(router.experts)
+    ]
+    narrow, wide = ([[pair[side] for pair in each] for each in pairs] for side in range(2))
+    x, logits, tokens = noise(count, hidden, dtype=dtype), noise(count, 3), ints([0] * count)
+    batch = Batch(tokens, np.array([0, count]), np.array([count]), (), np.array([]))
+    plain = ReferenceBackend(DEVICE, F32).pack_experts(router.experts, wide)
+    expected = ReferenceStep(batch, F32, None).experts(x.float(), logits, router, plain, glu=glu)
+    weight = experts.pack(router.experts, narrow, dtype, DEVICE)
+    assert_near(experts.apply(x, logits, tokens, router, weight, glu), expected, dtype)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "block"), ("qwen2", "channel")])
+def test_a_checkpoint_matches_in_short_steps_and_in_one_long_enough_for_cublas(
+    tmp_path, monkeypatch, family, kind
+):
+    monkeypatch.setattr(fp8, "MOST_ROWS", 32)
+    folder = fp8_checkpoint(tmp_path, family, kind, num_hidden_layers=1)
+    loaded = load_cuda(folder, attention_backend="triton", max_running_requests=2)
+    request = generate(loaded, Request(loaded, random_tokens(40)), 3)
+    request.assert_matches(Oracle(dequantised(folder)))

@@ -1,0 +1,81 @@
+"""FP8 checkpoints and matrices, and what they stand for, worked out apart from Baton's reading."""
+
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton.kernels.fp8 import Fp8
+from baton.models.to_fp8 import convert
+from tests.support.checkpoints import edit_config
+from tests.support.families import family_checkpoint
+
+KINDS = ["block", "channel"]
+# Two ranks cut these inside a block, most of them off a vector's edge too.
+_WIDE = {"hidden_size": 144, "intermediate_size": 300}
+_EXPERTS = _WIDE | {"moe_intermediate_size": 168}
+_LATENT = _EXPERTS | {"q_lora_rank": 136, "qk_nope_head_dim": 32, "v_head_dim": 40}
+SIZES = {
+    "qwen2": _WIDE | {"head_dim": 48},
+    "qwen3_moe": _EXPERTS | {"head_dim": 48},
+    "qwen3_5_moe_text": _EXPERTS | {"head_dim": 48, "linear_value_head_dim": 48},
+    "deepseek_v32": _LATENT,
+    "glm_moe_dsa": _LATENT,
+}
+
+
+def rewrite(folder, change):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def fp8_checkpoint(folder, family, kind="block", seed=0, **config):
+    """Scales are drawn apart, so that a neighbour's in place of the right one shows."""
+    plain = family_checkpoint(folder / "plain", family, seed, **SIZES.get(family, {}) | config)
+    convert(plain, folder / "fp8", by_row=kind == "channel")
+    generator = torch.Generator().manual_seed(seed)
+
+    def spread(tensors):
+        for name in sorted(tensors):
+            if ".weight_scale" in name:
+                tensors[name] *= 0.5 + torch.rand(tensors[name].shape, generator=generator)
+
+    rewrite(folder / "fp8", spread)
+    return folder / "fp8"
+
+
+def dequantised(folder):
+    """A float32 checkpoint beside it, for transformers."""
+    target = shutil.copytree(folder, folder.with_name("dequantised"), dirs_exist_ok=True)
+
+    def widen(tensors):
+        for name in [name for name in tensors if ".weight_scale" in name]:
+            scales, key = tensors.pop(name).float(), name.partition("_scale")[0]
+            rows, columns = tensors[key].shape
+            if name.endswith("_inv"):
+                scales = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
+            tensors[key] = tensors[key].float() * scales
+
+    rewrite(target, widen)
+    edit_config(target, remove=["quantization_config"])
+    return target
+
+
+def random_fp8(outputs, inputs, height=1, offset=0, *, by_row=False, seed=0):
+    """An `Fp8`, and its values in float32."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = (torch.randn(outputs, inputs, generator=generator) * 64).to(torch.float8_e4m3fn)
+    blocks = 1 if by_row else -(-(offset + inputs) // 128)
+    scales = (0.5 + torch.rand(outputs // height, blocks, generator=generator)) / 64 / inputs**0.5
+    block = (offset + torch.arange(inputs)) // 128 * (not by_row)
+    values = codes.float() * scales[torch.arange(outputs) // height][:, block]
+    return Fp8(codes.view(torch.uint8), scales, height, offset if blocks > 1 else 0), values
+
+
+def every_code():
+    """Likewise 256 x 256, with each code but NaN in each row and column, and scales of 1."""
+    codes = ((torch.arange(256) + torch.arange(256)[:, None]) % 256).to(torch.uint8)
+    codes[codes & 0x7F == 0x7F] = 0
+    return Fp8(codes, torch.ones(2, 2), 128), codes.view(torch.float8_e4m3fn).float()

@@ -113,12 +113,12 @@ class Stream:
                 self._error = error
 
 
-def probes(port):
+def probes(port, host="127.0.0.1"):
     """The statuses of `/live`, `/ready` and `/health`, with None for no answer."""
 
     def status(path):
         try:
-            with _direct.open(f"http://127.0.0.1:{port}/{path}", timeout=10) as reply:
+            with _direct.open(f"http://{host}:{port}/{path}", timeout=10) as reply:
                 return reply.status
         except urllib.error.HTTPError as error:
             return error.code
@@ -128,7 +128,12 @@ def probes(port):
     return tuple(map(status, ("live", "ready", "health")))
 
 
-def metric(worker, name):
-    """One unlabelled value from the `/metrics` of an entry of `/workers`."""
+def scrape(worker):
+    """The `/metrics` of an entry of `/workers`."""
     with _direct.open(f"http://127.0.0.1:{worker['http_port']}/metrics") as reply:
-        return float(re.search(rf"^{name} (\S+)$", reply.read().decode(), re.MULTILINE)[1])
+        return reply.read().decode()
+
+
+def metric(worker, name):
+    """One unlabelled value of those."""
+    return float(re.search(rf"^{name} (\S+)$", scrape(worker), re.MULTILINE)[1])

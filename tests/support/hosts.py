@@ -112,9 +112,15 @@ class Host:
         )
         [self._first] = wait_for(psutil.Process(self._process.pid).children, 60, self.log)
         peer = f"peer name eth0 netns {self._first.pid}"
+        # The kernel may not yet have removed that of an earlier host at this address.
+        subprocess.run(["ip", "link", "delete", f"host{number}"], capture_output=True)
         _ip(f"link add name host{number} master hosts up type veth {peer}")
         self._process.stdin.write(b"\n")
         self._process.stdin.close()
+
+    @property
+    def pid(self):
+        return self._first.pid
 
     @property
     def status(self):

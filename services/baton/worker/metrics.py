@@ -16,6 +16,7 @@ from baton.worker.reloads import Reloads
 def of_node(node: Node) -> Iterator[Metric]:
     engine, ring, pulled = node.engine, node.mover.ring, node.mover.counts
     load = engine.scheduler.load()
+    share = 1 / node.info.dp  # groups take their steps side by side
     tokens = GaugeMetricFamily("baton_kv_tokens", "The KV pool, by state.", labels=["state"])
     tokens.add_metric(["free"], load.free_tokens)
     tokens.add_metric(["cached"], load.cached_tokens)
@@ -31,7 +32,7 @@ def of_node(node: Node) -> Iterator[Metric]:
     ):
         yield GaugeMetricFamily(f"baton_{name}", text, value)
     for name, text, value in (
-        ("steps", "Steps run.", engine.steps),
+        ("steps", "Steps run.", engine.steps * share),
         ("step_tokens", "Tokens that they computed.", engine.meter.units),
         ("preemptions", "Requests that gave their pages back.", engine.scheduler.preemptions),
         ("kv_pulled_tokens", "Tokens of KV from other workers.", pulled["tokens"]),
@@ -41,7 +42,9 @@ def of_node(node: Node) -> Iterator[Metric]:
         ("kv_checksum_failures", "Chunks that arrived damaged.", pulled["damaged"]),
     ):
         yield CounterMetricFamily(f"baton_{name}", text, value)
-    yield CounterMetricFamily("baton_step_seconds", "The time of steps.", engine.meter.seconds)
+    yield CounterMetricFamily(
+        "baton_step_seconds", "The time of steps.", engine.meter.seconds * share
+    )
     if offload := engine.scheduler.offload:
         yield from _hisparse(offload.buffers, load.hot_buffers, engine.scheduler.swaps)
     if node.reloads:

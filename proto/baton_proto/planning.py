@@ -8,17 +8,18 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field,
 
 from baton_proto.values import Count, Host, LogFormat, LogLevel, Port, Seconds, Secret
 
-_NAME = r"([a-z0-9][a-z0-9.-]*)"
-_KUBERNETES = re.compile(rf"kubernetes://{_NAME}/{_NAME},{_NAME}")
+_NAME = r"[a-z0-9][a-z0-9.-]*"
+_POOL = rf"{_NAME}(?:\+{_NAME})*"
+_KUBERNETES = re.compile(rf"kubernetes://({_NAME})/({_POOL}),({_POOL})")
 _MAX_GPUS = "The most GPUs that both pools may hold, with the workers that start or drain."
 
 
 def parse_platform(url: str) -> tuple[str, str, str]:
-    """The namespace, and the Deployments of prefill and of decode."""
+    """The namespace, and the pools of prefill and of decode: a Deployment, or `SET+SET...`."""
     if not (found := _KUBERNETES.fullmatch(url)):
         raise ValueError("must look like kubernetes://NAMESPACE/PREFILL,DECODE")
-    if found[2] == found[3]:
-        raise ValueError("prefill and decode need a Deployment each")
+    if len(names := f"{found[2]}+{found[3]}".split("+")) > len(set(names)):
+        raise ValueError("prefill and decode need a Deployment each, or StatefulSets of their own")
     return found[1], found[2], found[3]
 
 
@@ -77,12 +78,13 @@ class PlannerSettings(PlanningSettings):
         Field(
             None,
             description="The two Deployments to resize: `kubernetes://NAMESPACE/PREFILL,DECODE`. "
+            "For workers on several machines, a pool is a StatefulSet for each, joined by `+`. "
             "`--advise-only` needs none.",
         )
     )
     max_gpus: Count = Field(description=_MAX_GPUS)
-    prefill_gpus: Count = Field(1, description="The GPUs of one prefill worker.")
-    decode_gpus: Count = Field(1, description="The GPUs of one decode worker.")
+    prefill_gpus: Count = Field(1, description="The GPUs of one prefill worker: DP x TP.")
+    decode_gpus: Count = Field(1, description="The GPUs of one decode worker: DP x TP.")
     api_key: Secret | None = Field(None, description="The routers' key, if they have one.")
     host: Host = "127.0.0.1"
     port: Port = Field(30002, description="The HTTP port, for `/live` and `/metrics`.")

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tomllib
+from contextlib import nullcontext
 
 import pytest
 import yaml
@@ -11,7 +12,8 @@ import yaml
 from baton.cli import sources
 from baton.cli.options import options_of, variable
 from baton_proto import discovery
-from baton_proto.planning import PlannerSettings
+from baton_proto.layout import Layout
+from baton_proto.planning import PlannerSettings, parse_platform
 from baton_proto.settings import RouterSettings, WorkerSettings
 from tests.support.helm import CHART, EVERYTHING, EXAMPLES, HelmError, helm, render
 
@@ -30,8 +32,27 @@ def everything():
     return render(EVERYTHING)
 
 
+@pytest.fixture(scope="module")
+def spanning():
+    """Prefill is one group on three machines, and decode four groups on two."""
+    layouts = {"prefill": {"tp": 6, "nodes": 3}, "decode": {"tp": 2, "dp": 4, "ep": 8, "nodes": 2}}
+    planner = {"enabled": True, "maxGpus": 14}
+    return render(EVERYTHING | layouts | {"redis": {}, "planner": planner})
+
+
+def workloads(objects):
+    """By their names without the release's, such as `router` and `decode-1of2`."""
+    kinds = "Deployment", "StatefulSet"
+    return {name.removeprefix("baton-"): v for (kind, name), v in objects.items() if kind in kinds}
+
+
 def pod(objects, part):
-    return objects["Deployment", f"baton-{part}"]["spec"]["template"]
+    return workloads(objects)[part]["spec"]["template"]
+
+
+def labelled(objects, selector):
+    parts = workloads(objects)
+    return {part for part in parts if selects(selector, pod(objects, part)["metadata"]["labels"])}
 
 
 def container(objects, part):
@@ -44,6 +65,7 @@ def settings(objects, part):
     name, *flags = command[command.index("baton") + 1 :]
     variables = {each["name"]: each.get("value", "given").replace("$$", "$") for each in env}
     assert len(variables) == len(env)
+    variables = {key: value.replace("$(WORKER_INDEX)", "7") for key, value in variables.items()}
     known = [variable(option.name) for option in options_of(COMMANDS[name])]
     assert not list(sources.unknown_variables(variables, known))
     given = {"role": flags[1]} if flags else {}
@@ -51,7 +73,11 @@ def settings(objects, part):
 
 
 def selects(selector, labels):
-    among = all(labels.get(e["key"]) in e["values"] for e in selector.get("matchExpressions", ()))
+    among = all(
+        (labels.get(each["key"]) in each["values"])
+        == {"In": True, "NotIn": False}[each["operator"]]
+        for each in selector.get("matchExpressions", ())
+    )
     return among and selector.get("matchLabels", {}).items() <= labels.items()
 
 
@@ -74,9 +100,10 @@ def test_the_defaults_need_no_crd_and_name_the_images_of_this_release(defaults, 
 
 @pytest.mark.parametrize("example", [None, *EXAMPLES], ids=lambda path: path and path.stem)
 def test_each_example_gives_valid_settings_matching_gpus_and_time_to_drain(example):
-    objects = render(example and yaml.safe_load(example.read_text()))
+    values = yaml.safe_load(example.read_text()) if example else {}
+    objects, to_start = render(values), values.get("workers", {}).get("startupSeconds", 1800)
     discovery.watch(settings(objects, "router").discovery)
-    for part in "router", "prefill", "decode":
+    for part in workloads(objects):
         spec, own, read = (
             pod(objects, part)["spec"],
             container(objects, part),
@@ -85,13 +112,18 @@ def test_each_example_gives_valid_settings_matching_gpus_and_time_to_drain(examp
         pause = int(own["lifecycle"]["preStop"]["exec"]["command"][1]) if part == "router" else 0
         assert spec["terminationGracePeriodSeconds"] > pause + read.drain_timeout
         assert spec["enableServiceLinks"] is False
-        assert (
-            own["startupProbe"]["failureThreshold"] * own["startupProbe"]["periodSeconds"] == 1800
-        )
-        assert {port["containerPort"] for port in own["ports"]} == {read.port, read.grpc_port}
+        probe = own["startupProbe"]
+        assert probe["failureThreshold"] * probe["periodSeconds"] == to_start
+        ports = {"http": read.port, "grpc": read.grpc_port}
         if part != "router":
             gpus = own["resources"]["limits"].get("nvidia.com/gpu", 0)
-            assert (read.role, gpus) == (part, read.tp_size if read.device == "cuda" else 0)
+            assert gpus == (read.layout.ranks_per_node if read.device == "cuda" else 0)
+            assert read.role == part.partition("-")[0]
+            if read.node_rank:
+                del ports["grpc"]
+            elif read.nnodes > 1:
+                ports["meeting"] = read.meeting_point[1]
+        assert {port["name"]: port["containerPort"] for port in own["ports"]} == ports
 
 
 def test_the_example_for_one_node_takes_its_eight_gpus_and_upgrades_without_a_ninth():
@@ -99,6 +131,98 @@ def test_the_example_for_one_node_takes_its_eight_gpus_and_upgrades_without_a_ni
     pools = {role: objects["Deployment", f"baton-{role}"]["spec"] for role in ("prefill", "decode")}
     assert sum(pool["replicas"] * settings(objects, r).tp_size for r, pool in pools.items()) == 8
     assert [pool["strategy"]["rollingUpdate"]["maxSurge"] for pool in pools.values()] == [0, 0]
+
+
+def test_the_example_for_experts_has_tp4_prefill_and_dep4_decode():
+    objects = render(None, "--values", CHART / "examples/tp4-dep4.yaml")
+    layouts = [settings(objects, role).layout for role in ("prefill", "decode")]
+    assert layouts == [Layout(tp=4), Layout(dp=4, ep=4)]
+
+
+def test_values_kept_from_a_release_without_layouts_render_as_the_defaults(defaults):
+    missing = dict.fromkeys(["dp", "ep", "nodes"])
+    assert workloads(render({"prefill": missing, "decode": missing})) == workloads(defaults)
+
+
+def test_pods_of_one_index_differ_only_in_their_rank_and_dial_the_first_of_them(spanning):
+    for role, layout in ("prefill", Layout(6, nodes=3)), ("decode", Layout(2, 4, 8, 2)):
+        parts = [f"{role}-{machine}of{layout.nodes}" for machine in range(layout.nodes)]
+        first = settings(spanning, parts[0])
+        assert first.layout == layout
+        for machine, part in enumerate(parts):
+            spec = workloads(spanning)[part]["spec"]
+            assert settings(spanning, part) == first.model_copy(update={"node_rank": machine})
+            assert labelled(spanning, spec["selector"]) == {part}
+            assert spec["podManagementPolicy"] == "Parallel"
+            limits = container(spanning, part)["resources"]["limits"]
+            assert limits["nvidia.com/gpu"] == layout.ranks_per_node
+
+        name = workloads(spanning)[parts[0]]["spec"]["serviceName"]
+        service = spanning["Service", name]["spec"]
+        assert first.meeting_point[0] == f"baton-{parts[0]}-7.{name}"
+        assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+        assert labelled(spanning, {"matchLabels": service["selector"]}) == {parts[0]}
+
+
+def test_only_machine_0_is_discovered_and_scraped_but_a_budget_has_every_machine(spanning):
+    firsts = {"prefill-0of3", "decode-0of2"}
+    discovered = spanning["Service", workers_service(spanning)]["spec"]["selector"]
+    assert labelled(spanning, {"matchLabels": discovered}) == firsts
+    scraped = labelled(spanning, spanning["PodMonitor", "baton"]["spec"]["selector"])
+    assert scraped == firsts | {"router", "planner"}
+    budget = spanning["PodDisruptionBudget", "baton-decode"]["spec"]["selector"]
+    assert labelled(spanning, budget) == {"decode-0of2", "decode-1of2"}
+
+    objects = render({"decode": {"dp": 2, "nodes": 2}})
+    marked = [
+        part
+        for part in workloads(objects)
+        if "prometheus.io/scrape" in pod(objects, part)["metadata"]["annotations"]
+    ]
+    assert sorted(marked) == ["decode-0of2", "prefill", "router"]
+
+
+def test_the_planner_counts_every_rank_and_may_scale_every_machines_set(spanning):
+    read = settings(spanning, "planner")
+    assert (read.prefill_gpus, read.decode_gpus) == (6, 8)
+    _, prefill, decode = parse_platform(read.platform)
+    assert prefill == "baton-prefill-0of3+baton-prefill-1of3+baton-prefill-2of3"
+    assert decode == "baton-decode-0of2+baton-decode-1of2"
+    rule = spanning["Role", "baton-planner"]["rules"][0]
+    assert rule["resources"] == ["statefulsets/scale"]
+    assert rule["resourceNames"] == f"{prefill}+{decode}".split("+")
+    assert not any("replicas" in spanning["StatefulSet", n]["spec"] for n in rule["resourceNames"])
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "ep", "nodes", "has_host_tier", "named"),
+    [
+        (64, 17, 1, 1, False, "the most is 1024"),
+        (2, 4, 4, 1, False, "decode.ep must be that number or 1, not 4"),
+        (1, 4, 4, 3, False, "3 machines of decode.nodes cannot share"),
+        (2, 3, 1, 2, False, "a group would lie on several"),
+        (4, 1, 4, 2, True, "needs a group's ranks on one machine"),
+        (4, 1, 4, 2, False, None),
+        (2, 2, 4, 2, True, None),
+    ],
+)
+def test_the_chart_refuses_the_layouts_that_a_worker_would(tp, dp, ep, nodes, has_host_tier, named):
+    def refusal(error, text=None):
+        return pytest.raises(error, match=text) if named else nullcontext()
+
+    with refusal(ValueError):
+        Layout(tp, dp, ep, nodes).check("it", has_host_tier=has_host_tier)
+    pool = {"tp": tp, "dp": dp, "ep": ep, "nodes": nodes}
+    own = {"settings": {"enable-hierarchical-cache": has_host_tier}}
+    others = {"settings": {"enable-hierarchical-cache": not has_host_tier}}
+    with refusal(HelmError, named):
+        render({"decode": pool | own, "workers": others})
+
+
+def test_several_machines_are_refused_where_a_pod_is_not_told_its_index():
+    render({"decode": {"dp": 2}}, "--kube-version", "1.27.3")
+    with pytest.raises(HelmError, match=r"decode\.nodes needs Kubernetes 1\.28"):
+        render({"decode": {"dp": 2, "nodes": 2}}, "--kube-version", "1.27.3")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +275,10 @@ def test_each_model_and_cohort_has_workers_of_its_own(defaults):
 
 
 def test_the_longest_release_names_stay_apart_and_fit_a_service():
-    first, second = (render(EVERYTHING, release="a" * 52 + last) for last in "bc")
+    values = EVERYTHING | {"prefill": {"dp": 12, "nodes": 12}}
+    values["planner"] = {"enabled": True, "maxGpus": 13}
+    first, second = (render(values, release="a" * 52 + last) for last in "bc")
+    assert max(len(name) for kind, name in first if kind == "StatefulSet") <= 52
     assert not first.keys() & second.keys()
     assert max(len(name) for kind, name in first if kind == "Service") <= 63
 
@@ -221,9 +348,20 @@ def test_secrets_are_in_secrets_only_and_a_new_one_restarts_those_that_read_it(d
     ],
 )
 def test_the_network_policies_admit_just_those_who_call(everything, target, port, admitted):
-    parts = "router", "prefill", "decode", "redis", "planner"
-    pods = {part: pod(everything, part)["metadata"]["labels"] for part in parts}
-    pods |= {"test": everything["Pod", "baton-test"]["metadata"]["labels"]}
+    assert callers(everything, target, port) == admitted
+
+
+def test_machines_reach_each_other_and_routers_reach_the_free_ports_only_of_groups(spanning):
+    workers = {part for part in workloads(spanning) if "of" in part}
+    assert len(workers) == 5
+    for part in workers:
+        routers = {"router"} if part.startswith("decode") else set()
+        assert callers(spanning, part, 41234) == workers | routers
+
+
+def callers(objects, target, port):
+    pods = {part: pod(objects, part)["metadata"]["labels"] for part in workloads(objects)}
+    pods |= {"test": objects["Pod", "baton-test"]["metadata"]["labels"]}
     pods |= {"client": {"app": "gateway"}, "stranger": {}, "scraper": {}}
 
     def is_peer(name, peer):
@@ -233,13 +371,13 @@ def test_the_network_policies_admit_just_those_who_call(everything, target, port
 
     rules = [
         rule
-        for (kind, _), policy in everything.items()
+        for (kind, _), policy in objects.items()
         if kind == "NetworkPolicy" and selects(policy["spec"]["podSelector"], pods[target])
         for rule in policy["spec"]["ingress"]
         if "ports" not in rule or {"port": port} in rule["ports"]
     ]
     peers = [peer for rule in rules for peer in rule["from"]]
-    assert {name for name in pods if any(is_peer(name, peer) for peer in peers)} == admitted
+    return {name for name in pods if any(is_peer(name, peer) for peer in peers)}
 
 
 def test_the_ingress_does_not_buffer_streams(everything):
@@ -286,6 +424,14 @@ def test_monitoring_has_every_part_every_dashboard_and_this_releases_alerts(ever
         ("modelCache.existingClaim=mine", "need modelCache.enabled"),
         ("decode.resources.limits.nvidia\\.com/gpu=2", "follow decode.tp"),
         ("planner.enabled=true,decode.tp=8", "take 9 GPUs"),
+        ("planner.enabled=true,decode.tp=2,decode.dp=4", "take 9 GPUs"),
+        ("decode.nodes=0", "nodes"),
+        ("decode.settings.dp-size=2", "dp-size"),
+        ("prefill.tp=2,prefill.nodes=2,redis.enabled=true", "prefill.tp lies on 2"),
+        (
+            "decode.dp=2,decode.nodes=2,modelCache.enabled=true,modelCache.accessMode=ReadWriteOnce",
+            "only one node can mount",
+        ),
     ],
 )
 def test_a_misspelled_key_or_a_contradiction_is_refused_by_name(assignments, named):

@@ -1,4 +1,4 @@
-"""How the planner reads and resizes Deployments, on a real API server with its controllers."""
+"""How the planner reads and resizes its pools, on a real API server with its controllers."""
 
 import pytest
 
@@ -11,6 +11,7 @@ from tests.support.control_plane import PROGRAMS, ControlPlane
 from tests.support.hosts import closed_network, require, require_namespaces
 
 PODS = "/api/v1/namespaces/pools/pods"
+APPS = "/apis/apps/v1/namespaces/pools"
 
 
 @pytest.fixture
@@ -22,14 +23,14 @@ def plane(tmp_path, monkeypatch):
         yield plane
 
 
-def deploy(plane, name, replicas):
+def deploy(plane, name, replicas, kind="deployments", **more):
     """Its Pods have a node but no kubelet, so a deleted one stays, as if it drained."""
     labels = {"pool": name}
     pod = {"nodeName": "node", "containers": [{"name": "worker", "image": "none"}]}
     template = {"metadata": {"labels": labels}, "spec": pod}
     spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
-    body = {"metadata": {"name": name}, "spec": spec}
-    plane.call("POST", "/apis/apps/v1/namespaces/pools/deployments", body)
+    body = {"metadata": {"name": name}, "spec": spec | more}
+    plane.call("POST", f"{APPS}/{kind}", body)
 
 
 @pytest.mark.full
@@ -65,3 +66,34 @@ async def test_the_spare_pods_go_and_count_until_they_have_gone(plane):
     await platform.check()  # an outage is no reason to stop
     with pytest.raises(Unavailable, match="Kubernetes does not answer"):
         await platform.pools()
+
+
+@pytest.mark.full
+async def test_workers_of_several_machines_come_and_go_whole(plane):
+    def wait_for_pods(staying, deleted=()):
+        def found():
+            pods = [pod["metadata"] for pod in plane.get(PODS)["items"]]
+            return {p["name"]: "deletionTimestamp" in p for p in pods if p["name"][0] in "ab"}
+
+        wanted = dict.fromkeys(staying, False) | dict.fromkeys(deleted, True)
+        wait_for(lambda: found() == wanted, 120, found)
+
+    plane.add_namespace("pools", "privileged")
+    deploy(plane, "p", 1)
+    for name in "ab":
+        deploy(plane, name, 1, "statefulsets", podManagementPolicy="Parallel")
+    url = "kubernetes://pools/p,a+b"
+    platform = Deployments(url)
+    await platform.resize(Resize("decode", 2))
+    wait_for_pods(["a-0", "b-0", "a-1", "b-1"])
+
+    # As if the planner had died between two patches.
+    plane.call("PATCH", f"{APPS}/statefulsets/a/scale", {"spec": {"replicas": 1}})
+    await Deployments(url, advise_only=True).pools()
+    assert plane.get(f"{APPS}/statefulsets/b")["spec"]["replicas"] == 2
+    await platform.pools()
+    wait_for_pods(["a-0", "b-0"], deleted=["a-1", "b-1"])
+
+    for pod, leaving in ("a-1", 1), ("b-1", 0):
+        plane.call("DELETE", f"{PODS}/{pod}", {"gracePeriodSeconds": 0})
+        assert (await platform.pools())["decode"] == Pool(1, leaving, is_ordered=True)

@@ -13,7 +13,7 @@ from tests.support.hosts import GATEWAY
 PROGRAMS = "helm", "etcd", "etcdctl", "kube-apiserver", "kube-controller-manager", "openssl"
 PORT = 6443
 _CONTROLLERS = (
-    "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,disruption,"
+    "deployment,replicaset,statefulset,endpointslice,serviceaccount,garbagecollector,disruption,"
     "root-ca-cert-publisher"
 )
 

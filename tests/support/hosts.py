@@ -111,7 +111,8 @@ class Host:
             stderr=self._log,
         )
         [self._first] = wait_for(psutil.Process(self._process.pid).children, 60, self.log)
-        peer = f"peer name eth0 netns {self._first.pid}"
+        # A host that takes over an address keeps the hardware's too, which others have cached.
+        peer = f"peer name eth0 address 02:00:00:00:01:{int(number):02x} netns {self._first.pid}"
         # The kernel may not yet have removed that of an earlier host at this address.
         subprocess.run(["ip", "link", "delete", f"host{number}"], capture_output=True)
         _ip(f"link add name host{number} master hosts up type veth {peer}")

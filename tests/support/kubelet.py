@@ -2,7 +2,7 @@
 
 Each Pod's own command, variables, volumes, probes, hook and grace period apply, in a `Host`. This
 environment's programs stand in for the image. Security contexts, resources and network policies
-are not applied, and a container that ends is not restarted.
+are not applied. A container that ends is a fault, unless it is one machine of a worker.
 """
 
 import os
@@ -23,7 +23,7 @@ import requests
 from tests.support.control_plane import PORT
 from tests.support.hosts import GATEWAY, Host, Names
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _BACK_OFF_SECONDS = 0.25, 1
 
 
 class Kubelet:
@@ -49,7 +49,7 @@ class Kubelet:
         self._thread.join()
         for pod in self.pods.values():
             pod.join()
-            (self.folder / f"{pod.name}.log").write_text(pod.host.log() if pod.host else "")
+            (self.folder / f"{pod.name}-{pod.address}.log").write_text(pod.log())
 
     def running(self, *components):
         return [p for p in list(self.pods.values()) if p.component in components and p.is_alive()]
@@ -69,20 +69,29 @@ class Kubelet:
                     if uid not in self.pods:
                         self.pods[uid] = Pod(self, pod, f"192.0.2.{next(self._numbers)}")
                         self.pods[uid].start()
-                self.endpoints = [
-                    (each["metadata"]["labels"]["kubernetes.io/service-name"], end["addresses"][0])
+                ready = [
+                    (each["metadata"]["labels"]["kubernetes.io/service-name"], end)
                     for each in self.plane.get(self.slices)["items"]
                     for end in each["endpoints"] or ()
                     if end["conditions"]["ready"]
                 ]
-                self.names.write(self.endpoints)
+                self.endpoints = [(service, end["addresses"][0]) for service, end in ready]
+                own_names = [
+                    (f"{end['hostname']}.{service}", end["addresses"][0])
+                    for service, end in ready
+                    if "hostname" in end
+                ]
+                self.names.write(self.endpoints + own_names)
 
 
 class Pod(threading.Thread):
     def __init__(self, kubelet, pod, address):
         super().__init__(name=pod["metadata"]["name"])
         self.address, self.latest, self.spec = address, pod, pod["spec"]
-        self.component = pod["metadata"]["labels"]["app.kubernetes.io/component"]
+        self.labels = pod["metadata"]["labels"]
+        self.component = self.labels["app.kubernetes.io/component"]
+        self.machine = int(self.labels.get("baton/machine", 0))
+        self.ended = []  # the hosts that were restarted
         self.host, self.fault, self.is_ready = None, None, False
         [self._container] = self.spec["containers"]
         self._kubelet, self._plane = kubelet, kubelet.plane
@@ -96,15 +105,21 @@ class Pod(threading.Thread):
                 env = self._environment()
                 command = self._container["command"] + self._container.get("args", [])
                 command = [_expand(word, env) for word in command]
-                self.host = Host(self.address, command, env, self._mounts())
-                self._supervise()
+                mounts = self._mounts()
+                self.host = Host(self.address, command, env, mounts)
+                while self._supervise():
+                    self.ended.append(self.host)
+                    self.host = Host(self.address, command, env, mounts)
                 self._terminate()
         except Exception as error:
-            self.fault = f"{error!r}\n{self.host.log() if self.host else ''}"
+            self.fault = f"{error!r}\n{self.log()}"
         finally:
             self.is_ready = False
             if self.host:
                 self.host.kill()
+
+    def log(self):
+        return "".join(host.log() for host in [*self.ended, self.host] if host)
 
     def _environment(self):
         assert self.spec["enableServiceLinks"] is False
@@ -119,6 +134,9 @@ class Pod(threading.Thread):
                     env[each["name"]] = _expand(value, env)
                 case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                     env[each["name"]] = self.address
+                case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                    label = re.fullmatch(r"metadata\.labels\['(.+)'\]", path)[1]
+                    env[each["name"]] = self.labels[label]
                 case {"valueFrom": {"secretKeyRef": source}}:
                     data = self._plane.get(f"{self._kubelet.api}/secrets/{source['name']}")["data"]
                     if source["key"] in data or not source.get("optional"):
@@ -132,7 +150,7 @@ class Pod(threading.Thread):
         volumes = {volume["name"]: volume for volume in self.spec.get("volumes", ())}
         mounts = {"/etc/hosts": kubelet.names.path}
         for mount in self._container.get("volumeMounts", ()):
-            folder = kubelet.folder / self.name / mount["name"]
+            folder = kubelet.folder / f"{self.name}-{self.address}" / mount["name"]
             folder.mkdir(parents=True)
             match volumes[mount["name"]]:
                 case {"persistentVolumeClaim": {"claimName": claim}}:
@@ -151,13 +169,18 @@ class Pod(threading.Thread):
         return mounts
 
     def _supervise(self):
-        """Until the Pod is deleted."""
+        """Until the Pod is deleted, or else its container is to be restarted, which is true."""
         start, ready, live = (
             _Probe(self._container, kind, self.address)
             for kind in ("startupProbe", "readinessProbe", "livenessProbe")
         )
         while self._is_wanted():
             status = self.host.status
+            if status is not None and "baton/machine" in self.labels:
+                self.is_ready = False
+                self._report("Running")
+                self._kubelet.stopped.wait(_BACK_OFF_SECONDS)
+                return self._is_wanted()
             if status is not None:
                 assert self.spec["restartPolicy"] == "Never", f"it ended with status {status}"
             elif start.verdict:
@@ -166,6 +189,7 @@ class Pod(threading.Thread):
             else:
                 assert start.poll() is not False, "its startup probe failed"
             self._report({None: "Running", 0: "Succeeded"}.get(status, "Failed"))
+        return False
 
     def _is_wanted(self):
         is_stopped, pod = self._kubelet.stopped.wait(_TICK_SECONDS), self.latest
@@ -195,7 +219,10 @@ class Pod(threading.Thread):
             status = self.host.wait(deadline - time.monotonic())
             # As process 1, one that has no handler yet would not have ended at all.
             assert status == 0, f"it ended with status {status} after SIGTERM"
-        self._plane.request("DELETE", self.path, {"gracePeriodSeconds": 0})
+        only_this = {"uid": pod["metadata"]["uid"]}  # a StatefulSet's next Pod has the same name
+        self._plane.request(
+            "DELETE", self.path, {"gracePeriodSeconds": 0, "preconditions": only_this}
+        )
 
 
 class _Probe:

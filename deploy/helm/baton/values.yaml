@@ -85,18 +85,25 @@ workers:
   # /dev/shm, which counts against the memory limit as it fills.
   shmSize: 8Gi
   # An upgrade starts a new worker before it ends an old one, which takes spare GPUs.
-  # Without any, give maxSurge: 0 and maxUnavailable: 1.
+  # Without any, give maxSurge: 0 and maxUnavailable: 1. Workers of several `nodes` always go so.
   maxSurge: 1
   maxUnavailable: 0
   # How long a new worker is ready before an old one ends. Routers change over meanwhile.
   minReadySeconds: 20
 
 prefill:
+  # Workers, each of dp x tp ranks.
   replicas: 1
   tp: 1
+  # Attention-DP groups, each with its own requests and cache.
+  dp: 1
+  # The ranks that divide the experts: dp x tp, or 1.
+  ep: 1
+  # The Pods that share a worker's ranks equally, and start, become ready and restart as one.
+  nodes: 1
   # These go before those of `workers`.
   settings: {}
-  # GPUs and RDMA devices are added.
+  # Of each Pod. GPUs and RDMA devices are added.
   resources:
     requests: {cpu: "4", memory: 16Gi}
   env: []
@@ -108,6 +115,9 @@ prefill:
 decode:
   replicas: 1
   tp: 1
+  dp: 1
+  ep: 1
+  nodes: 1
   settings: {}
   resources:
     requests: {cpu: "4", memory: 16Gi}
@@ -188,7 +198,7 @@ ingress:
 
 disruptionBudget:
   enabled: true
-  # Of the routers, and of each pool.
+  # Of the routers' Pods, and of each pool's.
   maxUnavailable: 1
 
 networkPolicy:

@@ -65,7 +65,12 @@ matchExpressions:
 
 {{/* Takes the root, and a suffix of the name or "". */}}
 {{- define "baton.metadata" -}}
-name: {{ include "baton.name" (first .) }}{{ with last . }}-{{ . }}{{ end }}
+{{ include "baton.metadataOf" (list (first .) (list (include "baton.name" (first .)) (last .) | compact | join "-")) }}
+{{- end -}}
+
+{{/* Takes the root and a whole name. */}}
+{{- define "baton.metadataOf" -}}
+name: {{ last . }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels:
   {{- include "baton.labels" (first .) | nindent 2 }}

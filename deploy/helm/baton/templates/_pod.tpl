@@ -31,10 +31,10 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{/* Takes the root, a part's values, its HTTP port, and the given secrets that should restart it. */}}
+{{/* Takes the root, a part's values, the port to scrape or 0, and the given secrets that should restart it. */}}
 {{- define "baton.podAnnotations" -}}
 {{- $own := dict "checksum/secrets" (slice . 3 | toJson | sha256sum) -}}
-{{- if not (first .).Values.monitoring.podMonitor.enabled -}}
+{{- if and (index . 2) (not (first .).Values.monitoring.podMonitor.enabled) -}}
 {{- $own = merge $own (dict "prometheus.io/scrape" "true" "prometheus.io/port" (index . 2 | toString)) -}}
 {{- end -}}
 {{- mergeOverwrite $own ((index . 1).podAnnotations | default dict) | toYaml -}}

@@ -26,13 +26,53 @@
 {{- range $role := list "prefill" "decode" }}
 {{- range $kind, $amounts := (get $values $role).resources }}
 {{- if and (kindIs "map" $amounts) (hasKey $amounts $values.workers.gpuResource) }}
-{{- fail (printf "%s.resources.%s has %s, but the GPUs follow %s.tp" $role $kind $values.workers.gpuResource $role) }}
+{{- fail (printf "%s.resources.%s has %s, but the GPUs follow %s.tp, dp and nodes" $role $kind $values.workers.gpuResource $role) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- /* First the rules of `Layout.check`, by which each Pod would stop at its start. */}}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := get $values $role }}
+{{- $ranks := include "baton.ranks" (list $ $role) | int }}
+{{- $nodes := include "baton.nodes" (list $ $role) | int }}
+{{- $ep := $pool.ep | default 1 | int }}
+{{- $has := printf "a %s worker has %d rank(s), dp x tp" $role $ranks }}
+{{- if gt $ranks 1024 }}
+{{- fail (print $has ", and the most is 1024") }}
+{{- end }}
+{{- if and (ne $ep 1) (ne $ep $ranks) }}
+{{- fail (printf "%s. %s.ep must be that number or 1, not %d" $has $role $ep) }}
+{{- end }}
+{{- if mod $ranks $nodes }}
+{{- fail (printf "%s, which the %d machines of %s.nodes cannot share equally" $has $nodes $role) }}
+{{- end }}
+{{- if mod (div $ranks $nodes) $pool.tp }}
+{{- if gt (int $pool.dp) 1 }}
+{{- fail (printf "with %s.nodes %d a group would lie on several machines, which only a worker of dp 1 can do" $role $nodes) }}
+{{- end }}
+{{- $hasHostTier := or $values.nvme.enabled $values.redis.enabled }}
+{{- range list $values.workers.settings $pool.settings }}
+{{- $hasHostTier = dig "enable-hierarchical-cache" $hasHostTier (. | default dict) }}
+{{- end }}
+{{- if $hasHostTier }}
+{{- fail (printf "the host tier, which nvme, redis and enable-hierarchical-cache turn on, needs a group's ranks on one machine, but %s.tp lies on %d" $role $nodes) }}
+{{- end }}
+{{- end }}
+{{- if gt $nodes 1 }}
+{{- if semverCompare "<1.28.0-0" $.Capabilities.KubeVersion.Version }}
+{{- fail (printf "%s.nodes needs Kubernetes 1.28 or later, which tells a Pod its index" $role) }}
+{{- end }}
+{{- with $values.modelCache }}
+{{- if and .enabled (eq .accessMode "ReadWriteOnce") (not .existingClaim) (not .hostPath) }}
+{{- fail (printf "%s.nodes is %d, but only one node can mount a modelCache of ReadWriteOnce" $role $nodes) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
 
 {{- with $values.planner }}
-{{- $least := add (mul .minPrefill $values.prefill.tp) (mul .minDecode $values.decode.tp) }}
+{{- $least := add (mul .minPrefill (include "baton.ranks" (list $ "prefill"))) (mul .minDecode (include "baton.ranks" (list $ "decode"))) }}
 {{- if and .enabled (gt $least (int .maxGpus)) }}
 {{- fail (printf "planner.minPrefill and planner.minDecode take %d GPUs, which is more than planner.maxGpus" $least) }}
 {{- end }}

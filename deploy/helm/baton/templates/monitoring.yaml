@@ -12,6 +12,9 @@ spec:
   {{- /* One for all parts: the dashboards and the alerts take one `job` for one cluster. */}}
   selector:
     {{- include "baton.anyOf" (list $ "router" "prefill" "decode" "planner") | nindent 4 }}
+    {{- with max (include "baton.nodes" (list $ "prefill")) (include "baton.nodes" (list $ "decode")) | int | until | rest }}
+      - {key: baton/machine, operator: NotIn, values: {{ toStrings . | toJson }}}
+    {{- end }}
   podMetricsEndpoints:
     - port: http
       path: /metrics

@@ -27,7 +27,7 @@ spec:
     {{- include "baton.anyOf" (list . "prefill" "decode") | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* KV travels on ports that UCX chooses. */}}
+    {{- /* KV travels, and a worker's machines talk, on ports that UCX, gloo and NCCL choose. */}}
     - from:
         - podSelector:
             {{- include "baton.anyOf" (list . "prefill" "decode") | nindent 12 }}
@@ -39,6 +39,24 @@ spec:
       {{- with $policy.scrapers }}
       from: {{ toJson . }}
       {{- end }}
+{{- range $role := list "prefill" "decode" }}
+{{- if gt (int (get $.Values $role).dp) 1 }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "baton.metadata" (list $ (print $role "-groups")) | nindent 2 }}
+spec:
+  podSelector:
+    {{- include "baton.anyOf" (list $ $role) | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* Each further group serves routers on a free port of its own machine. */}}
+    - from:
+        - podSelector:
+            {{- include "baton.anyOf" (list $ "router") | nindent 12 }}
+{{- end }}
+{{- end }}
 {{- if .Values.planner.enabled }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -28,14 +28,15 @@ spec:
           command: [baton, planner]
           env:
             {{- include "baton.apiKey" . | indent 12 }}
+            {{- $pools := print (include "baton.workloads" (list . "prefill")) "," (include "baton.workloads" (list . "decode")) }}
             {{- $own := dict
               "router-url" (include "baton.url" .)
-              "platform" (printf "kubernetes://%s/%s-prefill,%s-decode" .Release.Namespace $name $name)
+              "platform" (printf "kubernetes://%s/%s" .Release.Namespace ($pools | replace " " "+"))
               "ttft-target" .Values.targets.ttft
               "itl-target" .Values.targets.interToken
               "max-gpus" $planner.maxGpus
-              "prefill-gpus" .Values.prefill.tp
-              "decode-gpus" .Values.decode.tp
+              "prefill-gpus" (include "baton.ranks" (list . "prefill"))
+              "decode-gpus" (include "baton.ranks" (list . "decode"))
               "min-prefill" $planner.minPrefill
               "min-decode" $planner.minDecode
               "planner-interval" $planner.intervalSeconds

@@ -2,9 +2,15 @@
 {{- $rights := dict "worker" list "router" (list (dict "apiGroups" (list "discovery.k8s.io") "resources" (list "endpointslices") "verbs" (list "list" "watch"))) }}
 {{- if .Values.planner.enabled }}
 {{- $acts := ternary list (list "patch") .Values.planner.adviseOnly }}
-{{- $pools := list (print $name "-prefill") (print $name "-decode") }}
+{{- $pools := list }}
+{{- $scales := list }}
+{{- range list "prefill" "decode" }}
+{{- $workloads := include "baton.workloads" (list $ .) | splitList " " }}
+{{- $pools = concat $pools $workloads }}
+{{- $scales = append $scales (eq (len $workloads) 1 | ternary "deployments/scale" "statefulsets/scale") | uniq }}
+{{- end }}
 {{- $_ := set $rights "planner" (list
-  (dict "apiGroups" (list "apps") "resources" (list "deployments/scale") "resourceNames" $pools "verbs" (prepend $acts "get"))
+  (dict "apiGroups" (list "apps") "resources" $scales "resourceNames" $pools "verbs" (prepend $acts "get"))
   (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (prepend $acts "list"))) }}
 {{- end }}
 {{- range $part, $rules := $rights }}

@@ -4,12 +4,20 @@
 {{- $redis := .Values.redis }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role | deepCopy }}
+{{- $workloads := include "baton.workloads" (list $ $role) | splitList " " }}
+{{- $nodes := len $workloads }}
+{{- $spans := gt $nodes 1 }}
 
 {{- $resources := $pool.resources | default dict }}
 {{- $limits := $resources.limits | default dict }}
 {{- $own := dict "device" $.Values.device "tp-size" $pool.tp "drain-timeout" $common.drainSeconds }}
+{{- range $setting, $size := dict "dp-size" $pool.dp "ep-size" $pool.ep "nnodes" $nodes }}
+{{- if gt (int $size) 1 }}
+{{- $_ := set $own $setting $size }}
+{{- end }}
+{{- end }}
 {{- if eq $.Values.device "cuda" }}
-{{- $_ := set $limits $common.gpuResource $pool.tp }}
+{{- $_ := set $limits $common.gpuResource (div (include "baton.ranks" (list $ $role)) $nodes) }}
 {{- $toleration := dict "key" $common.gpuResource "operator" "Exists" "effect" "NoSchedule" }}
 {{- $_ = set $pool "tolerations" (append ($pool.tolerations | default list) $toleration | uniq) }}
 {{- end }}
@@ -28,29 +36,55 @@
 {{- with $limits }}
 {{- $_ := set $resources "limits" . }}
 {{- end }}
+{{- $meeting := first $workloads }}
+{{- if $spans }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadataOf" (list $ $meeting) | nindent 2 }}
+spec:
+  clusterIP: None
+  {{- /* It gives each machine 0 the name that the others dial, before which none is ready. */}}
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.machineSelector" (list $ $role 0 $nodes) | nindent 4 }}
+  ports:
+    - {name: meeting, port: 30003}
+{{- end }}
+{{- range $machine, $workload := $workloads }}
+{{- $selector := include "baton.machineSelector" (list $ $role $machine $nodes) }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $spans | ternary "StatefulSet" "Deployment" }}
 metadata:
-  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+  {{- include "baton.metadataOf" (list $ $workload) | nindent 2 }}
 spec:
   {{- if or (not $.Values.planner.enabled) $.Values.planner.adviseOnly }}
   replicas: {{ $pool.replicas }}
   {{- end }}
   minReadySeconds: {{ $common.minReadySeconds }}
+  {{- if $spans }}
+  serviceName: {{ $meeting }}
+  podManagementPolicy: Parallel
+  {{- else }}
   progressDeadlineSeconds: {{ add $common.startupSeconds $common.drainSeconds $common.minReadySeconds 600 }}
   strategy:
     rollingUpdate: {{ pick $common "maxSurge" "maxUnavailable" | toJson }}
+  {{- end }}
   selector:
     matchLabels:
-      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+      {{- $selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "baton.selector" (list $ $role) | nindent 8 }}
+        {{- $selector | nindent 8 }}
+        {{- /* Routers discover, and Prometheus scrapes, only machine 0. */}}
+        {{- if not $machine }}
         baton/cohort: {{ include "baton.cohort" $ }}
+        {{- end }}
       annotations:
-        {{- include "baton.podAnnotations" (list $ $pool 30000 $.Values.auth.clusterToken) | nindent 8 }}
+        {{- include "baton.podAnnotations" (list $ $pool (eq $machine 0 | ternary 30000 0) $.Values.auth.clusterToken) | nindent 8 }}
     spec:
       {{- include "baton.pod" (list $ $pool) | nindent 6 }}
       serviceAccountName: {{ include "baton.name" $ }}-worker
@@ -69,6 +103,15 @@ spec:
             - name: BATON_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            {{- if $spans }}
+            - name: WORKER_INDEX
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            - name: BATON_DIST_INIT_ADDR
+              value: {{ $meeting }}-$(WORKER_INDEX).{{ $meeting }}:30003
+            - name: BATON_NODE_RANK
+              value: {{ quote $machine }}
+            {{- end }}
             {{- if and $redis.enabled $redis.existingSecret }}
             - name: BATON_HICACHE_STORAGE
               valueFrom:
@@ -83,7 +126,14 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
+            {{- if $machine }}
+            - {name: http, containerPort: 30000}
+            {{- else }}
             {{- include "baton.servingPorts" $ | nindent 12 }}
+            {{- if $spans }}
+            - {name: meeting, containerPort: 30003}
+            {{- end }}
+            {{- end }}
           {{- include "baton.probes" (list "/ready" "/ready" $common.startupSeconds) | nindent 10 }}
           resources: {{ toJson $resources }}
           securityContext:
@@ -121,6 +171,7 @@ spec:
                   {{- /* A tenth more, for the file system and the entries being written. */}}
                   requests: {storage: {{ mulf $nvme.sizeGiB 1.1 | ceil | int }}Gi}
         {{- end }}
+{{- end }}
 {{- end }}
 ---
 apiVersion: v1

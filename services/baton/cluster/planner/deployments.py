@@ -1,4 +1,7 @@
-"""Resizes two Kubernetes Deployments. A deleted Pod gets SIGTERM, on which its worker drains."""
+"""Resizes two pools on Kubernetes. A deleted Pod gets SIGTERM, on which its worker drains.
+
+A pool is a Deployment, or else a StatefulSet for each machine: worker K is Pod K of each of those.
+"""
 
 import asyncio
 import json
@@ -22,13 +25,14 @@ class Refused(Unavailable):
 
 
 class Deployments:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, advise_only: bool = False) -> None:
         api = connect("--platform")
         from kubernetes import client
 
         self._apps, self._core = client.AppsV1Api(api), client.CoreV1Api(api)
-        self._namespace, *names = parse_platform(url)
-        self._names = dict(zip(SIDES, names, strict=True))
+        self._namespace, *pools = parse_platform(url)
+        self._names = {side: pool.split("+") for side, pool in zip(SIDES, pools, strict=True)}
+        self._advise_only = advise_only
 
     async def check(self) -> None:
         """Raises `StartupError` for a missing Deployment or right, which an outage is not."""
@@ -40,33 +44,41 @@ class Deployments:
             pass
 
     async def pools(self) -> dict[Side, Pool]:
+        """Machine 0's set has a pool's size. It finishes a resize that reached only some sets."""
         pools = {}
-        for side in SIDES:
-            size, pods = await self._read(side)
-            staying = sum("deletionTimestamp" not in pod["metadata"] for pod in pods)
-            pools[side] = Pool(size, len(pods) - min(size, staying))
+        for side, names in self._names.items():
+            machines = [await self._read(side, name) for name in names]
+            size = machines[0][0]
+            if any(own != size for own, _ in machines) and not self._advise_only:
+                await self.resize(Resize(side, size))
+            leaving = max(len(pods) - min(size, _staying(pods)) for _, pods in machines)
+            pools[side] = Pool(size, leaving, is_ordered=len(names) > 1)
         return pools
 
     async def resize(self, resize: Resize) -> None:
         if resize.spare:
             await self._mark_spare(resize)
         scale = {"spec": {"replicas": resize.size}}
-        patch, name = self._apps.patch_namespaced_deployment_scale, self._names[resize.side]
-        await self._call(patch, name=name, body=scale, field_manager="baton-planner")
+        patch = self._scale_method("patch", resize.side)
+        for name in self._names[resize.side]:
+            await self._call(patch, name=name, body=scale, field_manager="baton-planner")
 
     async def _mark_spare(self, resize: Resize) -> None:
         hosts = {worker.address.rpartition(":")[0].strip("[]") for worker in resize.spare}
-        for pod in (await self._read(resize.side))[1]:
+        for pod in (await self._read(resize.side, self._names[resize.side][0]))[1]:
             is_spare = pod["status"].get("podIP") in hosts
             if is_spare != (pod["metadata"].get("annotations", {}).get(_COST) == _SPARE):
                 body = {"metadata": {"annotations": {_COST: _SPARE if is_spare else None}}}
                 name = pod["metadata"]["name"]
                 await self._call(self._core.patch_namespaced_pod, name=name, body=body)
 
-    async def _read(self, side: Side) -> tuple[int, list[Any]]:
-        """A Deployment's replicas, and those of its Pods that hold GPUs or are about to."""
-        read = self._apps.read_namespaced_deployment_scale
-        scale = await self._call(read, name=self._names[side])
+    def _scale_method(self, verb: str, side: Side) -> Any:
+        kind = "stateful_set" if len(self._names[side]) > 1 else "deployment"
+        return getattr(self._apps, f"{verb}_namespaced_{kind}_scale")
+
+    async def _read(self, side: Side, name: str) -> tuple[int, list[Any]]:
+        """Its replicas, and those of its Pods that hold GPUs or are about to."""
+        scale = await self._call(self._scale_method("read", side), name=name)
         selector = scale["status"]["selector"]
         pods = (await self._call(self._core.list_namespaced_pod, label_selector=selector))["items"]
         alive = [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
@@ -94,3 +106,7 @@ class Deployments:
             body = json.loads(body)["message"]
         kind = Refused if status in (401, 403, 404) else Unavailable
         raise kind(f"Kubernetes answers {status}: {str(body)[:300]}")
+
+
+def _staying(pods: list[Any]) -> int:
+    return sum("deletionTimestamp" not in pod["metadata"] for pod in pods)

@@ -20,7 +20,8 @@ def run(settings: PlannerSettings) -> None:
     rules = Rules.of(settings, settings.prefill_gpus, settings.decode_gpus)
     key = settings.api_key.get_secret_value() if settings.api_key else None
     routers = Routers(parse_routers(settings.router_url), key, rules.targets)
-    platform = Deployments(settings.platform) if settings.platform else None
+    url = settings.platform
+    platform = Deployments(url, advise_only=settings.advise_only) if url else None
     loop = Loop(rules, routers, platform)
 
     async def live(_: web.Request) -> web.Response:

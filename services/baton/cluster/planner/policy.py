@@ -106,7 +106,8 @@ class Planner:
             size, gpus = reading.pools[side].size, self.rules.aims[side].gpus
             if wanted[side] < size:
                 busiest_first = sorted(reading.ready(side), key=lambda each: -each.used_tokens)
-                resizes.append(Resize(side, wanted[side], tuple(busiest_first[wanted[side] :])))
+                spare = [] if reading.pools[side].is_ordered else busiest_first[wanted[side] :]
+                resizes.append(Resize(side, wanted[side], tuple(spare)))
             elif more := min(wanted[side] - size, free // gpus):
                 resizes.append(Resize(side, size + more))
                 free -= more * gpus

@@ -78,6 +78,7 @@ class Pool:
 
     size: int  # that was asked for, whether or not the workers are ready
     leaving: int = 0  # beyond those, the workers that still hold GPUs
+    is_ordered: bool = False  # its last workers go first, whichever are spare
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tests.support.answers import check, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import START_SECONDS, wait_for
 from tests.support.control_plane import PROGRAMS, ControlPlane
+from tests.support.families import FAMILIES
 from tests.support.helm import CHART, EVERYTHING, EXAMPLES, HelmError, helm
 from tests.support.hosts import closed_network, require, require_namespaces
 from tests.support.kubelet import Kubelet
@@ -67,20 +68,24 @@ class Release:
         self.settle()
 
     def settle(self):
-        """Until each Deployment has just its newest Pods, and each router knows those workers."""
+        """Until each workload has just its newest Pods, and each router knows those workers."""
 
         def is_settled():
             assert not self.kubelet.faults()
-            for each in self.plane.get(DEPLOYMENTS)["items"]:
+            for each in workloads(self.plane, NAMESPACE):
                 status, wanted = each["status"], each["spec"]["replicas"]
-                pods = self.kubelet.running(each["metadata"]["name"].removeprefix("baton-"))
+                labels = each["spec"]["selector"]["matchLabels"]
+                alike = self.kubelet.running(labels["app.kubernetes.io/component"])
+                pods = [pod for pod in alike if labels.items() <= pod.labels.items()]
                 counts = [status.get(f"{kind}Replicas", 0) for kind in ("updated", "available")]
                 is_seen = status.get("observedGeneration") == each["metadata"]["generation"]
                 if not (
                     is_seen and {*counts, len(pods), sum(p.is_ready for p in pods)} == {wanted}
                 ):
                     return False
-            workers = {pod.address for pod in self.kubelet.running("prefill", "decode")}
+            workers = {
+                p.address for p in self.kubelet.running("prefill", "decode") if not p.machine
+            }
             return set(self.routers()) == {
                 p.address for p in self.kubelet.running("router")
             } and all(
@@ -161,6 +166,11 @@ class Release:
         print(f"{len(answers)} answers of {length} tokens")
 
 
+def workloads(plane, namespace):
+    paths = (f"/apis/apps/v1/namespaces/{namespace}/{k}" for k in ("deployments", "statefulsets"))
+    return [each for path in paths for each in plane.get(path)["items"]]
+
+
 def merged(old, new):
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
@@ -188,6 +198,8 @@ def release(plane, tmp_path_factory):
         release = Release(plane, kubelet)
         for seed, name in enumerate(["first", "second"]):
             release.oracles[name] = Oracle(tiny_checkpoint(cache / name, seed=seed))
+        experts = tiny_checkpoint(cache / "experts", "qwen3_moe", **FAMILIES["qwen3_moe"])
+        release.oracles["experts"] = Oracle(experts)
         release.upgrade(**SMALL)
         yield release
 
@@ -310,6 +322,48 @@ def test_the_planner_grows_a_pool_under_load_and_shrinks_it_after(release):
     release.upgrade(planner={"enabled": False})
 
 
+def test_a_workers_pods_serve_restart_and_roll_as_one(release):
+    def pod(machine, worker):
+        name = f"baton-decode-{machine}of2-{worker}"
+        return next(each for each in release.kubelet.running("decode") if each.name == name)
+
+    def evict(pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+        return release.plane.request("POST", f"{pod.path}/eviction", eviction).status_code
+
+    def decoders():
+        return {each["host"]: each for each in release.workers() if each["role"] == "decode"}
+
+    layout = {"dp": 2, "ep": 2, "nodes": 2}
+    release.upgrade(model={"path": "/var/cache/baton/experts"}, decode=layout | {"replicas": 2})
+    assert set(decoders()) == {pod(0, 0).address, pod(0, 1).address}
+    assert all(each.items() >= layout.items() for each in decoders().values())
+    assert release.check(release.ask())["kv_transfer"]["tokens"] == 100
+
+    with release.load(length=60) as answers:
+        first, lost, untouched = pod(0, 0), pod(1, 0), decoders()[pod(0, 1).address]["id"]
+        release.plane.call("DELETE", lost.path, {"gracePeriodSeconds": 0})
+        wait_for(lambda: first.ended, 60, first.log)
+        assert first.ended[0].status != 0
+        assert evict(pod(1, 1)) == 429  # which would leave no decode worker
+        release.settle()
+        assert pod(0, 0) is first
+        assert untouched in {each["id"] for each in decoders().values()}
+
+        old, steady = release.kubelet.running("decode"), len(answers)
+        release.upgrade(decode={"settings": {"max-running-requests": 3}})
+        assert not any(each.is_alive() for each in old)
+    metas = list(map(release.check, answers))
+    assert all(meta["decode_worker"].startswith("decode") for meta in metas[steady:])
+
+    # That leaves `replicas` out, so one worker goes, and the planner reads what is left.
+    release.upgrade(planner={"enabled": True, "maxGpus": 5, "intervalSeconds": 1})
+    [planner] = release.kubelet.running("planner")
+    wait_for(lambda: "wants 1 prefill + 1 decode" in planner.log(), 60, planner.log)
+    assert set(release.kubelet.running("decode")) == {pod(0, 0), pod(1, 0)}
+    release.upgrade(planner={"enabled": False}, decode=dict.fromkeys([*layout, "replicas"], 1))
+
+
 async def test_a_watch_from_a_version_that_has_expired_starts_again(plane, monkeypatch, caplog):
     plane.add_namespace("expiry", "restricted")
     slices = "/apis/discovery.k8s.io/v1/namespaces/expiry/endpointslices"
@@ -373,11 +427,10 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_api_server_admits_every_object_and_pod(plane, operator, name):
-    is_privileged = name in ("everything", "folders", "rdma")
+    is_privileged = name in ("everything", "folders", "rdma", "multi-node")
     plane.add_namespace(name, "privileged" if is_privileged else "restricted")
     helm("install", "baton", CHART, "--namespace", name, values=VARIANTS[name], env=plane.env)
-    deployments = plane.get(f"/apis/apps/v1/namespaces/{name}/deployments")["items"]
-    wanted = sum(each["spec"]["replicas"] for each in deployments)
+    wanted = sum(each["spec"]["replicas"] for each in workloads(plane, name))
     assert wanted >= 3
     wait_for(lambda: len(plane.get(f"/api/v1/namespaces/{name}/pods")["items"]) == wanted, 60)
 

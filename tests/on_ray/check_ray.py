@@ -1,4 +1,4 @@
-"""`baton serve` on two real Ray nodes. Only test_ray.py runs this, in a network of its own."""
+"""`baton serve` on real Ray nodes. Only test_ray.py runs this, in a network of its own."""
 
 import itertools
 import os
@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 from tests.on_ray.test_ray import QUIET
-from tests.support.answers import Stream, ask, words
+from tests.support.answers import Stream, ask, ask_together, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster, free_port, is_alive, run_baton, wait_for
+from tests.support.families import FAMILIES
 from tests.support.faults import PACED, SLOW, Faults
 from tests.support.oracle import Oracle
 
@@ -43,7 +44,7 @@ def nodes(ray, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_enable_worker_prestart", "0")
     nodes = Nodes()
     nodes.add_node(num_cpus=HEAD_CPUS, resources={"head": 1}, include_dashboard=False)
-    nodes.add_node(num_cpus=OTHER_CPUS)
+    nodes.add_node(num_cpus=OTHER_CPUS, resources={"other": 1})
     nodes.connect()
     yield nodes
     ray.shutdown()
@@ -58,6 +59,18 @@ def groups(ray):
     return [node for each in placed for node in each["bundles_to_node_id"].values()]
 
 
+def processes_of(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    return [raylet, *raylet.children(recursive=True)]
+
+
+def cut_power(processes):
+    """Nothing says goodbye."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def test_a_stream_goes_on_and_the_workers_are_replaced_when_a_node_dies(ray, nodes, model):
     (other,) = nodes.worker_nodes
     # With room for only one worker on the head, two are on the other node, and one of them decodes.
@@ -69,8 +82,7 @@ def test_a_stream_goes_on_and_the_workers_are_replaced_when_a_node_dies(ray, nod
         ray.util.remove_placement_group(taken)
         wait_for(lambda: len(groups(ray)) == 3, 30)
         assert groups(ray).count(other.node_id) == 2
-        raylet = psutil.Process(other.all_processes["raylet"][0].process.pid)
-        doomed = [raylet, *raylet.children(recursive=True)]
+        doomed = processes_of(other)
         lost = [w["id"] for w in cluster.workers() if w["pid"] in {each.pid for each in doomed}]
         assert len(lost) == 2
 
@@ -78,9 +90,7 @@ def test_a_stream_goes_on_and_the_workers_are_replaced_when_a_node_dies(ray, nod
         streams = [Stream(cluster, PACED + words(60, n), 400, sampling).reach(5) for n in range(2)]
         stream = next(each for each in streams if each.meta.decode_worker in lost)
         assert stream.meta.kv_transfer.tokens
-        for process in doomed:  # as when a machine loses power: nothing says goodbye
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        cut_power(doomed)
         assert stream.is_open
         meta = stream.check(oracle)
         assert meta.migrations >= 1
@@ -100,6 +110,63 @@ def test_a_stream_goes_on_and_the_workers_are_replaced_when_a_node_dies(ray, nod
         wait_for(lambda: not groups(ray) and not any(map(is_alive, workers)), 60)
     print(cluster.log())
     assert cluster.token not in cluster.log()
+
+
+def test_a_worker_that_spans_nodes_is_replaced_and_drained_as_one(ray, nodes, tmp_path):
+    def machines():
+        """The node and the process of each of the decode worker's machines."""
+        found = {}
+        for node in alive:
+            for process in processes_of(node):
+                with suppress(psutil.Error):
+                    if "baton.cluster.child" in (line := process.cmdline()):
+                        found[line[-1]] = node, process
+        return found["decode-0"], found["decode-0.1"]
+
+    def survives(loss, seed):
+        [old] = cluster.workers("decode")
+        stream = Stream(cluster, PACED + words(60, seed), 300).reach(5)
+        assert stream.meta.decode_worker == old["id"]
+        (_, first), _ = machines()
+        loss()
+        assert stream.check(oracle).migrations >= 1
+        cluster.wait_ready(2, without=[old["id"]])
+        assert not is_alive(first)
+        assert ask(cluster, oracle, words(100, seed))["kv_transfer"]["tokens"]
+
+    model = tiny_checkpoint(tmp_path / "experts", "qwen3_moe", **FAMILIES["qwen3_moe"])
+    oracle, alive = Oracle(model), set(nodes.list_all_nodes())
+    # This leaves the other node room only for a machine of decode's, so prefill is on the head.
+    (other,) = nodes.worker_nodes
+    ray.get(ray.util.placement_group([{"CPU": OTHER_CPUS - 1, "other": 1}]).ready())
+    layout = "--decode-dp", 2, "--decode-ep", 2, "--decode-nnodes", 2
+    with Cluster(model, "--ray-address", nodes.address, *layout, "--drain-timeout", 60) as cluster:
+        [worker] = cluster.workers("decode")
+        assert (worker["dp"], worker["ep"], worker["nodes"]) == (2, 2, 2)
+        assert {node for node, _ in machines()} == alive
+        metas = ask_together(cluster, oracle, [words(50 + n, n) for n in range(4)], 16)
+        assert all(meta["kv_transfer"]["tokens"] for meta in metas)
+
+        survives(machines()[1][1].kill, seed=10)
+
+        doomed = processes_of(other)
+        alive.add(nodes.add_node(num_cpus=1))
+
+        def lose_node():
+            alive.remove(other)
+            cut_power(doomed)
+
+        survives(lose_node, seed=11)
+        assert {node for node, _ in machines()} == alive
+
+        processes = [process for _, process in machines()]
+        stream = Stream(cluster, PACED + words(60, 12), 100).reach(5)
+        cluster.process.terminate()
+        assert stream.check(oracle).migrations == 0
+        assert cluster.process.wait(60) == 0
+    print(cluster.log())
+    assert not any(map(is_alive, processes))
+    wait_for(lambda: not groups(ray), 30)
 
 
 def test_the_planner_moves_a_seat_from_decode_to_prefill_once_it_has_drained(ray, nodes, model):
@@ -143,11 +210,15 @@ def test_what_cannot_start_says_why(ray, nodes, model):
     assert "--max-total-tokens" in too_large.stderr
     wait_for(lambda: not groups(ray), 30)
 
-    waiting = Cluster(model, "--ray-address", nodes.address, "--unified", 1, "--device", "cuda")
+    on_gpus = "--device", "cuda", "--decode-dp", 6, "--decode-nnodes", 3
+    waiting = Cluster(model, "--ray-address", nodes.address, *on_gpus)
     waiting.start()
     try:
-        said = "unified-0 waits for a Ray node with 1 CPUs and 1 GPUs free"
-        wait_for(lambda: said in waiting.log(), 120, waiting.log)
+        for said in (
+            "prefill-0 waits for a Ray node with 1 CPUs and 1 GPUs free",
+            "decode-0 waits for 3 Ray nodes, each with 2 CPUs and 2 GPUs free",
+        ):
+            wait_for(lambda said=said: said in waiting.log(), 120, waiting.log)
     finally:
         waiting.stop()
     assert waiting.process.returncode == 0

@@ -22,7 +22,7 @@ QUIET = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("check", ["node_dies", "planner_moves", "cannot_start"])
+@pytest.mark.parametrize("check", ["node_dies", "spans_nodes", "planner_moves", "cannot_start"])
 def test_baton_serve_on_ray(check, pytestconfig):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("Ray runs only in a network namespace, and `unshare` and `ip` make none")

@@ -36,6 +36,7 @@ from baton_proto.settings import (
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_UNPLACED = f"{_LOOPBACK}:1"  # where a worker's machines meet, until Ray has chosen them
 _BOARD_BYTES = 4096
 _POLL_SECONDS = 0.05
 _SHOW_CURSOR = "\x1b[?25h"
@@ -146,7 +147,7 @@ def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings |
 def plan_for_ray(
     settings: ServeSettings, roster: Path, *, has_gpus: bool
 ) -> tuple[RouterSettings, dict[Role, WorkerSettings]]:
-    """The router, which reads `roster`, and a worker of each role, still without its address."""
+    """The router, which reads `roster`, and a worker of each role, still without addresses."""
     takes_gpus = has_gpus and settings.device == "auto" and settings.kernel_backend != "cpu"
     device = "cuda" if takes_gpus or settings.device == "cuda" else "cpu"
     given = settings.given_model_path or settings.model_path
@@ -157,11 +158,11 @@ def plan_for_ray(
         "discovery": settings.discovery,
     }
     kinds = {}
-    for role in settings.worker_counts:
-        ranks = settings.tp_of(role)
-        threads = settings.cpu_threads or (ranks if device == "cpu" else None)
-        own = {"role": role, "tp_size": ranks, "cpu_threads": threads}
-        kinds[role] = WorkerSettings.model_validate(common | own)
+    for role in filter(settings.worker_counts.get, settings.worker_counts):
+        layout = settings.layout_of(role)
+        threads = settings.cpu_threads or (layout.ranks_per_node if device == "cpu" else None)
+        own = {"role": role, "cpu_threads": threads, "dist_init_addr": _UNPLACED}
+        kinds[role] = WorkerSettings.model_validate(common | layout.fields() | own)
     router = RouterSettings(
         **_fields(settings, FrontSettings),
         discovery=settings.discovery or f"file://{roster}",

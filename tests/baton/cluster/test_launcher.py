@@ -7,6 +7,7 @@ import pytest
 
 from baton.cluster import launcher, ports
 from baton_proto.errors import StartupError
+from baton_proto.layout import Layout
 from baton_proto.settings import ServeSettings
 
 
@@ -37,6 +38,17 @@ def test_workers_share_one_empty_core_board_with_a_seat_each(held):
     assert [worker.core_board_seat for worker in workers] == [0, 1, 2]
     assert os.pread(board, 8192, 0) == bytes(4096)
     assert os.fstat(board).st_nlink == 0
+
+
+def test_on_ray_each_role_has_its_layout_and_a_thread_for_each_rank_of_a_machine(tmp_path):
+    sizes = {"prefill_tp": 4, "decode_dp": 4, "ep_size": 4, "decode_nnodes": 2}
+    settings = ServeSettings(model_path="m", ray_address="auto", **sizes)
+    router, kinds = launcher.plan_for_ray(settings, tmp_path / "roster", has_gpus=False)
+    assert {role: (each.layout, each.cpu_threads) for role, each in kinds.items()} == {
+        "prefill": (Layout(tp=4, ep=4), 4),
+        "decode": (Layout(dp=4, ep=4, nodes=2), 2),
+    }
+    assert router.expected_workers == 2
 
 
 def test_a_reserved_port_can_be_served_and_is_then_in_use(held):

@@ -1,4 +1,4 @@
-"""The Ray actor that holds a worker's resources, and runs the worker as its child.
+"""The Ray actor that holds a worker's resources on one node, and runs it there as its child.
 
 The worker is thus the same process as anywhere else, with its own signals and ports, and never
 outlives the actor. Only settings, as JSON, and a few words pass through Ray.
@@ -31,6 +31,11 @@ class Keeper:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="keeper", daemon=True).start()
         self._held = ExitStack()
+
+    async def reserve(self) -> str:
+        """A free address on its node, at which a worker's machines can meet."""
+        host = ray.util.get_node_ip_address()
+        return discovery.advertised(host, None, ports.reserve(self._held, host))
 
     async def start(self, name: str, settings: str) -> str | None:
         """The worker's gRPC address once it is ready, or None if it has ended before that."""

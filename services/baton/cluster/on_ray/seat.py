@@ -1,4 +1,4 @@
-"""One worker's placement group, and the succession of workers in it."""
+"""One worker's placement group, with a bundle for each machine, and the workers that it holds."""
 
 import asyncio
 import logging
@@ -24,17 +24,19 @@ _QUIET_SECONDS = 5  # of waiting for room
 
 
 class Seat:
-    """When its node dies, Ray moves the group to another, and the next worker starts there."""
+    """When a node dies, Ray moves its bundle to another, and the next worker starts there."""
 
     def __init__(self, name: str, settings: WorkerSettings, on_change: Callable[[], None]) -> None:
         self.name, self.role = name, settings.role
         self.address: str | None = None  # while its worker is ready
         self.is_leaving = False
+        self._ready_since = 0.0
         self._settings, self._on_change = settings, on_change
-        self._cpus = settings.cpu_threads or settings.tp_size
-        self._gpus = settings.tp_size if settings.device == "cuda" else 0
+        ranks = settings.layout.ranks_per_node
+        self._cpus = settings.cpu_threads or ranks
+        self._gpus = ranks if settings.device == "cuda" else 0
         self._dismissed: asyncio.Future[bool] = asyncio.Future()  # with whether to drain
-        self._actor: Any = None
+        self._actors: list[Any] = []  # by machine
 
     def dismiss(self, *, drains: bool) -> None:
         if not self.is_leaving:
@@ -44,7 +46,8 @@ class Seat:
     async def hold(self, is_serving: Callable[[], bool]) -> None:
         """Returns once it has been dismissed, and its worker has gone."""
         bundle = {"CPU": self._cpus} | ({"GPU": self._gpus} if self._gpus else {})
-        group = await asyncio.to_thread(ray.util.placement_group, [dict(bundle)])
+        bundles: list[dict[str, float]] = [dict(bundle) for _ in range(self._settings.nnodes)]
+        group = await asyncio.to_thread(ray.util.placement_group, bundles, "STRICT_SPREAD")
         keeping = asyncio.create_task(self._keep(group, is_serving))
         try:
             ends: list[asyncio.Future[Any]] = [keeping, self._dismissed]
@@ -56,7 +59,7 @@ class Seat:
                 await self._stop(drains=self._dismissed.result())
         finally:
             keeping.cancel()
-            await asyncio.to_thread(ray.util.remove_placement_group, group)  # and its actor
+            await asyncio.to_thread(ray.util.remove_placement_group, group)  # and its actors
 
     async def _keep(self, group: Any, is_serving: Callable[[], bool]) -> None:
         delay = FIRST_DELAY
@@ -64,7 +67,8 @@ class Seat:
             reason, lasted = await self._one_worker(group)
             self.address = None
             self._on_change()
-            await asyncio.to_thread(ray.kill, self._actor)
+            for actor in self._actors:
+                await asyncio.to_thread(ray.kill, actor)
             if not is_serving():
                 raise StartupError(reason)
             if lasted > STEADY_SECONDS:
@@ -75,23 +79,45 @@ class Seat:
 
     async def _one_worker(self, group: Any) -> tuple[str, float]:
         """Why it ended, and for how many seconds it had been ready."""
-        self._actor = actor = _Actor.options(
-            num_cpus=self._cpus,
-            num_gpus=self._gpus,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group),
-        ).remote()
-        ready_since = None
+        self._actors = [
+            _Actor.options(
+                num_cpus=self._cpus,
+                num_gpus=self._gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, machine),
+            ).remote()
+            for machine in range(self._settings.nnodes)
+        ]
         warning = asyncio.create_task(self._warn_if_unplaced(group))
+        machines: list[asyncio.Task[str]] = []
         try:
-            if address := await actor.start.remote(self.name, self._settings.to_json()):
-                self.address, ready_since = address, time.monotonic()
-                self._on_change()
-            reason = await actor.ended.remote()
+            # Each has a node before any starts.
+            meeting, *_ = await asyncio.gather(*(each.reserve.remote() for each in self._actors))
+            machines = [
+                asyncio.create_task(self._one_machine(n, meeting)) for n in range(len(self._actors))
+            ]
+            await asyncio.wait(machines, return_when=asyncio.FIRST_COMPLETED)
+            # The others end by themselves, and the first to end need not be the cause.
+            await asyncio.wait(machines, timeout=GRACE_SECONDS)
+            lasted = time.monotonic() - self._ready_since if self.address else 0
+            return "; ".join(each.result() for each in machines if each.done()), lasted
         except RayError as error:
-            reason = f"Ray has lost {self.name}: {' '.join(str(error).split())}"
+            return _lost(self.name, error), 0
         finally:
-            warning.cancel()
-        return reason, time.monotonic() - ready_since if ready_since else 0
+            for task in warning, *machines:
+                task.cancel()
+
+    async def _one_machine(self, machine: int, meeting: str) -> str:
+        """Runs the worker's process there, and says why it ended."""
+        actor, name = self._actors[machine], self.name + f".{machine}" * bool(machine)
+        place = {"node_rank": machine, "dist_init_addr": meeting}
+        settings = self._settings.model_copy(update=place).to_json()
+        try:
+            if (address := await actor.start.remote(name, settings)) and not machine:
+                self.address, self._ready_since = address, time.monotonic()
+                self._on_change()
+            return str(await actor.ended.remote())
+        except RayError as error:
+            return _lost(name, error)
 
     async def _warn_if_unplaced(self, group: Any) -> None:
         """It is no error, since an autoscaler may be adding a node."""
@@ -102,13 +128,20 @@ class Seat:
             if (await asyncio.to_thread(ray.util.placement_group_table, group))[
                 "state"
             ] != "CREATED":
-                needs = self.name, self._cpus, self._gpus
-                log.warning("%s waits for a Ray node with %d CPUs and %d GPUs free", *needs)
+                count = self._settings.nnodes
+                nodes = f"{count} Ray nodes, each" if count > 1 else "a Ray node"
+                needs = self.name, nodes, self._cpus, self._gpus
+                log.warning("%s waits for %s with %d CPUs and %d GPUs free", *needs)
                 return
 
     async def _stop(self, *, drains: bool) -> None:
         grace = GRACE_SECONDS + (self._settings.drain_timeout if drains else 0)
         number = signal.SIGTERM if drains else signal.SIGINT
-        with suppress(RayError, TimeoutError):  # its node may have died
+        stops = [actor.stop.remote(grace, int(number)) for actor in self._actors]
+        with suppress(TimeoutError):
             async with asyncio.timeout(grace + GRACE_SECONDS):
-                await self._actor.stop.remote(grace, int(number))
+                await asyncio.gather(*stops, return_exceptions=True)  # a node may have died
+
+
+def _lost(name: str, error: RayError) -> str:
+    return f"Ray has lost {name}: {' '.join(str(error).split())}"

@@ -335,33 +335,36 @@ def test_a_workers_pods_serve_restart_and_roll_as_one(release):
         return {each["host"]: each for each in release.workers() if each["role"] == "decode"}
 
     layout = {"dp": 2, "ep": 2, "nodes": 2}
-    release.upgrade(model={"path": "/var/cache/baton/experts"}, decode=layout | {"replicas": 2})
+    release.upgrade(
+        model={"path": "/var/cache/baton/experts"},
+        decode=layout | {"replicas": 2},
+        planner={"enabled": True, "adviseOnly": True, "maxGpus": 5, "intervalSeconds": 1},
+    )
     assert set(decoders()) == {pod(0, 0).address, pod(0, 1).address}
     assert all(each.items() >= layout.items() for each in decoders().values())
     assert release.check(release.ask())["kv_transfer"]["tokens"] == 100
+    [planner] = release.kubelet.running("planner")
+    wait_for(lambda: "the planner advises" in planner.log(), 60, planner.log)
 
-    with release.load(length=60) as answers:
-        first, lost, untouched = pod(0, 0), pod(1, 0), decoders()[pod(0, 1).address]["id"]
-        release.plane.call("DELETE", lost.path, {"gracePeriodSeconds": 0})
-        wait_for(lambda: first.ended, 60, first.log)
-        assert first.ended[0].status != 0
-        assert evict(pod(1, 1)) == 429  # which would leave no decode worker
+    with release.load(clients=1, length=30) as answers:
+        drained, bereft = pod(0, 0), pod(1, 1)
+        assert (evict(pod(1, 0)), evict(bereft)) == (201, 429)
+        wait_for(lambda: drained.ended, 60, drained.log)
+        assert not bereft.ended
+        release.plane.call("DELETE", pod(0, 1).path, {"gracePeriodSeconds": 0})
+        wait_for(lambda: bereft.ended, 60, bereft.log)
+        assert (drained.ended[0].status, bereft.ended[0].status) == (0, 1)
         release.settle()
-        assert pod(0, 0) is first
-        assert untouched in {each["id"] for each in decoders().values()}
+        assert (pod(0, 0), pod(1, 1)) == (drained, bereft)
 
-        old, steady = release.kubelet.running("decode"), len(answers)
+        old, steady = release.kubelet.running("decode"), len(answers) + 1
         release.upgrade(decode={"settings": {"max-running-requests": 3}})
         assert not any(each.is_alive() for each in old)
     metas = list(map(release.check, answers))
+    # With both workers gone at once, prefill would have answered alone.
     assert all(meta["decode_worker"].startswith("decode") for meta in metas[steady:])
-
-    # That leaves `replicas` out, so one worker goes, and the planner reads what is left.
-    release.upgrade(planner={"enabled": True, "maxGpus": 5, "intervalSeconds": 1})
-    [planner] = release.kubelet.running("planner")
-    wait_for(lambda: "wants 1 prefill + 1 decode" in planner.log(), 60, planner.log)
-    assert set(release.kubelet.running("decode")) == {pod(0, 0), pod(1, 0)}
-    release.upgrade(planner={"enabled": False}, decode=dict.fromkeys([*layout, "replicas"], 1))
+    planning = {"enabled": False, "adviseOnly": False}
+    release.upgrade(planner=planning, decode=dict.fromkeys([*layout, "replicas"], 1))
 
 
 async def test_a_watch_from_a_version_that_has_expired_starts_again(plane, monkeypatch, caplog):

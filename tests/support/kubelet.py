@@ -125,6 +125,7 @@ class Pod(threading.Thread):
         assert self.spec["enableServiceLinks"] is False
         env = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "KUBERNETES_SERVICE_HOST": GATEWAY,
             "KUBERNETES_SERVICE_PORT": str(PORT),
         }

@@ -22,6 +22,7 @@ ON_RAY = {"model_path": "org/model", "ray_address": "auto"}
         ({"router_url": "router:30000"}, "--router-url 'router:30000': must look like http://"),
         ({"platform": "kubernetes://n/p"}, "must look like kubernetes://NAMESPACE/PREFILL,DECODE"),
         ({"platform": "kubernetes://n/p,p"}, "need a Deployment each"),
+        ({"platform": "kubernetes://n/a+b,b+c"}, "StatefulSets of their own"),
         ({"platform": None}, "or give --advise-only"),
         ({"max_gpus": None}, "--max-gpus (or BATON_MAX_GPUS) is required"),
         ({"prefill_gpus": 4, "min_prefill": 2}, "take 9 GPUs, which is more than --max-gpus 8"),

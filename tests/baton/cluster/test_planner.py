@@ -119,6 +119,14 @@ def test_a_new_planner_removes_nothing_before_the_delay_and_then_the_emptiest_wo
     assert {worker.id for worker in resize.spare} == {"prefill-0", "prefill-1"}
 
 
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_no_worker_is_named_spare_where_the_platform_takes_the_last(is_ordered):
+    workers = [Worker(f"{n}", "decode", "", False, 0, 0, 1, 0, 1, Work()) for n in range(2)]
+    pools = {"prefill": Pool(1), "decode": Pool(2, is_ordered=is_ordered)}
+    [resize] = Planner(replace(RULES, max_gpus=2)).decide(Reading(0, workers, pools)).resizes
+    assert (resize.size, len(resize.spare)) == (1, 0 if is_ordered else 1)
+
+
 @pytest.mark.parametrize("max_gpus", [40, 8])
 @pytest.mark.parametrize("prompts", [9, 10, 11])
 def test_a_load_that_varies_by_chance_does_not_make_it_flap(prompts, max_gpus):

@@ -19,7 +19,8 @@ class Isa:
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16"), 16, 8)
+# FP8 weights are widened with VBMI. Of the processors with BF16, only Cooper Lake lacks it.
+AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16", "avx512vbmi"), 16, 8)
 AVX512 = Isa("AVX-512", "x86_64", "x86-64-v4", _V4, 16, 8)
 AVX2 = Isa("AVX2", "x86_64", "x86-64-v3", _V3, 8, 6)
 SSE2 = Isa("SSE2", "x86_64", "x86-64", (), 8, 2)

@@ -12,7 +12,7 @@ from baton.kernels.cpu.backend import CpuBackend
 from baton.kernels.cpu.isa import AVX2, ISAS, NEON, SSE2, Target, supported
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
-UNITS = ["rowwise", "experts", "recurrent", "latent", "packed"]
+UNITS = ["rowwise", "experts", "recurrent", "latent", "packed", "fp8"]
 
 
 def foreign_targets():

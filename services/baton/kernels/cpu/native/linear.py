@@ -5,7 +5,7 @@ A task is one panel of weights times one block of rows.
 
 import math
 
-from baton.kernels.cpu.native.bridge import address_of, ceil_div, emitted, kernel
+from baton.kernels.cpu.native.bridge import Fields, address_of, ceil_div, emitted, kernel
 from baton.kernels.cpu.native.target import BF16_DOT, LANES, LINE, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import Code, Pointer, Value, Variable
@@ -16,19 +16,19 @@ PREFETCHES = max(1, PAIR * PANEL // LINE)  # in each step
 
 
 @kernel
-def _blocks(op: Linear) -> int:
+def row_blocks(op: Fields) -> int:
     return ceil_div(op.rows[0], max(BLOCK_OPERANDS // op.depth, 4 * TILE_ROWS))
 
 
 @kernel
 def count(op: Linear) -> int:
-    return _blocks(op) * op.panels
+    return row_blocks(op) * op.panels
 
 
 @kernel
 def run(op: Linear, task: int, thread: int, threads: int) -> None:
     block, panel = divmod(task, op.panels)
-    rows, blocks, size = op.rows[0], _blocks(op), op.depth * PANEL
+    rows, blocks, size = op.rows[0], row_blocks(op), op.depth * PANEL
     tiles = ceil_div(rows, TILE_ROWS)
     first, last = tiles * block // blocks, tiles * (block + 1) // blocks
 
@@ -75,7 +75,6 @@ def _multiply(
     out: Pointer,
     out_stride: Value,
 ) -> None:
-    biases = [Variable(code.constant(0.0)) for _ in range(2)]
     for rows in code.cases(row_count, TILE_ROWS):
         tile = Tile(code, rows)
         fetched = Variable(pace * 0)
@@ -84,18 +83,31 @@ def _multiply(
                 (ahead + fetched.value).prefetch()
                 fetched.value += pace
             tile.step(x + k, x_stride, panel + k * PANEL, panel + k * PANEL + LANES * PAIR)
+        sums = [[tile.sum(row, vector) for vector in range(2)] for row in range(rows)]
+        finish(code, sums, bias, gated, accumulate, out, out_stride)
 
-        with code.when(bias.present):
-            for vector in range(2):
-                biases[vector].value = (bias + vector * LANES).load()
-        for row in range(rows):
-            left, right = (tile.sum(row, vector) + biases[vector].value for vector in range(2))
-            target = out + out_stride * row
-            with code.when(gated > 0):
-                target.store(left * right / ((left * -math.log2(math.e)).exp2() + 1.0))
-            with code.when(accumulate > 0):
-                target.store(target.load() + left)
-                (target + LANES).store((target + LANES).load() + right)
-            with code.when((gated + accumulate).equals(0)):
-                target.store(left)
-                (target + LANES).store(right)
+
+def finish(
+    code: Code,
+    sums: list[list[Value]],
+    bias: Pointer,
+    gated: Value,
+    accumulate: Value,
+    out: Pointer,
+    out_stride: Value,
+) -> None:
+    biases = [Variable(code.constant(0.0)) for _ in range(2)]
+    with code.when(bias.present):
+        for vector in range(2):
+            biases[vector].value = (bias + vector * LANES).load()
+    for row, own in enumerate(sums):
+        left, right = (own[vector] + biases[vector].value for vector in range(2))
+        target = out + out_stride * row
+        with code.when(gated > 0):
+            target.store(left * right / ((left * -math.log2(math.e)).exp2() + 1.0))
+        with code.when(accumulate > 0):
+            target.store(target.load() + left)
+            (target + LANES).store((target + LANES).load() + right)
+        with code.when((gated + accumulate).equals(0)):
+            target.store(left)
+            (target + LANES).store(right)

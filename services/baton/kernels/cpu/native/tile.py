@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from baton.kernels.cpu.native.target import BF16_DOT, PAIR, TILE_ROWS
 from baton.kernels.cpu.native.vector import F32, FLOATS, I32, INTS, Code, Pointer, Value, Variable
@@ -34,21 +34,23 @@ class Tile:
 
     def step_rows(self, x: Sequence[Pointer], left: Pointer, right: Pointer) -> None:
         """The same, for rows that lie anywhere."""
+        if BF16_DOT:
+            self.step_terms(x, [(left.read(INTS), right.read(INTS))])
+        else:
+            self.step_terms(x, ((_widen(left, n), _widen(right, n)) for n in range(self._pair)))
+
+    def step_terms(self, x: Sequence[Pointer], terms: Iterable[Sequence[Value]]) -> None:
+        """The same, with the two vectors of each term or, for bfloat16 dots, of the pair."""
         self._sums.append(self._sums.pop(0))
         rows = list(zip(x, self._sums[0], strict=True))
-        if BF16_DOT:
-            columns = left.read(INTS), right.read(INTS)
+        for term, columns in enumerate(terms):
             for row, sums in rows:
-                pair = row.read(I32).splat()
+                factor = row.read(I32).splat() if BF16_DOT else (row + term).read(F32)
                 for total, column in zip(sums, columns, strict=False):
-                    total.value = total.value.dot(column, pair)
-            return
-        for term in range(self._pair):
-            columns = _widen(left, term), _widen(right, term)
-            for row, sums in rows:
-                factor = (row + term).read(F32)
-                for total, column in zip(sums, columns, strict=False):
-                    total.value = column.fma(factor, total.value)
+                    before = total.value
+                    total.value = (
+                        before.dot(column, factor) if BF16_DOT else column.fma(factor, before)
+                    )
 
     def sum(self, row: int, vector: int) -> Value:
         return functools.reduce(operator.add, (copy[row][vector].value for copy in self._sums))

@@ -30,7 +30,12 @@ def experts(
     rows, (up, down) = tape.count(x), weight[0]
     shapes = {(u.inputs, u.outputs, d.inputs, d.outputs) for u, d in weight}
     count = len(router.held.experts) if router.held else router.experts
-    if len(weight) != count or shapes != {(up.inputs, up.outputs, up.outputs, up.inputs)}:
+    layouts = {(u.layout, d.layout) for u, d in weight}
+    if (
+        len(weight) != count
+        or len(layouts) > 1
+        or shapes != {(up.inputs, up.outputs, up.outputs, up.inputs)}
+    ):
         raise ValueError(f"expected {count} experts of one shape")
     out = tape.like(x) if residual is None else residual
     tape.expect(out, down.outputs, rows)
@@ -99,9 +104,9 @@ def _route(
     )
 
 
-def _weights(tape: Tape, matrices: Sequence[Matrix]) -> tuple[int, int, int]:
+def _weights(tape: Tape, matrices: Sequence[Matrix]) -> tuple[int, int, int, int, int, int]:
     addresses = torch.tensor([tape.address(matrix.data) for matrix in matrices])
-    return tape.address(addresses), matrices[0].panels, matrices[0].depth
+    return tape.address(addresses), matrices[0].panels, matrices[0].depth, *matrices[0].layout
 
 
 def _workspaces(tape: Tape, router: Router, inner_stride: int) -> tuple[int, int]:

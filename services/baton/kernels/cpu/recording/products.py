@@ -7,11 +7,14 @@ from torch import Tensor
 from baton.kernels.cpu import records
 from baton.kernels.cpu.recording import rowwise
 from baton.kernels.cpu.recording.tape import Tape, strided
+from baton.kernels.cpu.records.fp8 import NarrowLinear
 from baton.kernels.cpu.weights import Heads, Matrix
 from baton.kernels.operands import SWIGLU, Glu, Norm
 
 
 def embed(tape: Tape, table: Matrix, *, first: int | None = None) -> Tensor:
+    if table.blocks:
+        raise ValueError("an FP8 matrix is no table")
     inputs = tape.inputs
     if first is None:
         inputs.vocabulary = min(inputs.vocabulary, table.outputs)
@@ -87,6 +90,13 @@ def _multiply(
     tape.expect(out, weight.outputs, rows)
     operands = prepare(tape, x, weight, norm, heads)
     data = tape.address(weight.data)
+    bias = 0 if weight.bias is None else tape.address(weight.bias)
+    matrix = data, weight.panels, weight.depth, bias, weight.gated
+    fields = rows, *strided(operands), *matrix, residual is not None, *strided(out)
+    if weight.blocks:
+        tape.last_linear = None
+        tape.ops.append(NarrowLinear(*fields, *weight.layout))
+        return out
     if tape.last_linear is not None:
         tape.ops[tape.last_linear] = dataclasses.replace(
             tape.ops[tape.last_linear],
@@ -95,19 +105,5 @@ def _multiply(
             next_depth=weight.depth,
         )
     tape.last_linear = len(tape.ops)
-    tape.ops.append(
-        records.Linear(
-            rows,
-            *strided(operands),
-            weight=data,
-            panels=weight.panels,
-            depth=weight.depth,
-            bias=0 if weight.bias is None else tape.address(weight.bias),
-            gated=weight.gated,
-            accumulate=residual is not None,
-            out=out.data_ptr(),
-            out_stride=out.stride(0),
-            head_panels=weight.panels // heads,
-        )
-    )
+    tape.ops.append(records.Linear(*fields, head_panels=weight.panels // heads))
     return out

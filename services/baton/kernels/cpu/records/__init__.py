@@ -34,6 +34,7 @@ LOGIT_LIMIT = 1e30
 STRIDE = 0x9E3779B97F4A7C15
 MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 BELOW_ONE = 1 - 2**-24
+FP8_BLOCK = 128  # likewise, as in `baton.kernels.fp8`
 
 
 @dataclass(frozen=True)

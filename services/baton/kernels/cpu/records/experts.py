@@ -66,6 +66,10 @@ class Experts(Mixture):
     weights: Words  # [experts]: addresses
     panels: int
     depth: int
+    # As `weights.Matrix` has them.
+    panel_bytes: int
+    blocks: int
+    offset: int
     inner_stride: int
 
 

@@ -4,10 +4,19 @@ Going up, a task is one panel of one block. Going down, a task owns some columns
 adds all blocks to them in order. So no two threads add to one sum, and timing cannot change it.
 """
 
-from baton.kernels.cpu.native import activations
-from baton.kernels.cpu.native.bridge import Address, Fields, as_stored, ceil_div, emitted, kernel
+from baton.kernels.cpu.native import activations, narrow
+from baton.kernels.cpu.native.bridge import (
+    Address,
+    Fields,
+    as_bytes,
+    as_stored,
+    ceil_div,
+    emitted,
+    kernel,
+)
 from baton.kernels.cpu.native.experts.routing import SCRATCH_WORDS, as_assignments, as_scratch
 from baton.kernels.cpu.native.linear import PREFETCHES
+from baton.kernels.cpu.native.narrow import DISTANCE, STEP_BYTES
 from baton.kernels.cpu.native.target import LANES, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import I64, Code, Pointer, Value, Variable
@@ -33,7 +42,7 @@ def up(op: Up, task: int, thread: int) -> None:
         first, end = start + count * tile // tiles, start + count * (tile + 1) // tiles
         for index in range(first, end):
             scratch.offsets[index - first] = assignments.order[index] // op.top_k * op.x_stride
-        _multiply(scratch, end - first, op.x, weight, op.depth, ahead, tile, tiles)
+        _multiply(op, scratch, end - first, op.x, weight, ahead, tile, tiles)
         inner = assignments.inner + (first * op.inner_stride + panel * LANES)
         _activate(op, scratch.sums, end - first, inner)
 
@@ -58,13 +67,13 @@ def down(op: Down, task: int, thread: int) -> None:
         tiles = ceil_div(count, TILE_ROWS)
         for panel in range(left, right):
             weight = _panel(op, block, panel)
-            ahead = weight + op.depth * PANEL if panel + 1 < right else _panel(op, block + 1, left)
+            ahead = weight + op.panel_bytes if panel + 1 < right else _panel(op, block + 1, left)
             for tile in range(tiles):
                 first, end = start + count * tile // tiles, start + count * (tile + 1) // tiles
                 for index in range(first, end):
                     scratch.offsets[index - first] = index * op.inner_stride
                 x = assignments.inner
-                _multiply(scratch, end - first, x, weight, op.depth, ahead, tile, tiles)
+                _multiply(op, scratch, end - first, x, weight, ahead, tile, tiles)
                 for index in range(first, end):
                     choice = assignments.order[index]
                     out = op.out + (choice // op.top_k * op.out_stride + panel * PANEL)
@@ -76,26 +85,48 @@ def _panel(op: Experts, block: int, panel: int) -> Address:
     """Past the last block, that one's."""
     assignments = as_assignments(op.assignments)
     expert = assignments.block_experts[min(block, assignments.block_count[0] - 1)]
-    return as_stored(op.weights[expert]) + panel * op.depth * PANEL
+    return as_bytes(op.weights[expert]) + panel * op.panel_bytes
 
 
 @kernel
 def _multiply(
+    op: Experts,
     scratch: Scratch,
     rows: int,
     x: Address,
     panel: Address,
-    depth: int,
     ahead: Address,
     tile: int,
     tiles: int,
 ) -> None:
     """Each of a panel's tiles fetches a share of the next panel, as in `native.linear`."""
+    if op.blocks:
+        ahead = panel + DISTANCE if tiles == 1 else ahead + op.panel_bytes * tile // tiles
+        _narrow_tile(op, scratch, rows, x, panel, ahead, ceil_div(STEP_BYTES, tiles))
+        return
     pace = ceil_div(PAIR * PANEL // PREFETCHES, tiles)
-    ahead = ahead + depth * PANEL * tile // tiles
+    share = as_stored(ahead) + op.depth * PANEL * tile // tiles
     if tiles == 1:
-        ahead, pace = panel, 0
-    _tile(scratch, rows, x, panel, depth, ahead, pace)
+        share, pace = as_stored(panel), 0
+    _tile(scratch, rows, x, as_stored(panel), op.depth, share, pace)
+
+
+@emitted
+def _narrow_tile(
+    code: Code,
+    op: Fields,
+    scratch: Fields,
+    row_count: Value,
+    x: Pointer,
+    panel: Pointer,
+    ahead: Pointer,
+    pace: Value,
+) -> None:
+    for rows in code.cases(row_count, TILE_ROWS):
+        starts = [x + (scratch.offsets + row).read(I64) for row in range(rows)]
+        for row, sums in enumerate(narrow.multiply(code, op, starts, panel, ahead, pace)):
+            for vector, total in enumerate(sums):
+                (scratch.sums + (row * PANEL + vector * LANES)).store(total)
 
 
 @emitted

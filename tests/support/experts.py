@@ -18,9 +18,10 @@ def settings_of(model, **settings):
     return WorkerSettings(model_path=str(model), role="unified", **small | settings)
 
 
-def check_uneven_groups(model, length=40, steps=9, **settings):
+def check_uneven_groups(model, length=40, steps=9, judged=None, **settings):
     """Group g begins at step g, with g % 2 + 1 prompts in chunks, and some end early.
 
+    transformers reads the checkpoint `judged`, if that is another.
     Returns the weights' ids, each rank's load, and the rows that all groups computed.
     """
 
@@ -35,7 +36,7 @@ def check_uneven_groups(model, length=40, steps=9, **settings):
         loaded.executor.launch(Plan((), ()))()  # in which no group has rows
         return requests, loaded.weights_id, loaded.expert_load()
 
-    settings, oracle = settings_of(model, **settings), Oracle(model)
+    settings, oracle = settings_of(model, **settings), Oracle(judged or model)
     requests, ids, loads = zip(*on_ranks(settings, work), strict=True)
     for request in (request for rank in requests for request in rank):
         assert request.output

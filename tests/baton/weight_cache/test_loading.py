@@ -35,6 +35,7 @@ from baton_proto.errors import StartupError
 from baton_proto.settings import ServeSettings, WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import FAMILIES, family_checkpoint
+from tests.support.fp8 import fp8_checkpoint, random_fp8
 from tests.support.plans import BACKENDS, Request, generate, load_small, random_tokens
 
 CPU = torch.device("cpu")
@@ -75,6 +76,15 @@ def test_cached_weights_answer_exactly_as_private_ones(daemon, family, backend, 
     assert behaviour(load_small(family, backend, cpu_threads=1, **daemon.settings)) == private
     forbid_reading(monkeypatch)
     assert behaviour(load_small(family, backend, cpu_threads=1, **daemon.settings)) == private
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_so_do_fp8_weights_beside_plain_ones(daemon, tmp_path, backend, monkeypatch):
+    folder = fp8_checkpoint(tmp_path, "qwen3_5_moe_text")
+    private = behaviour(load_small(folder, backend, cpu_threads=1))
+    assert behaviour(load_small(folder, backend, cpu_threads=1, **daemon.settings)) == private
+    forbid_reading(monkeypatch)
+    assert behaviour(load_small(folder, backend, cpu_threads=1, **daemon.settings)) == private
 
 
 def test_each_format_of_kv_gets_its_own_scales(daemon, folder, monkeypatch):
@@ -132,7 +142,10 @@ def test_each_rank_gets_its_own_shard_and_the_id_stays(daemon, family, monkeypat
 def test_every_backend_s_packed_types_come_back_the_same(backend):
     generator = torch.Generator().manual_seed(0)
     matrix, bias = (torch.randn(shape, generator=generator) for shape in ((24, 24), (24,)))
+    narrow, _ = random_fp8(24, 24, height=8, offset=120)
     packed = [
+        backend.pack(narrow, bias),
+        backend.pack_experts(2, [(narrow, narrow, narrow)] * 2),
         backend.pack(matrix, bias),
         backend.pack_gated(matrix, matrix.T),
         backend.pack_heads(matrix.view(2, 12, 24)),

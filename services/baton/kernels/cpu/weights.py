@@ -35,11 +35,6 @@ class Matrix:
     def panels(self) -> int:
         return len(self.data)
 
-    @property
-    def layout(self) -> tuple[int, int, int]:
-        """For a record: a panel's bytes, `blocks` and `offset`."""
-        return self.data[0].nbytes, self.blocks, self.offset
-
 
 @dataclass(frozen=True)
 class Heads:

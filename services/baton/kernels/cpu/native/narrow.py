@@ -1,14 +1,15 @@
 """A register tile over a panel of FP8 weights, as `weights.Matrix` lays it out.
 
 Codes are widened exactly, in registers. Scales multiply each block's sums, and not its weights.
+A panel that several tiles read is widened once instead, into a thread's scratch memory.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from baton.kernels.cpu.native.bridge import Fields
+from baton.kernels.cpu.native.bridge import Address, Fields, as_bytes, emitted, kernel
 from baton.kernels.cpu.native.codec import float8s
 from baton.kernels.cpu.native.target import BF16_DOT, LANES, PANEL
 from baton.kernels.cpu.native.tile import Tile
@@ -27,31 +28,80 @@ from baton.kernels.cpu.records import FP8_BLOCK
 
 STEP_BYTES = 2 * PANEL  # two terms of each sum
 DISTANCE = 2048  # how many bytes ahead a lone tile fetches
+_WIDTH = 2 if BF16_DOT else 4  # of a widened code
 _BYTES = ir.VectorType(I8, STEP_BYTES)
 
 
+@kernel
+def source(op: Fields, panel: Address, tiles: int, thread: int) -> Address:
+    """What so many tiles are to read."""
+    if tiles == 1:
+        return panel
+    _widen(op, panel, as_bytes(op.widened[thread]))
+    return as_bytes(op.widened[thread])
+
+
 def multiply(
-    code: Code, op: Fields, rows: Sequence[Pointer], panel: Pointer, ahead: Pointer, pace: Value
+    code: Code,
+    op: Fields,
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    tiles: Value,
+    ahead: Pointer,
 ) -> list[list[Value]]:
-    """Two vectors for each row. Each step also fetches a line, `pace` bytes after the last."""
+    """Two vectors for each row, from a `source`. The tile also fetches its share of a panel."""
     totals = [[Variable(code.constant(0.0)) for _ in range(2)] for _ in rows]
-    read, fetched = Variable(pace * 0), Variable(pace * 0)
-    early, late = (op.offset + (LANES - 1)) & -LANES, op.offset & -LANES
-    for block in code.range(op.blocks):
-        start = (block * FP8_BLOCK - early).at_least(0)
-        stop = op.depth.where((block + 1).equals(op.blocks), (block + 1) * FP8_BLOCK - late)
+    read, fetched = Variable(tiles * 0), Variable(tiles * 0)
+    pace, is_wide = (tiles + (STEP_BYTES - 1)) // tiles, tiles > 1
+    for start, depth in _blocks(code, op):
         scales = panel + read.value
-        codes, tile = scales + 4 * PANEL, Tile(code, len(rows), pair=2)
-        for k in tile.steps(stop - start):
-            (ahead + fetched.value).prefetch()
-            fetched.value += pace
-            tile.step_terms([row + start + k for row in rows], _terms(code, codes + k * PANEL))
+        weights, tile = scales + 4 * PANEL, Tile(code, len(rows), pair=2)
+        for width, terms in ((1, _terms), (_WIDTH, _widened_terms)):
+            with code.when(is_wide.equals(int(width > 1))):
+                for k in tile.steps(depth):
+                    (ahead + fetched.value).prefetch()
+                    fetched.value += pace
+                    x = [row + start + k for row in rows]
+                    tile.step_terms(x, terms(code, weights + k * (width * PANEL)))
+                read.value += (depth * width + 4) * PANEL
         for vector in range(2):
             scale = (scales + 4 * LANES * vector).read(FLOATS)
             for row, sums in enumerate(totals):
                 sums[vector].value = tile.sum(row, vector).fma(scale, sums[vector].value)
-        read.value += (stop - start + 4) * PANEL
     return [[total.value for total in sums] for sums in totals]
+
+
+@emitted
+def _widen(code: Code, op: Fields, panel: Pointer, out: Pointer) -> None:
+    read, written = Variable(op.depth * 0), Variable(op.depth * 0)
+
+    def append(vector: Value) -> None:
+        (out + written.value).write(vector)
+        written.value += 4 * LANES
+
+    for _, depth in _blocks(code, op):
+        for vector in range(2):
+            append((panel + read.value + 4 * LANES * vector).read(FLOATS))
+        for k in code.range(depth, 2):
+            for term in _terms(code, panel + read.value + (k + 4) * PANEL):
+                for values in term:
+                    append(values)
+        read.value += (depth + 4) * PANEL
+
+
+def _blocks(code: Code, op: Fields) -> Iterator[tuple[Value, Value]]:
+    """A loop that gives each block's first input and its number of them, in whole vectors."""
+    early, late = (op.offset + (LANES - 1)) & -LANES, op.offset & -LANES
+    for block in code.range(op.blocks):
+        start = (block * FP8_BLOCK - early).at_least(0)
+        stop = op.depth.where((block + 1).equals(op.blocks), (block + 1) * FP8_BLOCK - late)
+        yield start, stop - start
+
+
+def _widened_terms(code: Code, values: Pointer) -> list[Sequence[Value]]:
+    kind = INTS if BF16_DOT else FLOATS
+    vectors = [(values + 4 * LANES * index).read(kind) for index in range(_WIDTH)]
+    return [vectors[first : first + 2] for first in range(0, _WIDTH, 2)]
 
 
 def _terms(code: Code, codes: Pointer) -> list[Sequence[Value]]:

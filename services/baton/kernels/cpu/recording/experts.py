@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.recording import collectives
-from baton.kernels.cpu.recording.products import prepare
+from baton.kernels.cpu.recording.products import layout, prepare
 from baton.kernels.cpu.recording.tape import Tape, strided
 from baton.kernels.cpu.records import ACTIVATIONS
 from baton.kernels.cpu.records import experts as records
@@ -30,7 +30,7 @@ def experts(
     rows, (up, down) = tape.count(x), weight[0]
     shapes = {(u.inputs, u.outputs, d.inputs, d.outputs) for u, d in weight}
     count = len(router.held.experts) if router.held else router.experts
-    layouts = {(u.layout, d.layout) for u, d in weight}
+    layouts = {(u.blocks, u.offset, d.blocks, d.offset) for u, d in weight}
     if (
         len(weight) != count
         or len(layouts) > 1
@@ -104,9 +104,14 @@ def _route(
     )
 
 
-def _weights(tape: Tape, matrices: Sequence[Matrix]) -> tuple[int, int, int, int, int, int]:
+def _weights(tape: Tape, matrices: Sequence[Matrix]) -> tuple[int, int, int, int, int, int, int]:
     addresses = torch.tensor([tape.address(matrix.data) for matrix in matrices])
-    return tape.address(addresses), matrices[0].panels, matrices[0].depth, *matrices[0].layout
+    return (
+        tape.address(addresses),
+        matrices[0].panels,
+        matrices[0].depth,
+        *layout(tape, matrices[0]),
+    )
 
 
 def _workspaces(tape: Tape, router: Router, inner_stride: int) -> tuple[int, int]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from baton.kernels.cpu import records
 from baton.kernels.cpu.recording import rowwise
 from baton.kernels.cpu.recording.tape import Tape, strided
-from baton.kernels.cpu.records.fp8 import NarrowLinear
+from baton.kernels.cpu.records.fp8 import NarrowLinear, Widened
 from baton.kernels.cpu.weights import Heads, Matrix
 from baton.kernels.operands import SWIGLU, Glu, Norm
 
@@ -77,6 +78,15 @@ def prepare(
     return out
 
 
+def layout(tape: Tape, weight: Matrix) -> tuple[int, int, int, int]:
+    """The last fields of a `NarrowLinear`."""
+    size, widened = weight.data[0].nbytes, 0
+    if weight.blocks:
+        room = size * tape.operand.itemsize, torch.uint8
+        widened = tape.workspaces(Widened, tape.threads, panel=room)
+    return size, weight.blocks, weight.offset, widened
+
+
 def _multiply(
     tape: Tape,
     x: Tensor,
@@ -95,7 +105,7 @@ def _multiply(
     fields = rows, *strided(operands), *matrix, residual is not None, *strided(out)
     if weight.blocks:
         tape.last_linear = None
-        tape.ops.append(NarrowLinear(*fields, *weight.layout))
+        tape.ops.append(NarrowLinear(*fields, *layout(tape, weight)))
         return out
     if tape.last_linear is not None:
         tape.ops[tape.last_linear] = dataclasses.replace(

@@ -66,10 +66,11 @@ class Experts(Mixture):
     weights: Words  # [experts]: addresses
     panels: int
     depth: int
-    # As `weights.Matrix` has them.
+    # As a `NarrowLinear` has them. There are no blocks unless the weights are FP8.
     panel_bytes: int
     blocks: int
     offset: int
+    widened: Words
     inner_stride: int
 
 

@@ -6,6 +6,13 @@ from baton.kernels.cpu.records import Bytes, Floats, Operands, Words
 
 
 @dataclass(frozen=True)
+class Widened:
+    """One thread's."""
+
+    panel: Bytes
+
+
+@dataclass(frozen=True)
 class NarrowLinear:
     """Like a `Linear`."""
 
@@ -24,3 +31,4 @@ class NarrowLinear:
     panel_bytes: int
     blocks: int
     offset: int
+    widened: Words  # [threads]: addresses

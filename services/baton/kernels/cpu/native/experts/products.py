@@ -16,7 +16,7 @@ from baton.kernels.cpu.native.bridge import (
 )
 from baton.kernels.cpu.native.experts.routing import SCRATCH_WORDS, as_assignments, as_scratch
 from baton.kernels.cpu.native.linear import PREFETCHES
-from baton.kernels.cpu.native.narrow import DISTANCE, STEP_BYTES
+from baton.kernels.cpu.native.narrow import DISTANCE
 from baton.kernels.cpu.native.target import LANES, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import I64, Code, Pointer, Value, Variable
@@ -38,6 +38,8 @@ def up(op: Up, task: int, thread: int) -> None:
     start = assignments.block_starts[block]
     count = assignments.block_starts[block + 1] - start
     tiles = ceil_div(count, TILE_ROWS)
+    if op.blocks:
+        weight = narrow.source(op, weight, tiles, thread)
     for tile in range(tiles):
         first, end = start + count * tile // tiles, start + count * (tile + 1) // tiles
         for index in range(first, end):
@@ -68,6 +70,8 @@ def down(op: Down, task: int, thread: int) -> None:
         for panel in range(left, right):
             weight = _panel(op, block, panel)
             ahead = weight + op.panel_bytes if panel + 1 < right else _panel(op, block + 1, left)
+            if op.blocks:
+                weight = narrow.source(op, weight, tiles, thread)
             for tile in range(tiles):
                 first, end = start + count * tile // tiles, start + count * (tile + 1) // tiles
                 for index in range(first, end):
@@ -102,7 +106,7 @@ def _multiply(
     """Each of a panel's tiles fetches a share of the next panel, as in `native.linear`."""
     if op.blocks:
         ahead = panel + DISTANCE if tiles == 1 else ahead + op.panel_bytes * tile // tiles
-        _narrow_tile(op, scratch, rows, x, panel, ahead, ceil_div(STEP_BYTES, tiles))
+        _narrow_tile(op, scratch, rows, x, panel, tiles, ahead)
         return
     pace = ceil_div(PAIR * PANEL // PREFETCHES, tiles)
     share = as_stored(ahead) + op.depth * PANEL * tile // tiles
@@ -119,12 +123,12 @@ def _narrow_tile(
     row_count: Value,
     x: Pointer,
     panel: Pointer,
+    tiles: Value,
     ahead: Pointer,
-    pace: Value,
 ) -> None:
     for rows in code.cases(row_count, TILE_ROWS):
         starts = [x + (scratch.offsets + row).read(I64) for row in range(rows)]
-        for row, sums in enumerate(narrow.multiply(code, op, starts, panel, ahead, pace)):
+        for row, sums in enumerate(narrow.multiply(code, op, starts, panel, tiles, ahead)):
             for vector, total in enumerate(sums):
                 (scratch.sums + (row * PANEL + vector * LANES)).store(total)
 

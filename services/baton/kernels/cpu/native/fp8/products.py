@@ -2,7 +2,7 @@
 
 from baton.kernels.cpu.native import linear, narrow
 from baton.kernels.cpu.native.bridge import Fields, address_of, ceil_div, emitted, kernel
-from baton.kernels.cpu.native.narrow import DISTANCE, STEP_BYTES
+from baton.kernels.cpu.native.narrow import DISTANCE
 from baton.kernels.cpu.native.target import LANES, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.vector import Code, Pointer, Value
 from baton.kernels.cpu.records.fp8 import NarrowLinear
@@ -21,6 +21,7 @@ def run(op: NarrowLinear, task: int, thread: int) -> None:
     first, last = tiles * block // blocks, tiles * (block + 1) // blocks
     weight = op.weight + panel * op.panel_bytes
     ahead = weight + (DISTANCE if tiles == 1 else op.panel_bytes)
+    weight = narrow.source(op, weight, last - first, thread)
     for tile in range(first, last):
         row = rows * tile // tiles
         _multiply(
@@ -28,8 +29,8 @@ def run(op: NarrowLinear, task: int, thread: int) -> None:
             rows * (tile + 1) // tiles - row,
             op.x + row * op.x_stride,
             weight,
+            last - first,
             ahead + op.panel_bytes * (tile - first) // (last - first),
-            ceil_div(STEP_BYTES, last - first),
             op.bias + (panel * PANEL if address_of(op.bias) else 0),
             op.out + (row * op.out_stride + panel * (LANES if op.gated else PANEL)),
         )
@@ -42,12 +43,12 @@ def _multiply(
     row_count: Value,
     x: Pointer,
     panel: Pointer,
+    tiles: Value,
     ahead: Pointer,
-    pace: Value,
     bias: Pointer,
     out: Pointer,
 ) -> None:
     for rows in code.cases(row_count, TILE_ROWS):
         starts = [x + op.x_stride * row for row in range(rows)]
-        sums = narrow.multiply(code, op, starts, panel, ahead, pace)
+        sums = narrow.multiply(code, op, starts, panel, tiles, ahead)
         linear.finish(code, sums, bias, op.gated, op.accumulate, out, op.out_stride)

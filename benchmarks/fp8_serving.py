@@ -11,7 +11,7 @@ import click
 
 from baton.models.to_fp8 import convert
 from baton_loadtest.client import connect
-from baton_loadtest.runner import Run, play
+from baton_loadtest.runner import Latency, Run, play
 from baton_loadtest.workloads import WORKLOADS, words
 from baton_proto.checkpoint import locate
 from baton_proto.errors import StartupError
@@ -38,6 +38,10 @@ async def _play(urls: Sequence[str], workload: str, rounds: int) -> list[list[Ru
     return runs
 
 
+def _usual(latency: Latency | None) -> float:
+    return latency.p50 if latency else float("nan")
+
+
 def figures(
     model: str, by_row: bool, workload: str, rounds: int, flags: Sequence[str]
 ) -> Iterator[Figure]:
@@ -51,9 +55,9 @@ def figures(
             runs = asyncio.run(_play([narrow.url, wide.url], workload, rounds))
 
     def ratio(
-        name: str, unit: str, of: Callable[[Run], float | None], least: float | None = None
+        name: str, unit: str, of: Callable[[Run], float], least: float | None = None
     ) -> Figure:
-        pairs = [[of(run) or float("nan") for run in pair] for pair in runs]
+        pairs = [list(map(of, pair)) for pair in runs]
         ratios = sorted(narrow / wide for narrow, wide in pairs)
         narrow, wide = map(median, zip(*pairs, strict=True))
         detail = f"{narrow:.1f} against {wide:.1f} {unit}; {ratios[0]:.2f}x to {ratios[-1]:.2f}x"
@@ -61,8 +65,8 @@ def figures(
 
     least = 1 if workload == "single" else None
     yield ratio("Output rate", "tok/s", lambda run: run.output_tokens_per_second, least)
-    yield ratio("Inter-token time", "ms", lambda run: run.inter_token_ms and run.inter_token_ms.p50)
-    yield ratio("Time to first token", "ms", lambda run: run.ttft_ms and run.ttft_ms.p50)
+    yield ratio("Inter-token time", "ms", lambda run: _usual(run.inter_token_ms))
+    yield ratio("Time to first token", "ms", lambda run: _usual(run.ttft_ms))
 
 
 @click.command()

@@ -18,8 +18,9 @@ from baton_proto.checkpoint import locate
 from baton_proto.errors import StartupError
 
 # What the families' makers quantise: not the head, routers, or projections onto a few gates.
+# Nor is a gate that is stored with its up, since a block might have rows of both.
 _PROJECTION = re.compile(
-    r"model\.layers\.\d+\..*\.(?!weights_proj)(\w+_proj(_with_mqa|_qkv|_z)?|wk|wq_b)\.weight"
+    r"model\.layers\.\d+\..*\.(?!weights_|gate_up_)(\w+_proj(_with_mqa|_qkv|_z)?|wk|wq_b)\.weight"
 )
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
 _SMALL_FILES = ".json", ".jinja", ".txt", ".model"

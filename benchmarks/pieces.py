@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from baton.cache.groups import StateGroup
 from baton.engine.plan import Ints
@@ -33,6 +34,12 @@ class Pieces:
         """In the order of the sequence."""
         in_page = self.group.page_size // self.rows
         return (pages[:, None].astype(np.int64) * in_page + np.arange(in_page)).ravel()
+
+    def arrange(self, kv: Tensor) -> Tensor:
+        """`BareRank.kv` as `[planes, slots, bytes]`, with the slots in the sequence's order."""
+        heads, _, tokens, width = kv.shape
+        cut = kv.view(heads, self.planes, -1, tokens // self.rows, self.rows * width)
+        return cut.permute(1, 3, 0, 2, 4).flatten(2)
 
     def spans(self, source: int, there: Ints, here: Ints, base: int) -> NDArray[np.uint64]:
         """`[pieces, 3]`, as a transport takes them, between buffers that begin at `base`."""

@@ -83,11 +83,15 @@ class BareRank:
                 return False
         return True
 
-    def _pieces(self, seed: int) -> Iterator[tuple[Extent, Tensor]]:
+    def kv(self, seed: int) -> Tensor:
+        """The bytes that `fill` gives it: `[heads, layers * parts, tokens, a head's row]`."""
         group = self.group
         size = self._tokens * group.token_bytes // group.heads
         kv = torch.stack([noise(size, seed, head) for head in self._heads])
-        kv = kv.view(group.heads * group.layers * len(group.parts), self._tokens, -1)
+        return kv.view(group.heads, group.layers * len(group.parts), self._tokens, -1)
+
+    def _pieces(self, seed: int) -> Iterator[tuple[Extent, Tensor]]:
+        group, kv = self.group, self.kv(seed).flatten(0, 1)
         most = len(self.memory) // group.token_bytes
         for start in range(0, self._tokens, most):
             positions = range(start, min(start + most, self._tokens))

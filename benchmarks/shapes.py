@@ -23,6 +23,12 @@ LLAMA_8B: Shape = {
     "rope_theta": 500_000,
     "dtype": "bfloat16",
 }
+QWEN3_235B: Shape = {  # all that its KV depends on
+    "num_hidden_layers": 94,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "dtype": "bfloat16",
+}
 SMOL_135M: Shape = LLAMA_8B | {
     "vocab_size": 49_152,
     "hidden_size": 576,

@@ -1,21 +1,25 @@
-"""Staged against piece-by-piece transfer over UCX, from four source processes into this one."""
+"""Staged against piece-by-piece transfer over UCX, from a worker of TP 4 into groups of one rank.
+
+Each rank is a process. Requests go to the groups in turn, and one at a time.
+"""
 
 import asyncio
 import multiprocessing
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from itertools import cycle, islice
+from multiprocessing.connection import Connection, wait
 from statistics import median
 from time import perf_counter
-from typing import Any, cast
+from typing import cast
 
 import torch
 
 from baton.cache.groups import StateGroup
-from baton.engine.plan import Checksums
+from baton.engine.plan import Checksums, Extent
 from baton.transfer import wire
 from baton.transfer.select import open_transport
 from baton.transfer.staging import StagingRing
@@ -23,13 +27,13 @@ from baton.transfer.transport import ByteSpan, Remote, Transport
 from baton_proto.settings import WorkerSettings
 from benchmarks import pieces
 from benchmarks.figures import Figure
-from benchmarks.ranks import BareRank, noise, shuffled
+from benchmarks.ranks import BareRank, shuffled
 
 SOURCES = 4
 TARGET = 5
 STAGED = "staged"
 _POSTS = (256, 2048, 16_384)  # the numbers of pieces in one post that are tried
-_KV, _OTHER_KV, _PIECES = range(3)  # seeds
+_KV, _OTHER_KV = range(2)  # seeds
 
 
 class WrongBytes(Exception):
@@ -45,7 +49,7 @@ class Setup:
     tokens: int  # whole pages
     slot_bytes: int
 
-    def open(self, rank: int, ranks: int) -> tuple[BareRank, Transport]:
+    def open(self, name: str, rank: int, ranks: int) -> tuple[BareRank, Transport]:
         size = self.slot_bytes + self.tokens * self.group.token_bytes // ranks
         own = BareRank(
             self.settings,
@@ -55,10 +59,7 @@ class Setup:
             tokens=self.tokens,
             staging_bytes=size,
         )
-        return own, open_transport(self.settings, own.staging, f"{rank} of {ranks}", token="")
-
-    def source_pieces(self, rank: int) -> torch.Tensor:
-        return noise(self.tokens * self.group.token_bytes // SOURCES, _PIECES, rank)
+        return own, open_transport(self.settings, own.staging, name, token="")
 
 
 @dataclass(frozen=True)
@@ -66,20 +67,38 @@ class Run:
     seconds: float
     reads: int
     note: str
+    lanes: frozenset[str]
+    kernels: str
+
+
+class Source:
+    """A prefill rank. Both its pool and its pages for the pieces hold the same KV."""
+
+    def __init__(self, setup: Setup, rank: int) -> None:
+        self._base = setup.slot_bytes
+        self.rank, self.transport = setup.open(f"source {rank}", rank, SOURCES)
+        self.rank.fill(_KV)
+
+    def answer(self, asked: pieces.Pieces | Sequence[Extent]) -> Checksums | None:
+        """Lays out its pages for a way of reading pieces, or gathers a chunk."""
+        if not isinstance(asked, pieces.Pieces):
+            return self.rank.executor.gather(asked)
+        ordered, slots = asked.arrange(self.rank.kv(_KV)), asked.slots(self.rank.pages)
+        self.rank.write(self._base, ordered[:, torch.from_numpy(slots).argsort()].flatten())
+        return None
 
 
 class Reader:
-    """Each way first spoils its destination, and afterwards compares every byte of it."""
+    """A decode group. Each way spoils its destination first, and must leave the same KV there."""
 
-    def __init__(self, setup: Setup, links: Sequence[Connection]) -> None:
+    def __init__(self, setup: Setup, index: int, links: Sequence[Connection]) -> None:
         self._setup, self._links = setup, links
-        self.rank, self.transport = setup.open(0, 1)
+        self.rank, self.transport = setup.open(f"group {index}", 0, 1)
         self._remotes = [
-            Remote(f"{rank} of {SOURCES}", "127.0.0.1", link.recv())
-            for rank, link in enumerate(links)
+            Remote(f"source {rank}", "127.0.0.1", link.recv()) for rank, link in enumerate(links)
         ]
         self._their_pages = shuffled(len(self.rank.pages), seed=SOURCES)
-        self.lanes: set[str] = set()
+        self._lanes: set[str] = set()
 
     async def staged(self) -> Run:
         """In a mover's order: the sources gather the next chunk while this one is scattered."""
@@ -115,7 +134,7 @@ class Reader:
         if not self.rank.holds(_KV):
             raise WrongBytes("the staged transfer left wrong bytes in the pages")
         shares = (f"{part / seconds:.0%} {name}" for name, part in spent.items())
-        return Run(seconds, reads, ", ".join(shares))
+        return self._run(seconds, reads, ", ".join(shares))
 
     async def piecewise(self, way: pieces.Pieces, post: int) -> Run:
         base = self._setup.slot_bytes
@@ -129,69 +148,79 @@ class Reader:
             for source in range(SOURCES)
         ]
         self.rank.write(base, torch.zeros(len(self.rank.memory) - base, dtype=torch.uint8))
+        for link in self._links:
+            link.send(way)
+        for link in self._links:
+            link.recv()
 
         began = perf_counter()
         for start in range(0, len(posts), 2 * SOURCES):
             await self._read(posts[start : start + 2 * SOURCES])
         seconds = perf_counter() - began
 
-        arrived = self.rank.memory[base:].cpu().view(way.planes, -1, SOURCES, way.piece_bytes)
-        ours, theirs = (
-            torch.from_numpy(way.slots(p)) for p in (self.rank.pages, self._their_pages)
-        )
-        for source in range(SOURCES):
-            held = self._setup.source_pieces(source).view(way.planes, -1, way.piece_bytes)
-            found = arrived[:, :, source].index_select(1, ours)
-            if not torch.equal(found, held.index_select(1, theirs)):
-                raise WrongBytes(f"pieces of {way.piece_bytes} B from rank {source} are wrong")
-        return Run(seconds, count, f"{way.piece_bytes} B each, up to {post} in a post")
+        expected, slots = way.arrange(self.rank.kv(_KV)), way.slots(self.rank.pages)
+        arrived = self.rank.memory[base:].cpu().view(expected.shape)
+        if not torch.equal(arrived.index_select(1, torch.from_numpy(slots)), expected):
+            raise WrongBytes(f"pieces of {way.piece_bytes} B left wrong bytes in the pages")
+        return self._run(seconds, count, f"{way.piece_bytes} B each, up to {post} in a post")
+
+    def _run(self, seconds: float, reads: int, note: str) -> Run:
+        return Run(seconds, reads, note, frozenset(self._lanes), self.rank.kernels)
 
     async def _read(self, posts: Sequence[tuple[int, Sequence[ByteSpan]]]) -> None:
         reads = (self.transport.read(self._remotes[source], spans) for source, spans in posts)
-        self.lanes.update(await asyncio.gather(*reads))
+        self._lanes.update(await asyncio.gather(*reads))
 
 
-async def compare(
-    settings: WorkerSettings, group: StateGroup, tokens: int, repeats: int, *, on_gpu: bool
-) -> AsyncIterator[Figure]:
+def compare(
+    settings: WorkerSettings,
+    group: StateGroup,
+    tokens: int,
+    requests: int,
+    readers: int,
+    *,
+    on_gpu: bool,
+) -> Iterator[Figure]:
+    """Each way hands over at least so many `requests`, and equally many to each reader."""
     slot_bytes = StagingRing(settings.staging_bytes(on_gpu=on_gpu)).slot_bytes
     setup = Setup(settings, group, group.pages_for(tokens) * group.page_size, slot_bytes)
-    ways = pieces.ways(group, SOURCES)
+    ways, requests = pieces.ways(group, SOURCES), -(-requests // readers) * readers
     runs: defaultdict[str, list[Run]] = defaultdict(list)
-    torch.set_num_threads(1)
-    with _sources(setup) as links:
-        reader = Reader(setup, links)
-        with closing(reader.transport):
-            await reader.staged()  # connects, compiles, and touches all memory
-            posts = {}
+    with _ranks(setup, readers) as links:
+        for link in links:
+            _hand_over(link)  # connects, compiles, and touches all memory
+        posts = {}
+        for name, way in ways.items():
+            tried = {post: _hand_over(links[0], way, post).seconds for post in _POSTS}
+            print(f"trying {name}: seconds by post size {tried}", file=sys.stderr, flush=True)
+            posts[name] = min(tried, key=tried.__getitem__)
+        for link in islice(cycle(links), requests):
+            runs[STAGED].append(_hand_over(link))
             for name, way in ways.items():
-                tried = {post: (await reader.piecewise(way, post)).seconds for post in _POSTS}
-                print(f"trying {name}: seconds by post size {tried}", file=sys.stderr, flush=True)
-                posts[name] = min(tried, key=tried.__getitem__)
-            for _ in range(repeats):
-                runs[STAGED].append(await reader.staged())
-                for name, way in ways.items():
-                    runs[name].append(await reader.piecewise(way, posts[name]))
+                runs[name].append(_hand_over(link, way, posts[name]))
 
     size = setup.tokens * group.token_bytes
     seconds = {name: median(run.seconds for run in each) for name, each in runs.items()}
-    lane = f"UCX lane {', '.join(sorted(reader.lanes))}"
-    where = f"{setup.tokens} tokens, {lane}, {reader.rank.kernels}"
-    yield Figure(f"Transfer, TP {SOURCES} -> 1", size / 2**20, " MiB", where)
+    lanes = {lane for each in runs.values() for run in each for lane in run.lanes}
+    lane = f"UCX lane {', '.join(sorted(lanes))}"
+    where = f"{requests} requests of {setup.tokens} tokens, {lane}, {runs[STAGED][0].kernels}"
+    yield Figure(f"Transfer, TP {SOURCES} -> DP {readers}", size / 2**20, " MiB", where)
     for name, each in runs.items():
         each.sort(key=lambda run: run.seconds)
         middle = each[len(each) // 2]
         took = f"{seconds[name]:.4f} s ({each[0].seconds:.4f} to {each[-1].seconds:.4f})"
-        detail = f"{middle.reads:,} operations in {took}; {middle.note}"
+        detail = f"{middle.reads:,} operations a request in {took}; {middle.note}"
         yield Figure(f"  {name}", size / seconds[name] / 1e9, " GB/s", detail)
     for name in ways:
         least = TARGET if name == "tokens" else None
         yield Figure(f"Staged over {name}", seconds[name] / seconds[STAGED], "x", lane, least)
 
 
-def prepare(setup: Setup, source: BareRank, rank: int) -> None:
-    source.fill(_KV)
-    source.write(setup.slot_bytes, setup.source_pieces(rank))
+def _hand_over(reader: Connection, way: pieces.Pieces | None = None, post: int = 0) -> Run:
+    """One request, which is staged if there is no `way`."""
+    reader.send((way, post))
+    run: Run = reader.recv()
+    return run
 
 
 @contextmanager
@@ -202,32 +231,51 @@ def _timed(spent: defaultdict[str, float], name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _sources(setup: Setup) -> Iterator[list[Connection]]:
-    context = multiprocessing.get_context("spawn")
+def _ranks(setup: Setup, readers: int) -> Iterator[list[Connection]]:
+    """Starts all the processes, and links each source to each reader. Yields links to readers."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
     with ExitStack() as stack:
-        links: list[Any] = []
-        for rank in range(SOURCES):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_source, args=(setup, rank, theirs), daemon=True)
+
+        def start(main: Callable[..., None], index: int, links: Sequence[Connection]) -> None:
+            process = context.Process(target=main, args=(setup, index, links), daemon=True)
             process.start()
-            theirs.close()  # so that its death is an EOFError here
             stack.callback(process.join)
             stack.callback(process.kill)
-            links.append(stack.enter_context(ours))
-        yield links
+            for link in links:  # so that its death is an EOFError at their other ends
+                link.close()
+
+        pipes = [[context.Pipe() for _ in range(SOURCES + 1)] for _ in range(readers)]
+        for index, own in enumerate(pipes):
+            start(_reader, index, [near for near, _ in own])
+        for rank in range(SOURCES):
+            start(_source, rank, [own[rank][1] for own in pipes])
+        yield [stack.enter_context(own[SOURCES][1]) for own in pipes]
 
 
-def _source(setup: Setup, rank: int, link: Connection) -> None:
+def _source(setup: Setup, rank: int, readers: Sequence[Connection]) -> None:
     async def serve() -> None:
         torch.set_num_threads(1)  # its idle threads would spin
-        own, transport = setup.open(rank, SOURCES)
-        prepare(setup, own, rank)
-        link.send(transport.metadata)
+        source = Source(setup, rank)
+        for link in readers:
+            link.send(source.transport.metadata)
         while True:
-            try:
-                extents = link.recv()
-            except EOFError:
-                return
-            link.send(own.executor.gather(extents))
+            for link in cast(list[Connection], wait(readers)):
+                link.send(source.answer(link.recv()))
 
-    asyncio.run(serve())
+    with suppress(EOFError):
+        asyncio.run(serve())
+
+
+def _reader(setup: Setup, index: int, links: Sequence[Connection]) -> None:
+    async def serve() -> None:
+        torch.set_num_threads(1)
+        *sources, requests = links
+        reader = Reader(setup, index, sources)
+        with closing(reader.transport):
+            while True:
+                way, post = requests.recv()
+                requests.send(await (reader.piecewise(way, post) if way else reader.staged()))
+
+    with suppress(EOFError):
+        asyncio.run(serve())

@@ -1,8 +1,8 @@
 """`python -m benchmarks.transfer`: what staging gains, and how much of a transfer is hidden."""
 
-import asyncio
 import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -11,18 +11,27 @@ from baton.kernels.select import select_device
 from baton.transfer import select
 from baton_loadtest.machine import processor
 from baton_proto import logs
-from baton_proto.errors import StartupError
 from benchmarks import hidden, shapes, staged
-from benchmarks.figures import report
+from benchmarks.figures import Figure, report, report_all
 from benchmarks.ranks import worker_settings
 
 _REHEARSAL = {"device": "cpu", "kernel_backend": "cuda", "staging_size_mb": 1 / 16}
+_KV_SHAPES = {"llama-8b": shapes.LLAMA_8B, "qwen3-235b": shapes.QWEN3_235B}
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--only", type=click.Choice(["staged", "hidden"]), help="One of the two.")
 @click.option("--tokens", type=click.IntRange(2), default=2048, help="The prompt's length.")
 @click.option("--repeats", type=click.IntRange(1), default=5, help="Figures are their median.")
+@click.option(
+    "--kv", type=click.Choice(list(_KV_SHAPES)), default="llama-8b", help="Whose KV `staged` moves."
+)
+@click.option(
+    "--groups",
+    type=click.IntRange(1, 8),
+    default=4,
+    help="The decode groups that `staged` sends to in turn, equally often.",
+)
 @click.option(
     "--model",
     default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -35,6 +44,8 @@ def main(
     only: str | None,
     tokens: int,
     repeats: int,
+    kv: str,
+    groups: int,
     model: str,
     path: Path | None,
     rehearse: bool,
@@ -49,10 +60,8 @@ def main(
         tokens, repeats, model = 32, 1, "random"
         flags += [f"--{name.replace('_', '-')}={value}" for name, value in _REHEARSAL.items()]
     if only != "hidden":
-        try:
-            asyncio.run(_staged(tokens, repeats, path, rehearse))
-        except StartupError as error:
-            raise click.ClickException(str(error)) from error
+        shape = shapes.TINY if rehearse else _KV_SHAPES[kv]
+        report_all(_staged(shape, tokens, repeats, groups, rehearse), path)
     if only != "staged":
         with tempfile.TemporaryDirectory() as folder:
             if model == "random":
@@ -63,14 +72,14 @@ def main(
                 report(figure, path)
 
 
-async def _staged(tokens: int, repeats: int, path: Path | None, rehearse: bool) -> None:
+def _staged(
+    shape: shapes.Shape, tokens: int, repeats: int, groups: int, rehearse: bool
+) -> Iterator[Figure]:
     where = _REHEARSAL if rehearse else {}
     settings = worker_settings(transport="ucx", attention_backend="triton", **where)
     select.choose(settings)
-    group = shapes.kv_of(shapes.TINY if rehearse else shapes.LLAMA_8B)
     on_gpu = select_device(settings).type == "cuda"
-    async for figure in staged.compare(settings, group, tokens, repeats, on_gpu=on_gpu):
-        report(figure, path)
+    yield from staged.compare(settings, shapes.kv_of(shape), tokens, repeats, groups, on_gpu=on_gpu)
 
 
 if __name__ == "__main__":

@@ -33,16 +33,14 @@ class Lossy:
         return "memory"
 
 
-class Source:
+class Link:
     """Both ends of the link to a source rank."""
 
     def __init__(self, setup, index):
-        self.rank, _ = setup.open(index, staged.SOURCES)
-        staged.prepare(setup, self.rank, index)
-        self._reply = index
+        self.source, self._reply = staged.Source(setup, index), index
 
-    def send(self, extents):
-        self._reply = self.rank.executor.gather(extents)
+    def send(self, asked):
+        self._reply = self.source.answer(asked)
 
     def recv(self):
         return self._reply
@@ -55,14 +53,27 @@ async def test_every_way_notices_bytes_that_do_not_arrive(monkeypatch, drops):
     setup = staged.Setup(settings, group, tokens=48, slot_bytes=20 * group.token_bytes)
     transport = Lossy([], drops)
     monkeypatch.setattr(staged, "open_transport", lambda *arguments, token: transport)
-    links = [Source(setup, index) for index in range(staged.SOURCES)]
-    reader = staged.Reader(setup, links)
-    transport.sources += [link.rank.memory for link in links]
+    links = [Link(setup, index) for index in range(staged.SOURCES)]
+    reader = staged.Reader(setup, 0, links)
+    transport.sources += [link.source.rank.memory for link in links]
     transport.target = reader.rank.memory
     runs = [reader.staged(), *(reader.piecewise(way, 64) for way in pieces.ways(group, 4).values())]
     for run, reads in zip(runs, [3 * 4, 48 * 4 * 4, 48 * 2 * 4, 3 * 4 * 4], strict=True):
         with pytest.raises(staged.WrongBytes) if drops else nullcontext():
             assert (await run).reads == reads
+
+
+@pytest.mark.full
+def test_requests_go_to_four_groups_in_turn_over_ucx(monkeypatch):
+    pytest.importorskip("nixl_cu13")
+    asked, hand_over = [], staged._hand_over
+    monkeypatch.setattr(staged, "_hand_over", lambda *how: asked.append(how) or hand_over(*how))
+    settings = worker_settings(device="cpu", kernel_backend="reference", transport="ucx")
+    figures = list(staged.compare(settings, shapes.kv_of(shapes.TINY), 32, 5, 4, on_gpu=False))
+    readers = [link for link, *way in asked if not way]
+    assert len(set(readers)) == 4
+    assert readers == readers[:4] * 3  # the first round only warms them
+    assert [figure.detail.split()[0] for figure in figures[1:5]] == ["4", "512", "256", "32"]
 
 
 def test_a_figure_says_whether_it_meets_its_target():

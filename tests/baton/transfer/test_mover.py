@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from baton.cache.groups import Recurrent
+from baton_loadtest.simulator.device import Kind
 from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
 from baton_router.errors import RequestError
 from tests.support.simulation import job, new_cluster, settings, simulated, words
@@ -117,6 +119,49 @@ async def test_ranks_with_the_same_head_take_turns():
             await ask(cluster, job(words(20, seed)))
         sources = Counter(source for source, _ in cluster.fabric.reads)
         assert sources == {f"prefill-0/{rank}": 3 for rank in range(4)}
+
+
+async def reads_into_groups(kinds):
+    """Four prompts of three chunks, from TP 4 to groups of one rank, each a node to its peers.
+
+    For each prompt: the sources that its group read from, and the rows of one head that came.
+    """
+    async with new_cluster("round_robin") as cluster:
+        prefill = settings("prefill", tp_size=4, chunked_prefill_size=100)
+        await cluster.add_worker(prefill, kinds=kinds)
+        groups = [await cluster.add_worker(settings("decode"), kinds=kinds) for _ in range(4)]
+        handoffs, takers = [], set()
+        for seed in range(4):
+            cluster.fabric.reads.clear()
+            transfer = (await ask(cluster, job(words(300, seed)))).transfer
+            assert (transfer.tokens, transfer.recomputed_tokens) == (300, 0)
+            (taker,) = {target for _, target in cluster.fabric.reads}
+            takers.add(taker)
+            handoffs.append(([source for source, _ in cluster.fabric.reads], transfer.bytes // 8))
+        assert takers == {f"{group.info.id}/0" for group in groups}
+        await check_clean(cluster)
+        return handoffs
+
+
+@simulated
+async def test_head_slices_and_recurrent_state_reach_a_group_in_one_read_per_source_and_chunk():
+    states = [Kind(Recurrent(), heads=heads) for heads in (16, 16, 4)]
+    for sources, rows in await reads_into_groups([Kind(heads=8), *states]):
+        assert Counter(sources) == {f"prefill-0/{rank}": 3 for rank in range(4)}
+        assert rows == 300 * 8 + 16 + 16 + 4
+
+
+@simulated
+async def test_a_head_that_two_sources_hold_reaches_a_group_once_beside_all_their_state():
+    for sources, rows in await reads_into_groups([Kind(heads=2), Kind(Recurrent(), heads=16)]):
+        assert [len(set(chunk)) for chunk in (sources[:2], sources[2:4], sources[4:])] == [2, 2, 4]
+        assert (len(sources), rows) == (8, 300 * 2 + 16)
+
+
+@simulated
+async def test_one_copy_of_a_latent_and_its_index_reaches_a_group_in_one_read_per_chunk():
+    for sources, rows in await reads_into_groups([Kind(heads=1), Kind(heads=1)]):
+        assert (len(sources), rows) == (3, 2 * 300)
 
 
 @simulated

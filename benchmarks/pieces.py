@@ -4,6 +4,7 @@ Each size of piece gets the layout that suits it best: one in which a source ran
 contiguous on both sides. Baton's own pools would cut them into more pieces.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,11 +36,11 @@ class Pieces:
         in_page = self.group.page_size // self.rows
         return (pages[:, None].astype(np.int64) * in_page + np.arange(in_page)).ravel()
 
-    def arrange(self, kv: Tensor) -> Tensor:
-        """`BareRank.kv` as `[planes, slots, bytes]`, with the slots in the sequence's order."""
+    def arrange(self, kv: Tensor) -> Iterator[Tensor]:
+        """Each plane of `BareRank.kv` as `[slots, bytes]`, in the order of the sequence."""
         heads, _, tokens, width = kv.shape
         cut = kv.view(heads, self.planes, -1, tokens // self.rows, self.rows * width)
-        return cut.permute(1, 3, 0, 2, 4).flatten(2)
+        return (plane.flatten(1) for plane in cut.permute(1, 3, 0, 2, 4))
 
     def spans(self, source: int, there: Ints, here: Ints, base: int) -> NDArray[np.uint64]:
         """`[pieces, 3]`, as a transport takes them, between buffers that begin at `base`."""

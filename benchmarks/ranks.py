@@ -63,10 +63,15 @@ class BareRank:
         )
         self._heads = heads_of(whole.heads, ranks, rank)
         self._tokens = tokens
+        self._kv: dict[int, Tensor] = {}
 
     def write(self, offset: int, data: Tensor) -> None:
         """Into the staging buffer. The bytes are there, for any stream or peer, on return."""
         self.memory[offset : offset + len(data)].copy_(data)
+        Stream(self.device).mark()()
+
+    def clear(self, offset: int, size: int) -> None:
+        self.memory[offset : offset + size].zero_()
         Stream(self.device).mark()()
 
     def fill(self, seed: int) -> None:
@@ -77,7 +82,7 @@ class BareRank:
 
     def holds(self, seed: int) -> bool:
         for extent, data in self._pieces(seed):
-            self.write(0, torch.zeros_like(data))
+            self.clear(0, len(data))
             self.executor.gather([extent])
             if not torch.equal(self.memory[: len(data)].cpu(), data):
                 return False
@@ -85,10 +90,11 @@ class BareRank:
 
     def kv(self, seed: int) -> Tensor:
         """The bytes that `fill` gives it: `[heads, layers * parts, tokens, a head's row]`."""
-        group = self.group
-        size = self._tokens * group.token_bytes // group.heads
-        kv = torch.stack([noise(size, seed, head) for head in self._heads])
-        return kv.view(group.heads, group.layers * len(group.parts), self._tokens, -1)
+        group, planes = self.group, self.group.layers * len(self.group.parts)
+        if seed not in self._kv:
+            size = self._tokens * group.token_bytes // group.heads
+            self._kv[seed] = torch.stack([noise(size, seed, head) for head in self._heads])
+        return self._kv[seed].view(group.heads, planes, self._tokens, -1)
 
     def _pieces(self, seed: int) -> Iterator[tuple[Extent, Tensor]]:
         group, kv = self.group, self.kv(seed).flatten(0, 1)

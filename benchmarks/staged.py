@@ -83,8 +83,9 @@ class Source:
         """Lays out its pages for a way of reading pieces, or gathers a chunk."""
         if not isinstance(asked, pieces.Pieces):
             return self.rank.executor.gather(asked)
-        ordered, slots = asked.arrange(self.rank.kv(_KV)), asked.slots(self.rank.pages)
-        self.rank.write(self._base, ordered[:, torch.from_numpy(slots).argsort()].flatten())
+        order = torch.from_numpy(asked.slots(self.rank.pages)).argsort()
+        for index, plane in enumerate(asked.arrange(self.rank.kv(_KV))):
+            self.rank.write(self._base + index * plane.numel(), plane[order].flatten())
         return None
 
 
@@ -147,7 +148,7 @@ class Reader:
             for start in range(0, count // SOURCES, post)
             for source in range(SOURCES)
         ]
-        self.rank.write(base, torch.zeros(len(self.rank.memory) - base, dtype=torch.uint8))
+        self.rank.clear(base, len(self.rank.memory) - base)
         for link in self._links:
             link.send(way)
         for link in self._links:
@@ -158,10 +159,11 @@ class Reader:
             await self._read(posts[start : start + 2 * SOURCES])
         seconds = perf_counter() - began
 
-        expected, slots = way.arrange(self.rank.kv(_KV)), way.slots(self.rank.pages)
-        arrived = self.rank.memory[base:].cpu().view(expected.shape)
-        if not torch.equal(arrived.index_select(1, torch.from_numpy(slots)), expected):
-            raise WrongBytes(f"pieces of {way.piece_bytes} B left wrong bytes in the pages")
+        slots = torch.from_numpy(way.slots(self.rank.pages))
+        arrived = self.rank.memory[base:].cpu().view(way.planes, len(slots), -1)
+        for found, expected in zip(arrived, way.arrange(self.rank.kv(_KV)), strict=True):
+            if not torch.equal(found.index_select(0, slots), expected):
+                raise WrongBytes(f"pieces of {way.piece_bytes} B left wrong bytes in the pages")
         return self._run(seconds, count, f"{way.piece_bytes} B each, up to {post} in a post")
 
     def _run(self, seconds: float, reads: int, note: str) -> Run:

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import click
 from click.core import ParameterSource
 
 from baton.cli import sources
+from baton.cli.hardware import SIZING_FLAGS, Hardware
 from baton.cli.options import ALREADY_SO, already_so, options_of, variable
 from baton.cli.sources import S
 from baton_loadtest.workloads import WORKLOADS
@@ -48,6 +50,15 @@ def _known_variables() -> list[str]:
     return [*map(variable, ("config", "url", *(name for each in options for name in each.names)))]
 
 
+_config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar=variable("config"),
+    metavar="FILE.yaml",
+    help="A file of settings.",
+)
+
+
 def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command]:
     """Makes a subcommand whose flags are the fields of `settings`."""
 
@@ -62,13 +73,7 @@ def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command
             epilog="Each flag is also a variable (BATON_LOG_LEVEL) and a key of the config file "
             "(log-level). A flag overrides a variable, which overrides the file.",
         )
-        @click.option(
-            "--config",
-            type=click.Path(path_type=Path),
-            envvar=variable("config"),
-            metavar="FILE.yaml",
-            help="A file of settings.",
-        )
+        @_config_option
         def command(config: Path | None, **flags: object) -> None:
             # Until a service installs its handlers there is nothing to tidy, and a
             # KeyboardInterrupt would wait for download threads or break an import.
@@ -220,16 +225,35 @@ def chat(**arguments: Any) -> None:
     sys.exit(not Conversation(**arguments).hold())
 
 
+_MACHINE_FLAGS = "device", "dtype", "kernel_backend", "cpu_threads", "transport"
+
+
 @baton.command(
     params=[
-        option.to_click()
-        for option in options_of(EngineSettings)
-        if option.name in ("device", "dtype", "kernel_backend", "cpu_threads", "transport")
-    ]
+        replace(option, required=False).to_click(
+            hidden=option.name not in (*Hardware.model_fields, *_MACHINE_FLAGS, *SIZING_FLAGS)
+        )
+        for option in (
+            *options_of(Hardware),
+            *options_of(ServeSettings),
+            *already_so(ServeSettings),
+        )
+    ],
+    epilog="With --gpu-memory-gb it takes every flag, variable and config file of `baton serve`.",
 )
-def doctor(**flags: object) -> None:
-    """Show what will be used on this machine, and why."""
-    settings = sources.resolve(EngineSettings, flags | {"model_path": "none"}, os.environ, None)
+@_config_option
+def doctor(config: Path | None, **flags: object) -> None:
+    """Show what will be used on this machine and why, or whether a model would fit some GPUs."""
+    described = {name: flags.pop(name) for name in Hardware.model_fields}
+    hardware = sources.resolve(Hardware, described, {}, None)
+    if hardware.gpu_memory_gb:
+        cluster = sources.resolve(ServeSettings, flags, os.environ, config)
+        from baton.cli import sizing
+
+        sys.exit(not sizing.run(cluster, hardware))
+    _refuse_flags({"config", *described, *flags} - {*_MACHINE_FLAGS}, "needs --gpu-memory-gb")
+    own = {name: flags[name] for name in _MACHINE_FLAGS}
+    settings = sources.resolve(EngineSettings, own | {"model_path": "none"}, os.environ, None)
     from baton.cli.doctor import run
 
     sys.exit(not run(settings))

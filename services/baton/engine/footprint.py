@@ -32,8 +32,13 @@ class Footprint:
     groups: tuple[StateGroup, ...]
     limits: Limits
     offload: Offload | None
+    has_experts: bool
     experts: range | None  # its own, under expert parallelism
     pool_tokens: Callable[..., int]  # `memory.pool_tokens`, short of the bytes that there are
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.packed_bytes + self.rope_bytes
 
 
 def uses_cache(settings: WorkerSettings) -> bool:
@@ -89,6 +94,24 @@ def measure(
     shard: Shard,
 ) -> Footprint:
     """Checks every tensor's name, type and shape, and that the model and its pool fit."""
+    free = memory.free_bytes(settings, device)
+    footprint = outline(settings, device, family, config, tensors, shard, free=free)
+    hopeful = uses_cache(settings)  # until the daemon has been asked
+    fit(settings, device, footprint, shared=hopeful, resident=hopeful)
+    return footprint
+
+
+def outline(
+    settings: WorkerSettings,
+    device: torch.device,
+    family: Family,
+    config: ModelConfig,
+    tensors: Tensors,
+    shard: Shard,
+    *,
+    free: int,
+) -> Footprint:
+    """`measure`, without asking the device anything, and whether or not the model fits."""
     dtype = (config.dtype or tensors.dtype) if settings.dtype == "auto" else settings.dtype
     if dtype not in FLOAT_BYTES:
         raise StartupError(
@@ -117,19 +140,17 @@ def measure(
         dtype=dtype,
         host_free=settings.host_memory or host_memory.available(),
     )
-    footprint = Footprint(
+    return Footprint(
         dtype=dtype,
         parameters=survey.parameters,
         packed_bytes=survey.packed_bytes(dtype),
         rope_bytes=rope_values * DTYPE_BYTES["float32"],
-        free=memory.free_bytes(settings, device),
+        free=free,
         step_bytes=survey.step_bytes(dtype, model.lookup_parameters),
         groups=groups,
         limits=limits,
         offload=offload,
+        has_experts=bool(survey.held),
         experts=survey.held if shard.holders > 1 else None,
         pool_tokens=pool_tokens,
     )
-    hopeful = uses_cache(settings)  # until the daemon has been asked
-    fit(settings, device, footprint, shared=hopeful, resident=hopeful)
-    return footprint

@@ -93,17 +93,31 @@ def host_pool(
     """`groups` have the heads of all ranks. `cold_bytes` are about to be taken for HiSparse."""
     if not settings.enable_hierarchical_cache:
         return None
+    taken = 0
+    if settings.host_pool_fd is not None:  # another rank may already have pinned these very bytes
+        taken = 512 * os.fstat(settings.host_pool_fd).st_blocks
+    pages = tier_pages(settings, groups, device_pages, cold_bytes, host_memory.available(), taken)
+    return HostPool(groups, pages, settings.host_pool_fd)
+
+
+def tier_pages(
+    settings: WorkerSettings,
+    groups: Sequence[StateGroup],
+    device_pages: Sequence[int],
+    cold_bytes: int,
+    available: int,
+    taken: int = 0,
+) -> Sequence[int]:
+    """Those of `host_pool`. Refuses a tier that does not fit its share of the machine."""
     pages = host_pages(device_pages, settings.hicache_ratio)
     neighbours = max(1, settings.layout.ranks_per_node // settings.tp_size)  # each has a tier
-    free = max(0, host_memory.available() // neighbours - cold_bytes)
-    if settings.host_pool_fd is not None:  # another rank may already have pinned these very bytes
-        free += 512 * os.fstat(settings.host_pool_fd).st_blocks
+    free = max(0, available // neighbours - cold_bytes) + taken
     if (needed := sizing.pool_bytes(groups, pages)) > free:
         raise StartupError(
             f"the host tier needs {_size(needed)}, but {_size(free)} are free: "
             f"lower --hicache-ratio {settings.hicache_ratio:g} or --max-total-tokens"
         )
-    return HostPool(groups, pages, settings.host_pool_fd)
+    return pages
 
 
 def pool_tokens(

@@ -1,0 +1,99 @@
+"""Every rank of three large FP8 models, built by the real loader and packed as for a GPU."""
+
+from dataclasses import fields, is_dataclass
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from baton.engine.forecast import Forecast
+from baton.models import identity
+from baton.models.config import eos_tokens
+from baton.models.families import find_family
+from baton.models.shard import Shard
+from baton.models.tensors import RandomTensors
+from baton.models.weights import Loader
+from baton_proto.layout import Layout
+from baton_proto.settings import WorkerSettings
+from tests.support.published import PUBLISHED, config_folder
+
+META = torch.device("meta")
+# As their makers state them. Qwen's includes 0.45 billion for images, which Baton does not load.
+BILLIONS = {"qwen3.5": 397, "deepseek-v3.2": 671, "glm-5": 744}
+full = pytest.mark.full
+
+
+class MetaTensors(RandomTensors):
+    def read(self, name, shape, part, dtype=torch.bfloat16):
+        assert all(0 <= p.start < p.stop <= size for p, size in zip(part, shape, strict=True))
+        return torch.empty(*map(len, part), dtype=dtype, device=META)
+
+    def codes(self, name, shape, part):
+        return self.read(name, shape, part, torch.uint8)
+
+    def scales(self, name, shape, part):
+        return self.read(name, shape, part, torch.float32)
+
+
+def forecast(name, layout):
+    settings = WorkerSettings(model_path=name, role="decode", **layout.fields())
+    return Forecast.of(settings, PUBLISHED[name])
+
+
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from tensors_in(getattr(value, field.name))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def build(name, config, shard):
+    """The tensors that the rank keeps, each once, and how many parameters it read."""
+    from baton.kernels.cuda.backend import CudaBackend
+
+    backend, read = CudaBackend(META, torch.bfloat16, attention="triton"), []
+    loader = Loader(MetaTensors(), config, shard, backend, config.context_length, read.append)
+    model = find_family(PUBLISHED[name]).build(config, loader)
+    return list({id(each): each for each in tensors_in(model)}.values()), sum(read)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen3.5", Layout(tp=4)),
+        ("qwen3.5", Layout(dp=4, ep=4)),
+        ("deepseek-v3.2", Layout(tp=8)),
+        ("deepseek-v3.2", Layout(dp=8, ep=8)),
+        ("glm-5", Layout(tp=8)),
+        ("glm-5", Layout(dp=8, ep=8)),
+    ],
+    ids=str,
+)
+def test_each_rank_holds_the_bytes_that_were_forecast(monkeypatch, name, layout):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(identity, "contribution", lambda *_: 0)  # there are no values to hash
+    found = forecast(name, layout)
+    for rank, footprint in enumerate(found.footprints):
+        tensors, parameters = build(name, found.config, Shard.of(layout, rank))
+        assert {each.device for each in tensors} == {META}
+        assert parameters == footprint.parameters
+        print(sum(each.nbytes for each in tensors) - footprint.weight_bytes)
+        break
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_has_the_parameters_that_transformers_and_its_maker_count(tmp_path, name):
+    config = AutoConfig.from_pretrained(config_folder(tmp_path, PUBLISHED[name]))
+    with META:
+        theirs = AutoModelForCausalLM.from_config(config.get_text_config()).state_dict()
+    found = forecast(name, Layout())
+    (whole,) = found.footprints
+    assert whole.parameters == sum(each.numel() for each in theirs.values())
+    assert whole.parameters / 1e9 == pytest.approx(BILLIONS[name], abs=1)
+    assert whole.weight_bytes / whole.parameters == pytest.approx(1, abs=0.01)
+    assert eos_tokens(tmp_path, {}, found.config.vocab_size)

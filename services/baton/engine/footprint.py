@@ -110,6 +110,7 @@ def outline(
     shard: Shard,
     *,
     free: int,
+    surveyor: type[Survey] = Survey,
 ) -> Footprint:
     """`measure`, without asking the device anything, and whether or not the model fits."""
     dtype = (config.dtype or tensors.dtype) if settings.dtype == "auto" else settings.dtype
@@ -117,7 +118,7 @@ def outline(
         raise StartupError(
             f"the checkpoint's dtype is {dtype!r}; set --dtype to one of {', '.join(FLOAT_BYTES)}"
         )
-    survey = Survey(tensors, shard, config.quantisation)
+    survey = surveyor(tensors, shard, config.quantisation)
     model = family.build(config, survey)
     if shard.holders > 1 and not survey.held:
         raise StartupError(f"an EP size of {shard.holders} needs experts, and this model has none")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -12,13 +13,26 @@ from baton.engine.footprint import Footprint, outline
 from baton.engine.offload import with_cold_layers
 from baton.models.config import Json, ModelConfig, parse_config
 from baton.models.families import find_family
-from baton.models.shard import Shard
+from baton.models.shard import Cut, Shard
 from baton.models.tensors import RandomTensors
+from baton.models.weights import Survey
 from baton_proto.settings import WorkerSettings
 
 DRIVER_BYTES = 3 * 2**29  # what the driver and CUDA's context take of a GPU's nominal memory
 _GPU = torch.device("cuda")
 _PLENTY = 2**60
+
+
+class _QuickSurvey(Survey):
+    """With no files to check, one expert stands for a layer's. `step_bytes` counts them all."""
+
+    def experts(self, name: str, count: int, inner: Cut, hidden: int, *, active: int) -> None:
+        one = Survey(self._tensors, Shard(), self._storage.scheme)
+        one.experts(name, 1, inner, hidden, active=1)
+        self.held = self.shard.experts(count)
+        self.parameters += len(self.held) * one.parameters
+        self.fp8_parameters += len(self.held) * one.fp8_parameters
+        self.fp8_bytes += len(self.held) * one.fp8_bytes
 
 
 @dataclass(frozen=True)
@@ -54,10 +68,8 @@ class Forecast:
         config = with_cold_layers(config, settings)
         shards = [Shard.of(layout, rank) for rank in range(1 if first_only else layout.ranks)]
         shards[0].check(config)
-        found = {
-            shard: outline(settings, _GPU, family, config, RandomTensors(), shard, free=0)
-            for shard in dict.fromkeys(shards)
-        }
+        of_shard = partial(outline, settings, _GPU, family, config, RandomTensors())
+        found = {shard: of_shard(shard, free=0, surveyor=_QuickSurvey) for shard in set(shards)}
         if working_bytes is None:
             working_bytes = working.estimate(config, layout, found[shards[0]])
         return cls(settings, config, [found[shard] for shard in shards], working_bytes)

@@ -42,6 +42,7 @@ def test_the_pool_is_what_weights_staging_and_a_step_leave_of_the_fraction():
     ("written", "settings"),
     [
         (QWEN, {"tp_size": 4, "kv_cache_dtype": "fp8_e4m3"}),
+        (DEEPSEEK_V32 | {"num_hidden_layers": 5}, {"tp_size": 4}),
         (QWEN, DEP4 | {"state_memory_ratio": 0.2}),
         (DEEPSEEK, DEP4 | {"enable_hisparse": True, "host_memory": 300 * GIB}),
     ],
@@ -54,6 +55,7 @@ def test_a_worker_on_such_a_gpu_takes_the_same_pools(monkeypatch, written, setti
         model = find_family(written), found.config, RandomTensors(), Shard.of(real.layout, rank)
         measured = footprint.measure(real, gpu, *model)
         fitting.append(footprint.fit(real, gpu, measured, shared=False)(working_bytes=2 * GIB))
+        assert measured.weight_bytes == found.footprints[rank].weight_bytes
     pools = memory.pools(real, gpu, found.groups, min(fitting), measured.offload)
     assert found.on(80 * GIB).pools == pools
 

@@ -1,7 +1,6 @@
 """Every rank of three large FP8 models, built by the real loader and packed as for a GPU."""
 
 from dataclasses import fields, is_dataclass
-from functools import cache
 
 import pytest
 import torch
@@ -21,7 +20,6 @@ from tests.support.published import PUBLISHED, config_folder
 META = torch.device("meta")
 # As their makers state them. Qwen's includes 0.45 billion for images, which Baton does not load.
 BILLIONS = {"qwen3.5": 397, "deepseek-v3.2": 671, "glm-5": 744}
-full = pytest.mark.full
 
 
 class MetaTensors(RandomTensors):
@@ -52,14 +50,35 @@ def tensors_in(value):
             yield from tensors_in(each)
 
 
-def build(name, config, shard):
-    """The tensors that the rank keeps, each once, and how many parameters it read."""
+def first_expert_for_all(pack):
+    """Reading each of a rank's thousands of experts takes many seconds, even with no values."""
+
+    def pack_experts(count, experts):
+        one = pack(1, [next(experts)])
+        return [each.new_empty(count, *each.shape[1:]) for each in tensors_in(one)]
+
+    return pack_experts
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    pytest.importorskip("triton")
     from baton.kernels.cuda.backend import CudaBackend
 
-    backend, read = CudaBackend(META, torch.bfloat16, attention="triton"), []
+    monkeypatch.setattr(identity, "contribution", lambda *_: 0)  # there are no values to hash
+    return CudaBackend(META, torch.bfloat16, attention="triton")
+
+
+def check_rank(name, found, rank, backend):
+    """Returns how many parameters it read."""
+    config, shard, read = found.config, Shard.of(found.settings.layout, rank), []
     loader = Loader(MetaTensors(), config, shard, backend, config.context_length, read.append)
     model = find_family(PUBLISHED[name]).build(config, loader)
-    return list({id(each): each for each in tensors_in(model)}.values()), sum(read)
+    kept = {id(each): each for each in tensors_in(model)}.values()
+    assert {each.device for each in kept} == {META}
+    # A survey counts norms and other small tensors in 16 bits, and they are kept in 32.
+    assert 0 <= sum(each.nbytes for each in kept) - found.footprints[rank].weight_bytes < 2**23
+    return sum(read)
 
 
 @pytest.mark.parametrize(
@@ -74,20 +93,23 @@ def build(name, config, shard):
     ],
     ids=str,
 )
-def test_each_rank_holds_the_bytes_that_were_forecast(monkeypatch, name, layout):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(identity, "contribution", lambda *_: 0)  # there are no values to hash
-    found = forecast(name, layout)
-    for rank, footprint in enumerate(found.footprints):
-        tensors, parameters = build(name, found.config, Shard.of(layout, rank))
-        assert {each.device for each in tensors} == {META}
-        assert parameters == footprint.parameters
-        print(sum(each.nbytes for each in tensors) - footprint.weight_bytes)
-        break
+def test_each_rank_holds_the_bytes_that_were_forecast(backend, name, layout):
+    found, backend.pack_experts = forecast(name, layout), first_expert_for_all(backend.pack_experts)
+    for rank in range(layout.ranks):
+        check_rank(name, found, rank, backend)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_so_does_a_rank_that_reads_every_one_of_its_experts(backend, name):
+    found = forecast(name, Layout(dp=8, ep=8))
+    assert check_rank(name, found, 7, backend) == found.footprints[7].parameters
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_config_has_the_parameters_that_transformers_and_its_maker_count(tmp_path, name):
+def test_a_published_config_has_the_parameters_that_transformers_and_its_maker_count(
+    tmp_path, name
+):
     config = AutoConfig.from_pretrained(config_folder(tmp_path, PUBLISHED[name]))
     with META:
         theirs = AutoModelForCausalLM.from_config(config.get_text_config()).state_dict()

@@ -56,7 +56,8 @@ def _worker(settings: ServeSettings, role: Role, hardware: Hardware) -> WorkerSe
 
 def _describe(forecast: Forecast, written: Json, gpu: int, measured: int | None) -> bool:
     layout, context = forecast.settings.layout, forecast.footprints[0].limits.context_length
-    capacity, notes = None, []
+    capacity = None
+    notes: list[str] = []
     try:
         capacity = forecast.on(gpu)
         notes += _holdings(forecast, capacity)
@@ -117,7 +118,7 @@ def _advice(settings: WorkerSettings, remedy: Remedy, gpu: int) -> str:
             for name, size in sizes
             if size != before[name]
         )
-    return f"Would fit, with {remedy.tokens:,} tokens a group: {change}"
+    return f"Would hold {remedy.tokens:,} tokens a group: {change}"
 
 
 def _flag_for(role: Role, name: str) -> str:

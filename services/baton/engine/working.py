@@ -18,8 +18,8 @@ def estimate(config: ModelConfig, layout: Layout, footprint: Footprint) -> int:
     widest = max((state.width for state in config.pooled_states() if state.is_kv), default=0)
     attention = _ATTENTION_COPIES * config.num_attention_heads * widest // layout.tp
     mlp = 3 * max(config.mlp_widths(), default=0) // layout.tp
-    inner = written.get("moe_intermediate_size", config.intermediate_size)
-    experts = written.get("num_experts_per_tok", 0) * (hidden + inner)
+    inner: int = written.get("moe_intermediate_size", config.intermediate_size)
+    experts: int = written.get("num_experts_per_tok", 0) * (hidden + inner)
     if layout.steps_together:  # there is room for every group's rows, wherever they are routed
         experts = layout.dp * (experts + _DISPATCH_COPIES * hidden)
     row = (_STREAMS * hidden + attention + mlp + experts) * FLOAT_BYTES[footprint.dtype]

@@ -26,6 +26,7 @@ class Scheme(BaseModel):
     targets: tuple[str, ...] = ("",)
     ignored: tuple[str, ...] = ()
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a process has few schemes, and a match takes 1 ms)
     def covers(self, module: str) -> bool:
         """What config.json says. Where there are files, a matrix's type in them decides."""
         wrapped = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"

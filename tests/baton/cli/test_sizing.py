@@ -17,7 +17,7 @@ def doctor(*flags, env=None):
     """Its exit status, and what it said."""
     arguments = " ".join(map(str, flags)).split()
     result = CliRunner().invoke(baton, ["doctor", *arguments], env={"COLUMNS": "999"} | (env or {}))
-    return result.exit_code, result.output + str(result.exception or "")
+    return result.exit_code, result.output + (str(result.exception) if result.exit_code else "")
 
 
 def rows(output, role):
@@ -43,12 +43,12 @@ def test_qwen_fits_tp4_and_dep4_of_h200s_on_a_machine_with_no_gpu(tmp_path):
 
 def test_a_layout_that_does_not_fit_says_so_and_its_advice_works(tmp_path):
     folder = config_folder(tmp_path, DEEPSEEK_V32 | {"num_hidden_layers": 12})
-    model = f"--model {folder} {TP4_DEP4} --gpu-memory-gb 48"
+    model = f"--model {folder} {TP4_DEP4} --gpu-memory-gb 44"
     status, output = doctor(model)
     assert status == 1
     assert "prefill, TP 4: fits" in output
     assert "decode, TP 1, DP 4, EP 4: DOES NOT FIT" in output
-    advice = re.findall(r"Would fit, with ([\d,]+) tokens a group: (.*)", output)
+    advice = re.findall(r"Would hold ([\d,]+) tokens a group: (.*)", output)
     assert "--decode-dp 8 --decode-ep 8" in dict(advice).values()
     for tokens, change in advice:
         status, output = doctor(model, re.sub(r"GPUs of (\d+) GiB", r"--gpu-memory-gb \1", change))

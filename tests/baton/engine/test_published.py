@@ -84,12 +84,13 @@ def check_rank(name, found, rank, backend):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("qwen3.5", Layout(tp=4)),
+        pytest.param("qwen3.5", Layout(tp=4), marks=pytest.mark.full),
         ("qwen3.5", Layout(dp=4, ep=4)),
-        ("deepseek-v3.2", Layout(tp=8)),
-        ("deepseek-v3.2", Layout(dp=8, ep=8)),
-        ("glm-5", Layout(tp=8)),
-        ("glm-5", Layout(dp=8, ep=8)),
+        *(
+            pytest.param(name, layout, marks=pytest.mark.full)
+            for name in ("deepseek-v3.2", "glm-5")
+            for layout in (Layout(tp=8), Layout(dp=8, ep=8))
+        ),
     ],
     ids=str,
 )

@@ -32,6 +32,11 @@ class Layout:
         """Whether a group's step needs the experts of the others."""
         return self.dp > 1 and self.ep > 1
 
+    @property
+    def has_collectives(self) -> bool:
+        """In a step. A rank whose step fails then leaves the others waiting."""
+        return self.tp > 1 or self.steps_together
+
     def ranks_on(self, node: int) -> range:
         return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
 

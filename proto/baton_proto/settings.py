@@ -43,7 +43,9 @@ HISPARSE_KEYS = (
 
 
 def _is_address(text: str) -> bool:
-    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", text)
+    found = re.fullmatch(
+        r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9a-fA-F:]+\]):(\d{1,5})", text, re.ASCII
+    )
     return found is not None and 0 < int(found[1]) < 65536
 
 
@@ -522,9 +524,6 @@ class ServeSettings(EngineSettings, FrontSettings, PlanningSettings):
         description="Place the workers on the Ray cluster of which this machine is a node: its "
         "head's `host:port`, or `auto`.",
     )
-
-    def tp_of(self, role: Role) -> int:
-        return self.layout_of(role).tp
 
     def layout_of(self, role: Role) -> Layout:
         def own(size: str) -> int | None:

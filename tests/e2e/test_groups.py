@@ -98,9 +98,16 @@ def test_groups_of_two_ranks_match_with_a_host_tier_and_a_grammar(tmp_path):
 
 
 @full
-def test_groups_of_a_dense_model_work_side_by_side(tiny_model, tiny_oracle):
-    with Cluster(tiny_model, "--decode-dp", 2, *SMALL) as cluster:
-        check_groups(cluster, tiny_oracle)
+def test_groups_that_share_nothing_match_and_outlive_a_failed_step(
+    tmp_path, tiny_model, tiny_oracle
+):
+    with Cluster(
+        tiny_model, "--unified", 1, "--dp", 2, *SMALL, env=Faults(tmp_path).env
+    ) as cluster:
+        with pytest.raises(urllib.error.HTTPError, match="500"):
+            cluster.generate(RAISES_ON_RANK[0] + words(30, 0), max_new_tokens=8)
+        check_groups(cluster, tiny_oracle, "unified")
+        assert "restarting it" not in cluster.log()
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ def test_groups_that_share_experts_divide_the_chunk_of_a_gpu():
         ({"tp": 2, "enable_hierarchical_cache": True} | FAR, "needs a group's ranks on one"),
         ({"tp": 2, "nnodes": 2}, "needs --dist-init-addr"),
         ({"tp": 2} | FAR | {"dist_init_addr": "first"}, "as host:port"),
+        ({"tp": 2} | FAR | {"dist_init_addr": "a..b:29500"}, "as host:port"),
         ({"tp": 2, "node_rank": 2} | FAR, "--node-rank 2 must be below --nnodes 2"),
         ({"tp": 64, "dp": 64}, "the most is 1024"),
     ],

@@ -139,7 +139,7 @@ class Generation:
 
     def on_output(self, member: Member, output: Output) -> None:
         if output.finish == FINISH_INTERRUPTED and output.error:
-            self._failed_on.append(member.id)
+            self._failed_on.append(member.worker)
             self._cleared_at = len(self._answer) + TRIAL_TOKENS
         if output.finish == FINISH_ERROR or len(self._failed_on) == MOST_FAILED_STEPS:
             self._fail(500, "worker_error", f"worker {member.id} failed: {output.error}")

@@ -85,7 +85,7 @@ class Placer:
 
         def best_of(members: Sequence[Member]) -> list[Member]:
             fitting = list(filter(fits, members))
-            return [member for member in fitting if member.id not in avoid] or fitting
+            return [member for member in fitting if member.worker not in avoid] or fitting
 
         entries = best_of(self.entries)
         decoders = [each for alike in self._decoders.values() for each in best_of(alike)]

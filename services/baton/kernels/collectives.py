@@ -45,6 +45,8 @@ class Collectives:
         """
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or it is a prefix
+        if interface != "lo":  # graphs of mixed sizes on registered buffers can hang over RDMA
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         store = distributed.TCPStore(  # type: ignore[attr-defined]
             host, port, size, rank == 0, _PATIENCE, master_listen_fd=listener
         )
@@ -103,7 +105,10 @@ def dispatch_of(ranks: Collectives | None) -> Dispatch:
 
 
 def _own(rows: Tensor, backend: str | None = None) -> ProcessGroup:
-    """Makes a process group of each row of ranks, and returns the one that has this rank."""
+    """Makes a process group of each row of ranks, and returns the one that has this rank.
+
+    NCCL's splits only match up because every rank is left out of equally many rows.
+    """
     group: ProcessGroup
     group, _ = distributed.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call]
         rows.tolist(), _PATIENCE, backend

@@ -54,9 +54,13 @@ class Crew:
 
     async def drain(self) -> None:
         """A group that is done goes on serving its experts until all are."""
-        for machine in self._machines:
-            machine.tell(State("draining"))
+        self._tell_machines("draining")
         await asyncio.gather(self.group.node.drain(), self._ask_heads(Drain()))
+
+    def dismiss(self) -> None:
+        """The other machines then take this one's end for no failure."""
+        self._tell_machines("stopped")
+        self._machines = []
 
     async def metrics(self) -> list[Metric]:
         own, replies = await asyncio.gather(self.group.metrics(), self._ask_heads(Count()))
@@ -93,14 +97,17 @@ class Crew:
 
     async def _share_state(self) -> NoReturn:
         while True:
-            for machine in self._machines:
-                machine.tell(State(self.state))
+            self._tell_machines(self.state)
             replies = await self._ask_heads(State(self.state))
             self._is_any_stuck = any(reply.text == "stuck" for reply in replies)
             await asyncio.sleep(PING_SECONDS)
 
     async def _ask_heads(self, message: Asked) -> list[Reply]:
         return await asyncio.gather(*(head.channel.call(message) for head in self._heads))
+
+    def _tell_machines(self, state: str) -> None:
+        for machine in self._machines:
+            machine.tell(State(state))
 
     def _tell_heads(self, message: Asked) -> None:
         for head in self._heads:

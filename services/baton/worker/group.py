@@ -78,7 +78,7 @@ class Group:
         if len(names := {rank.transport.name for rank in ranks}) > 1:
             raise StartupError(f"the ranks got different transports: {', '.join(sorted(names))}")
         device: Device = own.device
-        if layout.ranks > 1:
+        if layout.has_collectives:
             device = leader.Lockstep(device, followers, others.roll_call if others else None)
         rounds = Rounds(others.announce) if others and layout.steps_together else None
         parts = own.loaded, device, ranks, dial or Dialer(token), store, rounds

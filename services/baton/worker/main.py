@@ -75,6 +75,7 @@ async def _serve(settings: WorkerSettings, token: str) -> None:
         await process.until_drained(
             asyncio.create_task(node.run()), crew.drain, settings.drain_timeout, crew.wants_drain
         )
+        crew.dismiss()
 
 
 def _describe_pool(group: StateGroup, pages: int) -> str:

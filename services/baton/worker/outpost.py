@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 
 from baton.worker.probes import Probes
 from baton.worker.ranks import berth, meeting
-from baton.worker.ranks.channel import Channel, leave
+from baton.worker.ranks.channel import PING_SECONDS, Channel, leave
 from baton.worker.ranks.messages import Asked, Drain, Link, State
 from baton_proto import process
 from baton_proto.settings import WorkerSettings
@@ -33,17 +33,21 @@ async def serve(settings: WorkerSettings) -> None:
 
     async def until_an_end() -> None:
         done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        if probes.told == "draining":
+        if probes.told == "draining":  # a rank here may have seen the end before this process
+            await asyncio.wait([next(iter(endings))], timeout=PING_SECONDS)
+        if probes.told == "stopped":
             os._exit(0)
         leave(f"{next(name for task, name in endings.items() if task in done)} has ended")
 
     async with AsyncExitStack() as stack:
         http = process.serve_http(probes.app, settings.host, settings.port)
         await stack.enter_async_context(http)
-        first = Channel("machine 0", await Link.over(await meeting.attend(settings)), hear)
+        own = await meeting.attend(settings)
+        address = own.getpeername()[:2]
+        first = Channel("machine 0", await Link.over(own), hear)
         endings: dict[asyncio.Task[object], str] = {asyncio.create_task(first.listen()): first.name}
         for rank in meeting.answering_to_first(settings.layout, settings.node_rank):
-            link = await meeting.attend(settings, rank)
+            link = await meeting.bring(settings, rank, address)
             child = await stack.enter_async_context(berth.process(rank, settings, link))
             endings[asyncio.create_task(child.wait())] = f"rank {rank}"
         log.info("joined machine 0 at %s", settings.dist_init_addr)

@@ -53,7 +53,9 @@ async def start(settings: WorkerSettings, worker_id: str, seat: Seat) -> LocalRa
     )
     transport = select.open_transport(settings, loaded.staging, name, token)
     gc.freeze()  # a full collection would otherwise walk all of torch, in mid-stream
-    executor = _UntilFailure(loaded.executor) if settings.layout.ranks > 1 else loaded.executor
+    executor = (
+        _UntilFailure(loaded.executor) if settings.layout.has_collectives else loaded.executor
+    )
     device = ThreadedDevice(executor, launch_waits=loaded.staging.gpu is None)
     return LocalRank(loaded, device, transport)
 

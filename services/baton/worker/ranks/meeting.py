@@ -11,6 +11,7 @@ import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from ipaddress import ip_address
 
 import msgspec
 import psutil
@@ -30,6 +31,7 @@ _HELLO_BYTES, _HELLO_SECONDS = 65536, 10
 _RETRY_SECONDS, _REMINDER_SECONDS = 0.25, 30
 # The kernel notices a machine that has vanished even while the ranks load and answer no ping.
 _KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 6, "TCP_NODELAY": 1}
+_BOTH_FAMILIES = {socket.AF_INET, socket.AF_INET6}
 _OWN_TO_A_MACHINE = {
     *("host", "port", "grpc_port", "cluster_token", "drain_timeout", "log_level", "log_format"),
     *("base_gpu_id", "cpu_threads", "weight_cache_mode", "weight_cache_socket"),
@@ -82,26 +84,50 @@ async def host(settings: WorkerSettings, stack: AsyncExitStack) -> Meeting:
     return desk.meeting
 
 
-async def attend(settings: WorkerSettings, rank: int | None = None) -> socket.socket:
-    """A connection that machine 0 has accepted: this machine's own, or one of its ranks'."""
+async def attend(settings: WorkerSettings) -> socket.socket:
+    """Waits until machine 0 has accepted this machine."""
     _check_reachable(settings)
     reminded = -float("inf")
     while True:
         try:
-            return await asyncio.to_thread(_introduce, settings, rank)
+            return await asyncio.to_thread(lambda: _introduce(settings, _dial(settings), None))
         except OSError as error:
-            if rank is not None:
-                raise StartupError(f"machine 0 has gone again: {error}") from error
             if time.monotonic() - reminded > _REMINDER_SECONDS:
                 reminded = time.monotonic()
                 log.info("waiting for machine 0 at %s: %s", settings.dist_init_addr, error)
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _introduce(settings: WorkerSettings, rank: int | None) -> socket.socket:
+async def bring(settings: WorkerSettings, rank: int, address: tuple[str, int]) -> socket.socket:
+    """A connection for one of this machine's ranks, to where the machine's own went."""
+    try:
+        link = await asyncio.to_thread(socket.create_connection, address, _HELLO_SECONDS)
+        return await asyncio.to_thread(_introduce, settings, link, rank)
+    except OSError as error:
+        raise StartupError(f"machine 0 has gone again: {error}") from error
+
+
+def _dial(settings: WorkerSettings) -> socket.socket:
+    """Over the family of `--host`, since others will reach this machine the same way."""
+    found = socket.getaddrinfo(*settings.meeting_point, _family(settings.host), socket.SOCK_STREAM)
+    *earlier, last = [(str(each[-1][0]), int(each[-1][1])) for each in found]
+    for address in earlier:
+        with suppress(OSError):
+            return socket.create_connection(address, _HELLO_SECONDS)
+    return socket.create_connection(last, _HELLO_SECONDS)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    """Of an address. A name may have either."""
+    try:
+        return socket.AF_INET6 if ip_address(host).version == 6 else socket.AF_INET
+    except ValueError:
+        return socket.AF_UNSPEC
+
+
+def _introduce(settings: WorkerSettings, link: socket.socket, rank: int | None) -> socket.socket:
     assert settings.cluster_token
     token = settings.cluster_token.get_secret_value()
-    link = socket.create_connection(settings.meeting_point, _HELLO_SECONDS)
     try:
         _keep_alive(link)
         address = link.getsockname()[0]
@@ -139,10 +165,11 @@ class _Desk:
 
     async def receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link, meeting = Link(reader, writer), self.meeting
+        address = writer.get_extra_info("sockname")[0]
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
                 hello = await link.receive_hello(_HELLO_BYTES)
-            theirs = self._admit(hello)
+            theirs = self._admit(hello, address)
         except (TimeoutError, StartupError) as error:
             reason = str(error) or "it said nothing"
             log.warning("refused a machine at %s: %s", writer.get_extra_info("peername"), reason)
@@ -154,7 +181,7 @@ class _Desk:
         link.send(Reply())
         if hello.rank is None:
             channel = meeting.machines[hello.node] = Channel(f"machine {hello.node}", link)
-            meeting.address = writer.get_extra_info("sockname")[0]
+            meeting.address = address
         else:
             channel = Channel(f"rank {hello.rank}", link)
             is_wildcard = theirs.host in ("0.0.0.0", "::")
@@ -165,7 +192,7 @@ class _Desk:
         if len(meeting.berths) == self._expected:
             self.is_complete.set()
 
-    def _admit(self, hello: Hello | None) -> WorkerSettings:
+    def _admit(self, hello: Hello | None, address: str) -> WorkerSettings:
         ours, meeting = self._settings, self.meeting
         assert ours.cluster_token
         token = ours.cluster_token.get_secret_value()
@@ -174,12 +201,19 @@ class _Desk:
         if hello.version != _version():
             raise StartupError(f"it has Baton {hello.version}, and machine 0 has {_version()}")
         theirs = WorkerSettings.model_validate_json(hello.settings)
-        names = "role", *(n for n in EngineSettings.model_fields if n not in _OWN_TO_A_MACHINE)
+        # A stale name may lead to another worker's machine 0, which only the address tells apart.
+        shared = (name for name in EngineSettings.model_fields if name not in _OWN_TO_A_MACHINE)
+        names = "role", "dist_init_addr", *shared
         if unlike := [name for name in names if getattr(theirs, name) != getattr(ours, name)]:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in unlike)
             raise StartupError(f"all machines must have the same {flags}")
         if hello.rank in meeting.berths or (hello.rank is None and hello.node in meeting.machines):
             raise StartupError(f"another machine already has --node-rank {hello.node}")
+        if meeting.machines and address != meeting.address:
+            raise StartupError(
+                f"it dialled {address}, and another machine {meeting.address}: "
+                "give --dist-init-addr one address"
+            )
         return theirs
 
 
@@ -189,6 +223,8 @@ def _check_reachable(settings: WorkerSettings) -> None:
             f"other machines cannot reach --host {settings.host}: "
             "give this machine's address, or 0.0.0.0"
         )
+    if {_family(settings.host), _family(settings.meeting_point[0])} == _BOTH_FAMILIES:
+        raise StartupError("--host and --dist-init-addr must both be IPv4, or both IPv6")
 
 
 def _keep_alive(link: socket.socket) -> None:

@@ -50,7 +50,10 @@ def cache_fields(
         name = name or f"{protocol.default_name()}-{secrets.token_hex(8)}"
     kinds = list(zip(layouts, places, strict=True))
     common = {"weight_cache_mode": mode, "weight_cache_socket": name}
-    return [common | {"weight_sharers": kinds.count(kind)} for kind in kinds]
+    # On a CPU, groups that each have all the experts map one copy too.
+    copies = [layout.dp if layout.ep == 1 and not gpus else 1 for layout in layouts]
+    sharers = (kinds.count(kind) * each for kind, each in zip(kinds, copies, strict=True))
+    return [common | {"weight_sharers": count} for count in sharers]
 
 
 class Forked:

@@ -32,7 +32,6 @@ def of_node(node: Node) -> Iterator[Metric]:
     ):
         yield GaugeMetricFamily(f"baton_{name}", text, value)
     for name, text, value in (
-        ("steps", "Steps run.", engine.steps * share),
         ("step_tokens", "Tokens that they computed.", engine.meter.units),
         ("preemptions", "Requests that gave their pages back.", engine.scheduler.preemptions),
         ("kv_pulled_tokens", "Tokens of KV from other workers.", pulled["tokens"]),

@@ -322,3 +322,10 @@ def test_serve_caches_where_it_costs_no_speed(monkeypatch, gpus, huge_pages, mod
         _, *workers = launcher.plan(settings, held).values()
     assert {worker.weight_cache_mode for worker in workers} == {mode}
     assert [worker.weight_sharers for worker in workers] == sharers
+
+
+@pytest.mark.parametrize(("ep", "sharers"), [(1, 3), (3, 1)])
+def test_groups_share_one_copy_unless_they_divide_the_experts(ep, sharers):
+    with ExitStack() as held:
+        settings = ServeSettings(model_path="m", device="cpu", decode_dp=3, decode_ep=ep)
+        assert launcher.plan(settings, held)["decode-0"].weight_sharers == sharers

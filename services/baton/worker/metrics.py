@@ -16,7 +16,6 @@ from baton.worker.reloads import Reloads
 def of_node(node: Node) -> Iterator[Metric]:
     engine, ring, pulled = node.engine, node.mover.ring, node.mover.counts
     load = engine.scheduler.load()
-    share = 1 / node.info.dp  # groups take their steps side by side
     tokens = GaugeMetricFamily("baton_kv_tokens", "The KV pool, by state.", labels=["state"])
     tokens.add_metric(["free"], load.free_tokens)
     tokens.add_metric(["cached"], load.cached_tokens)
@@ -41,9 +40,10 @@ def of_node(node: Node) -> Iterator[Metric]:
         ("kv_checksum_failures", "Chunks that arrived damaged.", pulled["damaged"]),
     ):
         yield CounterMetricFamily(f"baton_{name}", text, value)
-    yield CounterMetricFamily(
-        "baton_step_seconds", "The time of steps.", engine.meter.seconds * share
-    )
+    share = 1 / node.info.dp  # groups take their steps side by side
+    yield CounterMetricFamily("baton_steps", "Steps run.", engine.steps * share)
+    seconds = engine.meter.seconds * share
+    yield CounterMetricFamily("baton_step_seconds", "The time of steps.", seconds)
     if offload := engine.scheduler.offload:
         yield from _hisparse(offload.buffers, load.hot_buffers, engine.scheduler.swaps)
     if node.reloads:

@@ -27,7 +27,6 @@ from baton.kernels.cpu.native.vector import (
 from baton.kernels.cpu.records import FP8_BLOCK
 
 STEP_BYTES = 2 * PANEL  # two terms of each sum
-DISTANCE = 2048  # how many bytes ahead a lone tile fetches
 _WIDTH = 2 if BF16_DOT else 4  # of a widened code
 _BYTES = ir.VectorType(I8, STEP_BYTES)
 

@@ -16,7 +16,6 @@ from baton.kernels.cpu.native.bridge import (
 )
 from baton.kernels.cpu.native.experts.routing import SCRATCH_WORDS, as_assignments, as_scratch
 from baton.kernels.cpu.native.linear import PREFETCHES
-from baton.kernels.cpu.native.narrow import DISTANCE
 from baton.kernels.cpu.native.target import LANES, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
 from baton.kernels.cpu.native.vector import I64, Code, Pointer, Value, Variable
@@ -105,7 +104,7 @@ def _multiply(
 ) -> None:
     """Each of a panel's tiles fetches a share of the next panel, as in `native.linear`."""
     if op.blocks:
-        ahead = panel + DISTANCE if tiles == 1 else ahead + op.panel_bytes * tile // tiles
+        ahead = panel if tiles == 1 else ahead + op.panel_bytes * tile // tiles
         _narrow_tile(op, scratch, rows, x, panel, tiles, ahead)
         return
     pace = ceil_div(PAIR * PANEL // PREFETCHES, tiles)

@@ -2,7 +2,6 @@
 
 from baton.kernels.cpu.native import linear, narrow
 from baton.kernels.cpu.native.bridge import Fields, address_of, ceil_div, emitted, kernel
-from baton.kernels.cpu.native.narrow import DISTANCE
 from baton.kernels.cpu.native.target import LANES, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.vector import Code, Pointer, Value
 from baton.kernels.cpu.records.fp8 import NarrowLinear
@@ -20,7 +19,7 @@ def run(op: NarrowLinear, task: int, thread: int) -> None:
     tiles = ceil_div(rows, TILE_ROWS)
     first, last = tiles * block // blocks, tiles * (block + 1) // blocks
     weight = op.weight + panel * op.panel_bytes
-    ahead = weight + (DISTANCE if tiles == 1 else op.panel_bytes)
+    ahead = weight + (op.panel_bytes if tiles > 1 else 0)
     weight = narrow.source(op, weight, last - first, thread)
     for tile in range(first, last):
         row = rows * tile // tiles

@@ -85,7 +85,7 @@ PARTS = {
         "the head mappings, with all ranks' pools on one GPU", tests="tests/gpu/check_heads.py"
     ),
     "nccl": Part(
-        "tensor parallelism, where there are GPUs enough",
+        "tensor and expert parallelism, where there are GPUs enough",
         tests="tests/gpu/check_cluster.py -k nccl",
     ),
     "speed": Part(

@@ -130,6 +130,22 @@ def test_a_unified_worker_matches_over_nccl(tmp_path):
         assert_backend(worker["backend"], "Triton", on_gpu=ON_GPU)
 
 
+@pytest.mark.parametrize("tp", [1, 2] if ON_GPU else [1])
+def test_groups_share_their_experts_over_nccl(tmp_path, tp):
+    """One request leaves a group idle, and three make batches of two sizes."""
+    if ON_GPU and torch.cuda.device_count() < 2 * tp:
+        pytest.skip(f"NCCL takes {2 * tp} GPUs for this; there are {torch.cuda.device_count()}")
+    model, length = family_checkpoint(tmp_path, "qwen3_moe"), 300 if ON_GPU else 5
+    layout = "--unified", 1, "--tp-size", tp, "--dp-size", 2, "--ep-size", 2 * tp
+    with Cluster(model, *layout, *FLAGS, *TRITON, *TCP) as cluster:
+        alone = ask(cluster, words(length, 0), OUTPUT)
+        with ThreadPoolExecutor(3) as pool:
+            batch = list(pool.map(lambda n: ask(cluster, words(length + n, n), OUTPUT), (1, 2, 3)))
+        assert_backend(cluster.workers()[0]["backend"], "Triton", on_gpu=ON_GPU)
+    assert not Judge(model, "float32").fault([alone, *batch])
+    assert {reply["meta_info"]["decode_group"] for _, reply in batch} == {0, 1}
+
+
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4", "qwen3"])
 def test_hisparse_matches_on_two_turns_and_in_a_batch(tmp_path, family):
     """A dense model's budget covers its context. The others have a tenth of it hot."""

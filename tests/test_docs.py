@@ -1,0 +1,45 @@
+"""The manual's links lead somewhere, and the flags that it recommends exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from baton.cli.options import flag, options_of
+from baton_proto.settings import ServeSettings, WorkerSettings
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    def is_broken(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return not target.exists() or (anchor and anchor not in anchors(target))
+
+    links = re.findall(r"\]\((?!https?://)([^)\s]+)\)", prose(page))
+    assert list(filter(is_broken, links)) == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", prose(PAGES[0]), re.MULTILINE))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_flags_offered_to_users_of_other_engines_exist():
+    cells = re.findall(r"^\| (`--.*?) \|", prose(ROOT / "docs/coming-from.md"), re.MULTILINE)
+    offered = set(re.findall(r"`(--[\w-]+)`", " ".join(cells)))
+    options = *options_of(ServeSettings), *options_of(WorkerSettings)
+    assert offered
+    assert offered <= {flag(name) for option in options for name in option.names}

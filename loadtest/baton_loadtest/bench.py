@@ -1,21 +1,70 @@
-"""A whole benchmark: warm up, play each workload on a cold cache, and compare with the floor."""
+"""A whole benchmark: warm up, then play each workload on each server in turn, on a cold cache."""
 
 import ipaddress
 import random
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import psutil
 from rich.progress import Progress
 
-from baton_loadtest import machine
+from baton_loadtest import machine, timeline
 from baton_loadtest.client import Client
 from baton_loadtest.floor import Roofline, floor
 from baton_loadtest.report import Report, median_run
-from baton_loadtest.runner import Run, play
+from baton_loadtest.runner import Run, Targets, play
 from baton_loadtest.workloads import Workload, words
 from baton_proto.errors import StartupError
+
+
+async def side_by_side(
+    servers: Mapping[str, tuple[Client, str]],
+    workloads: Mapping[str, Workload],
+    *,
+    repeat: int,
+    progress: Progress,
+    targets: Targets | None = None,
+    watch: bool = False,
+    between: Callable[[str], Awaitable[None]] | None = None,
+) -> dict[str, Report]:
+    """Each server is a client and a model. `watch` records the timelines of those that are Baton.
+
+    `between(workload)` is awaited just before and just after each run.
+    """
+    rng = random.Random()  # unseeded: a cache that cannot be flushed must not have seen the prompts
+    task = progress.add_task("warming up", total=None)
+    for client, model in servers.values():
+        if error := (await client.complete(model, "".join(words(rng, 32)), 8)).error:
+            raise StartupError(f"{client.url} could not complete a short prompt: {error}")
+
+    names = list(servers)
+    runs: dict[str, dict[str, list[Run]]] = {name: {w: [] for w in workloads} for name in names}
+    flushed = dict.fromkeys(names, True)
+    watched = {name for name in names if watch and await timeline.is_baton(servers[name][0])}
+    steps = [(number, workload) for number in range(repeat) for workload in workloads]
+    for step, (number, workload) in enumerate(steps, 1):
+        groups = workloads[workload](rng)
+        turns = sum(len(each) for group in groups for each in group.conversations)
+        first = number % len(names)  # so that no server always has the same place
+        for name in names[first:] + names[:first]:
+            client, model = servers[name]
+            progress.reset(task, total=turns, description=f"{step}/{len(steps)} {workload} {name}")
+            if between:
+                await between(workload)
+            flushed[name] &= await client.flush_cache()
+            async with timeline.watching(client) if name in watched else nullcontext() as points:
+                run = await play(client, model, groups, lambda: progress.advance(task), targets)
+            runs[name][workload].append(replace(run, timeline=points))
+            if between:
+                await between(workload)
+    return {
+        name: Report(
+            str(client.url.with_user(None)), model, machine.processor(), flushed[name], runs[name]
+        )
+        for name, (client, model) in servers.items()
+    }
 
 
 async def benchmark(
@@ -26,39 +75,38 @@ async def benchmark(
     repeat: int,
     progress: Progress,
     measure: Callable[[str], Awaitable[Roofline | None]],
+    targets: Targets | None = None,
+    watch: bool = False,
 ) -> Report:
-    """`measure(dtype)` is called only if the server is Baton's CPU backend on this machine."""
-    rng = random.Random()  # unseeded: a cache that cannot be flushed must not have seen the prompts
-    task = progress.add_task("warming up", total=None)
-    warm_up = await client.complete(model, "".join(words(rng, 32)), 8)
-    if warm_up.error:
-        raise StartupError(f"{client.url} could not complete a short prompt: {warm_up.error}")
+    """One server alone, whose `single` is compared with the floor.
 
+    `measure(dtype)` is called only if the server is Baton's CPU backend on this machine.
+    """
     worker = await _local_cpu_worker(client) if "single" in workloads else None
+    rooflines: list[Roofline | None] = []  # two for each run of `single`
 
-    async def measure_for(name: str) -> Roofline | None:
-        progress.update(task, description="measuring")
-        return await measure(worker["dtype"]) if worker and name == "single" else None
+    async def measure_for(workload: str) -> None:
+        if worker and workload == "single":
+            rooflines.append(await measure(worker["dtype"]))
 
-    scripts = [(name, make(rng)) for _ in range(repeat) for name, make in workloads.items()]
-    turns = sum(len(c) for _, groups in scripts for group in groups for c in group.conversations)
-    progress.update(task, total=turns)
-    runs: dict[str, list[Run]] = {name: [] for name in workloads}
-    flushed = True
-    rooflines: dict[int, Roofline] = {}  # by the id of a run
-    for name, groups in scripts:
-        before = await measure_for(name)
-        progress.update(task, description=name)
-        flushed &= await client.flush_cache()
-        runs[name].append(run := await play(client, model, groups, lambda: progress.advance(task)))
-        if before:
-            rooflines[id(run)] = before.with_next(await measure_for(name) or before)
-
-    report = Report(str(client.url), model, machine.processor(), flushed, runs)
-    if not worker or (single := median_run(runs["single"])).errors or id(single) not in rooflines:
+    [report] = (
+        await side_by_side(
+            {"": (client, model)},
+            workloads,
+            repeat=repeat,
+            progress=progress,
+            targets=targets,
+            watch=watch,
+            between=measure_for,
+        )
+    ).values()
+    if not worker or (single := median_run(report.workloads["single"])).errors:
+        return report
+    before, after, *_ = rooflines[2 * report.workloads["single"].index(single) :]
+    if not before:
         return report
     limit = floor(
-        rooflines[id(single)],
+        before.with_next(after or before),
         worker["step_bytes"],
         worker["dtype"],
         single.prompt_tokens / single.requests,

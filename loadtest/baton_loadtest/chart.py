@@ -1,4 +1,4 @@
-"""Draws hit rates into a file. Only this module needs matplotlib."""
+"""Draws hit rates into a file. It needs matplotlib, which a router image lacks."""
 
 from itertools import cycle
 from pathlib import Path

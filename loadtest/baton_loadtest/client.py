@@ -44,9 +44,14 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _Details | None = None
 
 
+class _Timings(msgspec.Struct):
+    cache_n: int | None = None  # llama.cpp's cached tokens, which its older `usage` lacks
+
+
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None
     error: Any = None
 
 
@@ -54,21 +59,38 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 @dataclass(frozen=True)
+class Flags:
+    """Where the user gave each of these, for an error to point at."""
+
+    url: str = "--url"
+    key: str = "--api-key"
+
+
+@dataclass(frozen=True)
 class Client:
     url: URL
     session: aiohttp.ClientSession
+    flags: Flags = Flags()
 
     async def get(self, path: str) -> Any:
         """The JSON at `path`, or None if the server has none there."""
         try:
             async with self.session.get(self.url / path, timeout=_QUERY_TIMEOUT) as reply:
                 if reply.status in (401, 403):
-                    raise StartupError(f"{self.url} refused the request; check --api-key")
+                    raise StartupError(f"{self.url} refused the request; check {self.flags.key}")
                 return msgspec.json.decode(await reply.read()) if reply.ok else None
         except msgspec.DecodeError:
             return None
         except _FAILURES as error:
             raise self._no_answer(error) from None
+
+    async def metrics(self) -> str:
+        """Prometheus's text, or nothing if the server has none or does not answer."""
+        try:
+            async with self.session.get(self.url / "metrics", timeout=_QUERY_TIMEOUT) as reply:
+                return await reply.text(errors="replace") if reply.ok else ""
+        except _FAILURES:
+            return ""
 
     async def post(self, path: str, body: object) -> AsyncIterator[Any]:
         """The events of a stream, or else the one JSON reply. An error raises `StartupError`."""
@@ -124,26 +146,29 @@ class Client:
             return Answer(error=_describe(error))
 
     def _no_answer(self, error: Exception) -> StartupError:
-        hint = "is the server running, and --url right?"
+        hint = f"is the server running, and {self.flags.url} right?"
         return StartupError(f"no answer from {self.url}; {hint} ({_describe(error)})")
 
 
 @asynccontextmanager
-async def connect(url: str, api_key: str | None) -> AsyncIterator[Client]:
+async def connect(
+    url: str, api_key: str | None, flags: Flags | None = None
+) -> AsyncIterator[Client]:
     """A client of the server at `url`, which may leave out `http://` or end in `/v1`."""
+    flags = flags or Flags()
     try:
         root = URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
     except ValueError as error:
-        raise StartupError(f"--url {url!r} is not valid: {error}") from None
+        raise StartupError(f"{flags.url} {url!r} is not valid: {error}") from None
     if api_key and not api_key.isprintable():
-        raise StartupError("--api-key has a control character")
+        raise StartupError(f"{flags.key} has a control character")
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=_TIMEOUT,
         # Some servers close a connection after a stream, which would fail the next request on it.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
     ) as session:
-        yield Client(root, session)
+        yield Client(root, session, flags)
 
 
 def _unless_error(data: bytes) -> Any:
@@ -164,15 +189,19 @@ def _events(reads: list[tuple[float, bytes]]) -> Iterator[tuple[float, _Chunk]]:
 
 
 def _parse(reads: list[tuple[float, bytes]], output_tokens: int) -> Answer:
+    """Tokens are counted by the last `usage`, never by chunks: vLLM and Baton put several in one
+    when they are behind, and llama.cpp when a character spans them."""
     texts: list[str] = []
     times: list[float] = []
-    usage = None
+    usage, cached = None, None
     for arrived, chunk in _events(reads):
         if chunk.error:
             return Answer(error=f"in the stream: {chunk.error}")
         usage = chunk.usage or usage
+        cached = chunk.timings.cache_n if chunk.timings else cached
         for choice in chunk.choices or ():
-            if choice.text or not choice.finish_reason or not times:  # not a bare "finished"
+            # A last chunk without text is a bare "finished", unless a token is still owed.
+            if choice.text or not choice.finish_reason or len(times) < output_tokens:
                 texts.append(choice.text or "")
                 times.append(arrived)
     if usage is None or not times:
@@ -182,7 +211,8 @@ def _parse(reads: list[tuple[float, bytes]], output_tokens: int) -> Answer:
             error=f"{usage.completion_tokens} tokens came instead of {output_tokens}; "
             "does the server honour ignore_eos?"
         )
-    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    if usage.prompt_tokens_details:
+        cached = usage.prompt_tokens_details.cached_tokens
     return Answer("".join(texts), times, usage.prompt_tokens, usage.completion_tokens, cached)
 
 

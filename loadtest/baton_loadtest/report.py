@@ -12,6 +12,8 @@ from baton_loadtest.floor import Floor
 from baton_loadtest.runner import Latency, Run
 
 _ERRORS_SHOWN = 5
+_LATE_MS = 50  # a client that sends later than this no longer offers the planned load
+_MERGED = 1.1  # tokens a chunk, from which gaps between chunks are not gaps between tokens
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,24 @@ def show(report: Report, console: Console) -> None:
         f"{report.model} at {report.url}\nThis machine: {report.processor}", soft_wrap=True
     )
     console.print(_table(report))
-    for note in _notes(report):
+    for note in (*_repeats(report), *notes(report), *warnings(report)):
         console.print(note, soft_wrap=True)
 
 
 def _table(report: Report) -> Table:
     table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False)
     latencies = ("TTFT, ms\np50 / p99", "inter-token, ms\np50 / p99")
-    for heading in ("output\ntok/s", *latencies, "hit\nrate", "errors"):
+    has_goodput = any(run.goodput for runs in report.workloads.values() for run in runs)
+    goodput = ["goodput,\nreq/s"] * has_goodput
+    for heading in ("output\ntok/s", *goodput, *latencies, "hit\nrate", "errors"):
         table.add_column(heading, justify="right")
     for name, runs in report.workloads.items():
         run = median_run(runs)
+        good = run.goodput
         table.add_row(
             name,
             f"{run.output_tokens_per_second:.1f}",
+            *([f"{good.requests_per_second:.2f} ({good.share:.0%})"] if good else []),
             _percentiles(run.ttft_ms, digits=0),
             _percentiles(run.inter_token_ms, digits=1),
             "-" if run.hit_rate is None else f"{run.hit_rate:.0%}",
@@ -64,11 +70,21 @@ def _percentiles(latency: Latency | None, digits: int) -> str:
     return f"{latency.p50:.{digits}f} / {latency.p99:.{digits}f}" if latency else "-"
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _repeats(report: Report) -> Iterator[str]:
     for name, runs in report.workloads.items():
         if len(runs) > 1:
             rates = ", ".join(f"{run.output_tokens_per_second:.1f}" for run in runs)
             yield f"{name}: the median run is shown, of {rates} tok/s."
+
+
+def notes(report: Report) -> Iterator[str]:
+    """What a reader of the figures must know."""
+    for name, runs in report.workloads.items():
+        if (merged := max(run.tokens_per_chunk or 0 for run in runs)) > _MERGED:
+            yield (
+                f"{name}: one run had {merged:.1f} tokens a chunk, "
+                "and inter-token latency is the gap between chunks."
+            )
         if miscounted := sum(run.miscounted_prompts for run in runs):
             yield (
                 f"{name}: {miscounted} prompts were not one token a word for this model, "
@@ -88,5 +104,18 @@ def _notes(report: Report) -> Iterator[str]:
         )
     if not report.cache_flushed:
         yield "The server did not flush its cache; every run used new prompts."
-    for error, count in report.errors().most_common(_ERRORS_SHOWN):
+
+
+def warnings(report: Report) -> Iterator[str]:
+    """What makes the figures unsound."""
+    for name, runs in report.workloads.items():
+        if (lag := max(run.send_lag_ms.p99 if run.send_lag_ms else 0 for run in runs)) > _LATE_MS:
+            yield (
+                f"{name}: this client could not keep up, and sent requests {lag:.0f} ms "
+                "late (p99). That time is part of TTFT. Give it a core of its own."
+            )
+    errors = report.errors().most_common()
+    for error, count in errors[:_ERRORS_SHOWN]:
         yield f"{count} failed: {error}"
+    if others := sum(count for _, count in errors[_ERRORS_SHOWN:]):
+        yield f"{others} more failed for other reasons."

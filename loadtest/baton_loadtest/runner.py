@@ -5,10 +5,11 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from baton_loadtest.client import Answer, Client
+from baton_loadtest.timeline import Point
 from baton_loadtest.workloads import Conversation, Group
 
 
@@ -29,6 +30,29 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class Targets:
+    """In seconds; None asks nothing."""
+
+    ttft: float | None = None
+    itl: float | None = None  # for a request's mean time per token after the first
+
+    def are_met(self, answer: Answer) -> bool:
+        return (
+            not answer.error
+            and answer.token_times[0] <= (self.ttft or math.inf)
+            and _time_per_token(answer) <= (self.itl or math.inf)
+        )
+
+
+@dataclass(frozen=True)
+class Goodput:
+    """Of the requests that succeeded within the targets."""
+
+    requests_per_second: float
+    share: float  # of all requests, failed ones too
+
+
+@dataclass(frozen=True)
 class Run:
     """The figures of one run. Tokens and latencies are those of the requests that succeeded."""
 
@@ -38,48 +62,67 @@ class Run:
     output_tokens: int
     output_tokens_per_second: float
     ttft_ms: Latency | None
-    inter_token_ms: Latency | None
+    inter_token_ms: Latency | None  # between chunks
     hit_rate: float | None
     miscounted_prompts: int  # whose length in the server's tokens was not the intended one
     errors: list[str]
+    time_per_token_ms: Latency | None = None  # each request's mean, whatever its chunks
+    tokens_per_chunk: float | None = None
+    goodput: Goodput | None = None
+    send_lag_ms: Latency | None = None  # how long after their planned arrival requests were sent
+    timeline: list[Point] | None = None
 
 
 async def play(
-    client: Client, model: str, groups: Sequence[Group], on_answer: Callable[[], None]
+    client: Client,
+    model: str,
+    groups: Sequence[Group],
+    on_answer: Callable[[], None],
+    targets: Targets | None = None,
 ) -> Run:
     answers: list[Answer] = []
+    lags: list[float] = []
     miscounted = 0
 
-    async def converse(conversations: Iterator[Conversation], delay: float) -> None:
+    async def converse(conversations: Iterator[Conversation], planned: float | None) -> None:
         nonlocal miscounted
-        await asyncio.sleep(delay)
         for conversation in conversations:
             history = ""
             for turn in conversation:
-                prompt = history + "".join(turn.words)
+                prompt, lag = history + "".join(turn.words), 0.0
+                if planned is not None:
+                    lags.append(lag := max(0.0, time.perf_counter() - planned))
+                    planned = None
                 answer = await client.complete(model, prompt, turn.output_tokens)
                 # A server may add a BOS token, and an answer may not tokenize as it was generated.
                 if not history and not answer.error:
                     miscounted += answer.prompt_tokens - len(turn.words) not in (0, 1)
                 history = prompt + answer.text
-                answers.append(answer)
+                answers.append(replace(answer, token_times=[lag + t for t in answer.token_times]))
                 on_answer()
 
+    in_order = sorted(groups, key=lambda group: group.delay)
     started = time.perf_counter()
     async with asyncio.TaskGroup() as clients:
-        for group in groups:
-            queue = iter(group.conversations)
+        for group in in_order:
+            due, queue = started + group.delay, iter(group.conversations)
+            if (wait := due - time.perf_counter()) > 0:
+                await asyncio.sleep(wait)
             for _ in range(group.at_once):
-                clients.create_task(converse(queue, group.delay))
-    return summarize(answers, time.perf_counter() - started, miscounted)
+                clients.create_task(converse(queue, due if group.is_planned else None))
+    run = summarize(answers, time.perf_counter() - started, miscounted, targets)
+    return replace(run, send_lag_ms=Latency.of(lags))
 
 
-def summarize(answers: Sequence[Answer], seconds: float, miscounted: int) -> Run:
+def summarize(
+    answers: Sequence[Answer], seconds: float, miscounted: int, targets: Targets | None = None
+) -> Run:
     good = [answer for answer in answers if not answer.error]
     prompt_tokens = sum(answer.prompt_tokens for answer in good)
     output_tokens = sum(answer.output_tokens for answer in good)
     cached = [answer.cached_tokens for answer in good if answer.cached_tokens is not None]
     gaps = [b - a for answer in good for a, b in itertools.pairwise(answer.token_times)]
+    met = sum(map(targets.are_met, answers)) if targets else 0
     return Run(
         requests=len(answers),
         seconds=seconds,
@@ -91,4 +134,11 @@ def summarize(answers: Sequence[Answer], seconds: float, miscounted: int) -> Run
         hit_rate=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         miscounted_prompts=miscounted,
         errors=[answer.error for answer in answers if answer.error],
+        time_per_token_ms=Latency.of([_time_per_token(a) for a in good if a.output_tokens > 1]),
+        tokens_per_chunk=output_tokens / (len(gaps) + len(good)) if good else None,
+        goodput=Goodput(met / seconds, met / len(answers)) if targets else None,
     )
+
+
+def _time_per_token(answer: Answer) -> float:
+    return (answer.token_times[-1] - answer.token_times[0]) / max(1, answer.output_tokens - 1)

@@ -24,6 +24,7 @@ class Group:
     conversations: list[Conversation]
     at_once: int
     delay: float = 0.0
+    is_planned: bool = False  # its first request's latency counts from `delay`, however late sent
 
 
 Workload = Callable[[random.Random], list[Group]]

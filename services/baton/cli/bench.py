@@ -1,23 +1,36 @@
-"""`baton bench`: runs the load test with a progress bar, and prints its report."""
+"""`baton bench`: runs the load test with a progress bar, and prints and writes its report."""
 
 import json
+import os
+import resource
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.cli import roofline
-from baton_loadtest import report
-from baton_loadtest.bench import benchmark
+from baton_loadtest import comparison, report
+from baton_loadtest.bench import benchmark, side_by_side
 from baton_loadtest.client import connect
+from baton_loadtest.comparison import Comparison
+from baton_loadtest.endpoints import Endpoint, connect_all, parse, peers_among
+from baton_loadtest.plan import Plan
+from baton_loadtest.ratios import ratios
+from baton_loadtest.report import Report
+from baton_loadtest.runner import Targets
 from baton_loadtest.workloads import WORKLOADS
+from baton_proto.errors import StartupError
 
 
 def progress_bar() -> Progress:
     terminal = Console(stderr=True)
     return Progress(
-        TextColumn("{task.description:<10}"),
+        TextColumn("{task.description:<10}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
@@ -35,21 +48,110 @@ async def run(
     names: Sequence[str],
     repeat: int,
     as_json: bool,
+    *,
+    endpoints: Sequence[str] = (),
+    peers: Sequence[str] = (),
+    rates: Sequence[float] = (),
+    duration: float = Plan.duration,
+    seed: int = Plan.seed,
+    ttft_target: float | None = None,
+    itl_target: float | None = None,
+    output_file: Path | None = None,
+    html: Path | None = None,
 ) -> bool:
     """Whether every request succeeded."""
-    progress = progress_bar()
-    async with connect(url, api_key) as client:
-        with progress:
-            result = await benchmark(
+    targets = Targets(ttft_target, itl_target)
+    plan = Plan(
+        list(dict.fromkeys(names or (["unique"] if rates else WORKLOADS))),
+        repeat,
+        sorted(set(rates)),
+        duration,
+        seed,
+        None if targets == Targets() else targets,
+    )
+    named = parse(endpoints, os.environ)
+    peers = peers_among(named, peers)
+    _check_files(output_file, html)
+    _allow_many_connections()
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    if named:
+        reports = await _several(named, model, plan, watch=bool(html))
+        result = Comparison(plan, reports, list(ratios(reports, peers)))
+        text = json.dumps(asdict(result), indent=2)
+    else:
+        alone = await _alone(url, api_key, model, plan, watch=bool(html))
+        result = Comparison(plan, {"server": alone}, [])
+        text = json.dumps(asdict(alone) | {"plan": asdict(plan)}, indent=2)
+    if as_json:
+        print(text)
+        for warning in comparison.warnings(result):
+            click.echo(f"Warning: {warning}", err=True)
+    elif named:
+        comparison.show(result, console)
+    else:
+        report.show(alone, console)
+    if output_file:
+        _write(output_file, text + "\n")
+    if html:
+        from baton_loadtest.page.document import render
+
+        _write(html, render(result))
+    return not any(each.errors() for each in result.endpoints.values())
+
+
+async def _alone(url: str, key: str | None, model: str | None, plan: Plan, watch: bool) -> Report:
+    async with connect(url, key) as client:
+        with progress_bar() as progress:
+            return await benchmark(
                 client,
                 model or await client.first_model(),
-                {name: WORKLOADS[name] for name in names or WORKLOADS},
-                repeat=repeat,
+                plan.cases(),
+                repeat=plan.repeat,
                 progress=progress,
                 measure=roofline.measure,
+                targets=plan.targets,
+                watch=watch,
             )
-    if as_json:
-        print(json.dumps(asdict(result), indent=2))
-    else:
-        report.show(result, Console(markup=False, highlight=False, emoji=False))
-    return not result.errors()
+
+
+async def _several(
+    endpoints: Sequence[Endpoint], model: str | None, plan: Plan, watch: bool
+) -> dict[str, Report]:
+    async with connect_all(endpoints, model) as servers:
+        with progress_bar() as progress:
+            return await side_by_side(
+                servers,
+                plan.cases(),
+                repeat=plan.repeat,
+                progress=progress,
+                targets=plan.targets,
+                watch=watch,
+            )
+
+
+def _check_files(output_file: Path | None, html: Path | None) -> None:
+    """Before the benchmark, which may take an hour."""
+    for flag, path in ("--output-file", output_file), ("--html", html):
+        if path and not path.parent.is_dir():
+            raise StartupError(f"{flag} {path}: there is no folder {path.parent}")
+        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise StartupError(f"{flag} {path} cannot be written")
+    if output_file and html and output_file.resolve() == html.resolve():
+        raise StartupError(f"--output-file and --html both name {html}")
+    if html and not find_spec("matplotlib"):
+        raise StartupError("--html needs matplotlib: pip install matplotlib")
+
+
+def _allow_many_connections() -> None:
+    """Each open request has one, and arrivals do not wait for a server that is behind."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # requests past the limit then fail, and say why
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from None

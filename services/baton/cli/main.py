@@ -262,16 +262,55 @@ def doctor(config: Path | None, **flags: object) -> None:
 @baton.command(epilog="\b\n" + "\n".join(f"{n:8}{w.__doc__}" for n, w in WORKLOADS.items()))
 @_url_option
 @_key_option
+@click.option(
+    "--endpoint",
+    "endpoints",
+    multiple=True,
+    metavar="NAME=URL[,model=M][,key=VARIABLE]",
+    help="In place of --url, one of several servers to compare. `key` names the variable that "
+    "holds its API key.",
+)
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    metavar="NAME",
+    help="An endpoint with which the others are compared. May be given more than once. "
+    "Default: all but the first.",
+)
 @click.option("--model", help="The model to ask for. Default: the first that the server lists.")
 @click.option(
     "--workload",
     "names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="May be given more than once. Default: all.",
+    help="May be given more than once. Default: all, or with --rate `unique`.",
 )
 @click.option("--repeat", type=click.IntRange(min=1), default=1, help="Runs of each workload.")
+@click.option(
+    "--rate",
+    "rates",
+    type=float,
+    multiple=True,
+    help="Requests arrive at random, this many a second, answered or not. Several make a sweep.",
+)
+@click.option(
+    "--duration", type=float, default=30, show_default=True, help="Seconds of arrivals at a --rate."
+)
+@click.option("--seed", default=0, show_default=True, help="Of the arrivals, not of the prompts.")
+@click.option("--ttft-target", type=float, help="For goodput: seconds to a request's first token.")
+@click.option("--itl-target", type=float, help="For goodput: its mean seconds for each later one.")
 @click.option("--json", "as_json", is_flag=True, help="Print every run as JSON, not a table.")
+@click.option(
+    "--output-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write that JSON to this file.",
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report with plots to this file.",
+)
 @click.option(
     "--trace",
     type=click.Path(path_type=Path),
@@ -303,7 +342,7 @@ def doctor(config: Path | None, **flags: object) -> None:
     help="Also draw the hit rates in this .png, .svg or .pdf file.",
 )
 def bench(as_json: bool, **arguments: Any) -> None:
-    """Load-test any OpenAI-compatible server, or compare eviction policies on a trace."""
+    """Load-test and compare OpenAI-compatible servers, or eviction policies on a trace."""
     names = "trace", "pool_tokens", "block_size", "config", "plot"
     of_replay = {name: arguments.pop(name) for name in names}
     if of_replay["trace"]:
@@ -313,6 +352,10 @@ def bench(as_json: bool, **arguments: Any) -> None:
         replay.run(**of_replay, as_json=as_json)
         return
     _refuse_flags(of_replay, "needs --trace")
+    if arguments["endpoints"]:
+        _refuse_flags(("url", "api_key"), "does not go with --endpoint, which has its own")
+    if not arguments["rates"]:
+        _refuse_flags(("duration", "seed"), "needs --rate")
     import uvloop
 
     from baton.cli.bench import run

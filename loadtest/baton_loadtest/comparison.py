@@ -1,0 +1,157 @@
+"""The result of a benchmark of named endpoints, as tables for the terminal and for the page."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from baton_loadtest import report
+from baton_loadtest.figures import COMPARED, FIGURES, Figure, Spread, number
+from baton_loadtest.plan import Plan
+from baton_loadtest.ratios import Ratio, failures
+from baton_loadtest.report import Report
+
+HOW_TO_READ = (
+    "Each ratio is the median of the repeats, over their least and greatest. "
+    "Above 1 is better than the peer, for latencies too."
+)
+FAILURES = (
+    "* Requests failed, or a repeat gave no ratio because a figure was missing or 0. A failed "
+    "request adds no tokens and misses the targets, and it has no latency, which flatters the rest."
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    plan: Plan
+    endpoints: dict[str, Report]
+    ratios: list[Ratio]
+
+    @property
+    def processor(self) -> str:
+        return next(iter(self.endpoints.values())).processor
+
+    def figures(self) -> list[Figure]:
+        """Those that any run has."""
+        runs = [r for each in self.endpoints.values() for rs in each.workloads.values() for r in rs]
+        return [figure for figure in FIGURES if figure.spread(runs)]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    details: Sequence[str] = ()
+    verdict: Literal["", "ahead", "behind", "doubtful"] = ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    headings: list[str]
+    rows: list[list[Cell]]
+
+    @property
+    def is_doubtful(self) -> bool:
+        return any(cell.verdict == "doubtful" for row in self.rows for cell in row)
+
+
+def figure_sheets(result: Comparison) -> Iterator[Sheet]:
+    """For each workload, each endpoint's own figures."""
+    figures = result.figures()
+    headings = ["Endpoint", *(f"{each.title}, {each.unit}" for each in figures), "Failed"]
+    for workload in result.plan.cases():
+        rows = []
+        for name, each in result.endpoints.items():
+            runs = each.workloads[workload]
+            spreads = (figure.spread(runs) for figure in figures)
+            cells = [Cell(number(s.median), _range(s)) if s else Cell("-") for s in spreads]
+            failed, sent = failures(runs), sum(run.requests for run in runs)
+            counted = Cell(str(failed), [f"of {sent}"], "doubtful" if failed else "")
+            rows.append([Cell(name), *cells, counted])
+        yield Sheet(workload, headings, rows)
+
+
+def ratio_sheets(result: Comparison) -> Iterator[Sheet]:
+    for name in dict.fromkeys(ratio.endpoint for ratio in result.ratios):
+        own = [ratio for ratio in result.ratios if ratio.endpoint == name]
+        peers = dict.fromkeys(ratio.peer for ratio in own)
+        if len(peers) > 1:
+            yield _ratio_sheet(f"{name} against the best peer", list(_with_best_peer(own)))
+        for peer in peers:
+            yield _ratio_sheet(f"{name} against {peer}", [r for r in own if r.peer == peer], peer)
+
+
+def _with_best_peer(ratios: Sequence[Ratio]) -> Iterator[Ratio]:
+    """With the failures of every peer, since one that failed might have been the best."""
+    for best in (ratio for ratio in ratios if ratio.is_best_peer):
+        alike = (r for r in ratios if (r.workload, r.figure) == (best.workload, best.figure))
+        yield replace(best, peer_failed=sum(ratio.peer_failed for ratio in alike))
+
+
+def _ratio_sheet(title: str, ratios: Sequence[Ratio], peer: str | None = None) -> Sheet:
+    found = {(ratio.workload, ratio.figure): ratio for ratio in ratios}
+    figures = [each for each in COMPARED if any(each.key == key for _, key in found)]
+    rows = [
+        [Cell(workload), *(_ratio_cell(found.get((workload, f.key)), peer) for f in figures)]
+        for workload in dict.fromkeys(workload for workload, _ in found)
+    ]
+    return Sheet(title, ["Workload", *(figure.title for figure in figures)], rows)
+
+
+def _ratio_cell(ratio: Ratio | None, known_peer: str | None) -> Cell:
+    if not ratio:
+        return Cell("-")
+    spread, doubts = ratio.spread, []
+    text = f"{number(spread.median)}x" if spread else "-"
+    details = [*(_range(spread) if spread else ()), *([] if known_peer else [ratio.peer])]
+    if failed := ratio.failed + ratio.peer_failed:
+        doubts.append(f"{failed} failed")
+    if missing := ratio.by_repeat.count(None):
+        doubts.append(f"{len(ratio.by_repeat) - missing} of {len(ratio.by_repeat)} repeats")
+    if doubts or not spread:
+        return Cell(f"{text}*", [*details, *doubts], "doubtful")
+    return Cell(text, details, "ahead" if spread.min > 1 else "behind" if spread.max < 1 else "")
+
+
+def _range(spread: Spread) -> list[str]:
+    return [f"{number(spread.min)}-{number(spread.max)}"] if spread.min < spread.max else []
+
+
+def notes(result: Comparison) -> Iterator[str]:
+    if result.ratios and result.plan.repeat == 1:
+        yield "One repeat shows no spread: give --repeat 3 or more."
+    for name, each in result.endpoints.items():
+        yield from (f"{name}: {note}" for note in report.notes(each))
+
+
+def warnings(result: Comparison) -> Iterator[str]:
+    for name, each in result.endpoints.items():
+        yield from (f"{name}: {warning}" for warning in report.warnings(each))
+
+
+def show(result: Comparison, console: Console) -> None:
+    if not console.is_terminal:
+        console.width = 200  # a pipe must get whole values
+    for name, each in result.endpoints.items():
+        console.print(f"{name}: {each.model} at {each.url}", soft_wrap=True)
+    console.print(f"This machine: {result.processor}", soft_wrap=True)
+    ratios = list(ratio_sheets(result))
+    for sheet in (*figure_sheets(result), *ratios):
+        console.print(f"\n{sheet.title}", style="bold", soft_wrap=True)
+        console.print(_table(sheet))
+    legend = [HOW_TO_READ] * bool(ratios) + [FAILURES] * any(s.is_doubtful for s in ratios)
+    for note in ("", *legend, *notes(result), *warnings(result)):
+        console.print(note, soft_wrap=True)
+
+
+def _table(sheet: Sheet) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for column, heading in enumerate(sheet.headings):
+        justify: Literal["left", "right"] = "right" if column else "left"
+        table.add_column(heading.replace(" ", "\n", 1), justify=justify, overflow="fold")
+    for row in sheet.rows:
+        table.add_row(*("\n".join((cell.text, *cell.details)) for cell in row))
+    return table

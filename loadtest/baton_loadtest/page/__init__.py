@@ -1,0 +1,1 @@
+"""The HTML report. It needs matplotlib, which a router image lacks."""

@@ -1,0 +1,36 @@
+"""`baton bench` on a real cluster, beside a peer."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support.cluster import run_baton
+from tests.support.peers import llama_cpp, serving
+
+
+async def test_a_comparison_follows_baton_s_insides_and_not_the_peer_s(tiny, tmp_path):
+    page = tmp_path / "report.html"
+    async with serving(format=llama_cpp) as peer:
+        result = await asyncio.to_thread(
+            run_baton,
+            *("bench", "--endpoint", f"baton={tiny.url}", "--endpoint", f"peer={peer.url}"),
+            *("--workload", "chat", "--rate", 2, "--duration", 1, "--json", "--html", page),
+        )
+    assert result.returncode == 0, result.stderr
+    reports = json.loads(result.stdout)["endpoints"]
+    [ours], [theirs] = (reports[name]["workloads"]["chat@2"] for name in ("baton", "peer"))
+    assert ours["output_tokens"] == theirs["output_tokens"] == 2 * 4 * 32
+    assert (reports["baton"]["cache_flushed"], reports["peer"]["cache_flushed"]) == (True, False)
+    assert theirs["timeline"] is None
+
+    timeline = ours["timeline"]
+    assert ours["hit_rate"] > 0.5
+    assert timeline[-1]["hit_rate"] == pytest.approx(ours["hit_rate"])
+    assert any(point["transfer_ms"] for point in timeline)
+    assert timeline[-1]["queued"].keys() == timeline[-1]["pool_in_use"].keys()
+    assert timeline[-1]["queued"].keys() == {"prefill", "decode"}
+    html = page.read_text()
+    for title in "Hit rate so far", "Pool in use", "Transfer time", "Queues":
+        assert html.count(f'alt="A plot of {title}"') == 1
+    assert "Left out for peer" in html

@@ -15,7 +15,7 @@ from baton_loadtest.ratios import Ratio, failures
 from baton_loadtest.report import Report
 
 HOW_TO_READ = (
-    "Each ratio is the median of the repeats, over their least and greatest. "
+    "Each ratio is the median of the repeats, with their range below it. "
     "Above 1 is better than the peer, for latencies too."
 )
 FAILURES = (
@@ -139,12 +139,22 @@ def show(result: Comparison, console: Console) -> None:
         console.print(f"{name}: {each.model} at {each.url}", soft_wrap=True)
     console.print(f"This machine: {result.processor}", soft_wrap=True)
     ratios = list(ratio_sheets(result))
-    for sheet in (*figure_sheets(result), *ratios):
+    for sheet in (*map(_turned, figure_sheets(result)), *ratios):
         console.print(f"\n{sheet.title}", style="bold", soft_wrap=True)
         console.print(_table(sheet))
     legend = [HOW_TO_READ] * bool(ratios) + [FAILURES] * any(s.is_doubtful for s in ratios)
     for note in ("", *legend, *notes(result), *warnings(result)):
         console.print(note, soft_wrap=True)
+
+
+def _turned(sheet: Sheet) -> Sheet:
+    """With a line for each figure, since a terminal is too narrow for them all."""
+    names, *columns = zip(*sheet.rows, strict=True)
+    rows = [
+        [Cell(heading), *(Cell(c.text + "".join(f" ({d})" for d in c.details)) for c in cells)]
+        for heading, cells in zip(sheet.headings[1:], columns, strict=True)
+    ]
+    return Sheet(sheet.title, ["", *(name.text for name in names)], rows)
 
 
 def _table(sheet: Sheet) -> Table:

@@ -79,12 +79,10 @@ def _repeats(report: Report) -> Iterator[str]:
 
 def notes(report: Report) -> Iterator[str]:
     """What a reader of the figures must know."""
+    per_chunk = (run.tokens_per_chunk or 0 for runs in report.workloads.values() for run in runs)
+    if (merged := max(per_chunk)) > _MERGED:
+        yield f"One run had {merged:.1f} tokens a chunk; inter-token latency is between chunks."
     for name, runs in report.workloads.items():
-        if (merged := max(run.tokens_per_chunk or 0 for run in runs)) > _MERGED:
-            yield (
-                f"{name}: one run had {merged:.1f} tokens a chunk, "
-                "and inter-token latency is the gap between chunks."
-            )
         if miscounted := sum(run.miscounted_prompts for run in runs):
             yield (
                 f"{name}: {miscounted} prompts were not one token a word for this model, "

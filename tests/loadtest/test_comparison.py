@@ -148,7 +148,7 @@ async def test_a_sweep_s_reports_show_failures_and_keep_names_as_text(tmp_path, 
         assert f"{name} against b" in text
         assert "<u>m</u>" in text
         assert "b: 1 failed: HTTP 503: <b>busy</b>" in text
-        assert "b: single@40: one run had 4.0 tokens a chunk" in text
+        assert "b: One run had 4.0 tokens a chunk" in text
     assert "Left out for b: only a Baton router" in page.text
     assert "No hit rate for b" in page.text
     assert not page.tags & {"script", "link", "u", "b"}

@@ -66,7 +66,7 @@ def over_time(seconds: Sequence[float], lines: Mapping[str, Sequence[float | Non
         axes.plot(seconds, known, marker + style, color=_ROLES.get(name, _LINE), label=name)
     if any(lines):
         axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 0.95))
-    axes.set_xlim(0, seconds[-1] or 1)
+    axes.set_xlim(0, 1.02 * seconds[-1] or 1)
     axes.set_xlabel("seconds")
     return _image(axes)
 
@@ -78,7 +78,7 @@ def _with_errors(spreads: Sequence[Spread | None]) -> tuple[list[float], list[li
 
 
 def _axes() -> Axes:
-    axes = Figure(figsize=(4.2, 2.7)).add_axes((0.14, 0.18, 0.83, 0.73))
+    axes = Figure(figsize=(3.9, 2.6)).add_axes((0.15, 0.19, 0.82, 0.71))
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color("#aab2bb")
     axes.tick_params(which="both", length=0, pad=5, labelcolor=_LINE)
@@ -97,9 +97,9 @@ def _image(axes: Axes, latencies: Series = ()) -> str:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
-        top = 1.08 * axes.dataLim.ymax if axes.dataLim.ymax > 0 else 1
+        top = 1.08 * max(1, axes.dataLim.ymax)  # so that nearly nothing looks it
         axes.set_ylim(-0.02 * top, top)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=(1, 2, 5, 10), integer=top >= 1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=(1, 2, 5, 10), integer=top > 2))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     svg, figure = io.BytesIO(), axes.figure
     assert isinstance(figure, Figure)

@@ -89,6 +89,7 @@ workers:
   maxSurge: 1
   maxUnavailable: 0
   # How long a new worker is ready before an old one ends. Routers change over meanwhile.
+  # Kubernetes may ignore it for workers of several `nodes`.
   minReadySeconds: 20
 
 prefill:

@@ -164,7 +164,7 @@ def _load(settings: WorkerSettings, seat: Seat, device: torch.device) -> Loaded:
         smallest = partial(executor, pool_tokens=1, offload=footprint.offload)
         peak = memory.peak_bytes(device, lambda: smallest().launch(largest)())
         working = max(0, peak - held_before - built.private_bytes - len(staging_memory))
-        logger.info("steps, graphs and workspaces take %d MiB", working // 2**20)
+        logger.info("steps, graphs and workspaces take %.2f GiB", working / 2**30)
     # A page has one number on every rank.
     fitting = min(exchange(built.pool_tokens(working_bytes=working)))
     pools = memory.pools(settings, device, groups, fitting, footprint.offload)
@@ -252,6 +252,8 @@ class _Source:
         build = partial(self.family.build, self.config)
         key = partial(weights_key, self.checkpoint, self.config, self.shard, backend)
         label = f"{settings.model_path}, rank {self.shard.rank} of {self.shard.size}"
+        if self.shard.holders > 1:
+            label += f", experts {self.shard.holder} of {self.shard.holders}"
         ask = Ask(key(), label, footprint.packed_bytes, gpu_of(backend))
 
         def pack(store: Callable[[memoryview], int]) -> bytes:

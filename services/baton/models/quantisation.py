@@ -52,12 +52,14 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
         scheme = _compressed_tensors(written)
     else:
         _refuse(method)
-    for pattern in (*scheme.targets, *scheme.ignored):
+    alone = ((pattern,) for pattern in (*scheme.targets, *scheme.ignored))
+    for patterns in (*alone, scheme.targets, scheme.ignored):  # some fail only together
         try:
-            re.compile(f"(?:{pattern})")
+            _any_of(patterns)
         except re.error as error:
             raise StartupError(
-                f"config.json: quantization_config has a bad pattern, {pattern!r}: {error}"
+                f"config.json: quantization_config has a bad pattern, {'|'.join(patterns)!r}: "
+                f"{error}"
             ) from error
     return scheme
 

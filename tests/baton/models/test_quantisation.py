@@ -69,6 +69,7 @@ def test_compressed_tensors_may_have_blocks_too():
         (BLOCKS | {"fmt": "e5m2"}, "fmt e5m2"),
         (BLOCKS | {"expert_dtype": "fp4"}, "expert_dtype fp4"),
         (BLOCKS | {"modules_to_not_convert": ["*.gate"]}, "a bad pattern"),
+        (BLOCKS | {"modules_to_not_convert": ["(?P<a>x)", "(?P<a>y)"]}, "a bad pattern"),
         (BLOCKS | {"modules_to_not_convert": "lm_head"}, "for a list of names"),
         (compressed(weights={"type": "int"}), r"\(compressed-tensors\) with int8 weights"),
         (compressed(weights={"num_bits": 4}, format="nvfp4-pack-quantized"), "float4 .* nvfp4"),

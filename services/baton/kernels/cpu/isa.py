@@ -43,6 +43,11 @@ def supported() -> list[Isa]:
     ]
 
 
+def has_unused_bf16() -> bool:
+    present = llvm.get_host_cpu_features() if host_machine() == "x86_64" else {}
+    return bool(present.get("avx512bf16")) and AVX512_BF16 not in supported()
+
+
 @dataclass(frozen=True)
 class Target:
     """One build of the kernels."""

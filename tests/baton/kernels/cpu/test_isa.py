@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from baton.kernels.cpu import isa
+from baton.kernels.cpu.backend import CpuBackend
+
+
+@pytest.mark.parametrize(("has_vbmi", "name"), [(True, "AVX512-BF16"), (False, "AVX-512")])
+def test_bf16_instructions_that_go_unused_are_logged(monkeypatch, caplog, has_vbmi, name):
+    features = dict.fromkeys(isa.AVX512_BF16.features, True) | {"avx512vbmi": has_vbmi}
+    monkeypatch.setattr(isa, "host_machine", lambda: "x86_64")
+    monkeypatch.setattr(isa.llvm, "get_host_cpu_features", lambda: features)
+    assert CpuBackend(torch.bfloat16, threads=1).description == f"cpu ({name}, 1 thread)"
+    assert ("no VBMI" in caplog.text) == (not has_vbmi)

@@ -1,10 +1,12 @@
 """Finds a model's folder, downloading from the hub what is missing."""
 
+import json
 import logging
 import os
 import sys
 import time
 from contextlib import ExitStack
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +34,47 @@ def locate(model: str, *, weights: bool) -> Path:
 
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
         with ExitStack() as bars:
-            folder = snapshot_download(
-                model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_progress(bars)
-            )
-        return Path(folder)
+            bar = _progress(bars)
+            try:
+                found = snapshot_download(
+                    model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bar
+                )
+                # When it gets no listing, it answers with whatever is cached.
+                if not weights or _has_weights(Path(found)):
+                    return Path(found)
+            except LocalEntryNotFoundError as error:
+                if not isinstance(error.__cause__, HfHubHTTPError):
+                    raise
+            return _download_by_name(model, patterns, bar)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the hub: {reason}"
         ) from error
+
+
+def _download_by_name(model: str, patterns: list[str], bar: Any) -> Path:
+    """For a mirror that lists and serves the main branch, but no commit by its hash."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    names = [name for name in list_repo_files(model) if "/" not in name]
+    wanted = [name for name in names if any(fnmatch(name, each) for each in patterns)]
+    folders = {Path(hf_hub_download(model, name, tqdm_class=bar)).parent for name in wanted}
+    if len(folders) != 1:
+        raise ValueError("it changed during the download" if folders else "it has no config.json")
+    return folders.pop()
+
+
+def _has_weights(folder: Path) -> bool:
+    if not (index := folder / "model.safetensors.index.json").is_file():
+        return (folder / "model.safetensors").is_file()
+    shards = json.loads(index.read_bytes()).get("weight_map", {}).values()
+    return all((folder / name).is_file() for name in set(shards))
 
 
 def _progress(bars: ExitStack) -> Any:

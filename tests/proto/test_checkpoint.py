@@ -1,10 +1,18 @@
 """Finding a model's folder."""
 
+import asyncio
+import hashlib
+import json
 import logging
+import os
+import sys
 import time
+from pathlib import Path
 
 import huggingface_hub
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from baton_proto.checkpoint import locate
 from baton_proto.errors import StartupError
@@ -53,6 +61,7 @@ def test_only_a_slow_download_logs_progress(tmp_path, monkeypatch, caplog, capsy
                 bar.update()
                 bar.refresh()
         (tmp_path / "config.json").touch()
+        (tmp_path / "model.safetensors").touch()
         return tmp_path
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
@@ -61,3 +70,39 @@ def test_only_a_slow_download_logs_progress(tmp_path, monkeypatch, caplog, capsy
         assert locate("owner/model", weights=True) == tmp_path
     assert sum("Downloading" in message for message in caplog.messages) == lines
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("named_commit", ["a" * 40, "b" * 40])
+async def test_a_mirror_that_serves_only_the_main_branch_is_enough(tmp_path, named_commit):
+    shards = {"weight_map": {"up": "model-1.safetensors", "down": "model-2.safetensors"}}
+    texts = {"config.json": "{}", "model.safetensors.index.json": json.dumps(shards)}
+    weights = dict.fromkeys(shards["weight_map"].values(), "weights")
+    files = texts | weights | {"onnx/config.json": "", "model.bin": ""}
+
+    async def about(request):
+        return web.json_response({"id": "owner/model", "sha": named_commit})
+
+    async def tree(request):
+        return web.json_response([{"type": "file", "path": n, "size": 0, "oid": ""} for n in files])
+
+    async def file(request):
+        name = request.match_info["name"]
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(name.encode()).hexdigest()}
+        return web.Response(text=files[name], headers=headers)
+
+    mirror = web.Application()
+    mirror.router.add_get("/api/models/owner/model/revision/main", about)
+    mirror.router.add_get("/api/models/owner/model/tree/main", tree)
+    mirror.router.add_get("/owner/model/resolve/main/{name}", file)
+    async with TestServer(mirror) as server:
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HOME": str(tmp_path)}
+        own |= {"PATH": os.environ["PATH"], "HF_HUB_DISABLE_TELEMETRY": "1"}
+        for with_weights, expected in (False, texts), (True, texts | weights):
+            code = f"from {locate.__module__} import *; "
+            code += f"print(locate('owner/model', weights={with_weights}))"
+            child = await asyncio.create_subprocess_exec(
+                sys.executable, "-c", code, env=own, stdout=asyncio.subprocess.PIPE
+            )
+            folder = Path((await child.communicate())[0].decode().strip())
+            assert child.returncode == 0
+            assert {each.name: each.read_text() for each in folder.iterdir()} == expected

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.kernels.cpu.isa import SSE2, Target, supported
+from baton.kernels.cpu.isa import AMX, AVX512_BF16, SSE2, Target, supported
 from baton.kernels.interface import Batch, Limits
 
 LIMITS = Limits(rows=700, spans=40, context_length=1100)
@@ -18,7 +18,9 @@ def targets(*tuned):
             plain = (dtype == "bfloat16" and isa in tuned) or (
                 dtype != "float16" and isa == supported()[0]
             )
-            if (isa, dtype) != (SSE2, "float16"):
+            # But for bfloat16, these have the code of plain AVX-512.
+            is_repeat = isa in (AMX, AVX512_BF16) and dtype != "bfloat16" and not plain
+            if (isa, dtype) != (SSE2, "float16") and not is_repeat:
                 marks = () if plain else pytest.mark.full
                 yield pytest.param(Target(isa, dtype), id=f"{isa.name}-{dtype}", marks=marks)
 

@@ -14,7 +14,7 @@ from baton.kernels.cpu import weights
 from baton.kernels.cpu.checksum import checksums
 from baton.kernels.cpu.cold import CpuColdPool
 from baton.kernels.cpu.cores import CoreBoard, usable_cores
-from baton.kernels.cpu.isa import SSE2, Isa, Target, has_unused_bf16, host_machine, supported
+from baton.kernels.cpu.isa import SSE2, Isa, Target, host_machine, supported, unused_instructions
 from baton.kernels.cpu.library import Library
 from baton.kernels.cpu.memory import Arena
 from baton.kernels.cpu.pool import CpuPool, PackedPool, Pools, RowPool
@@ -64,8 +64,8 @@ class CpuBackend:
         self._arena = Arena()
         if self._target.isa == SSE2 and isa is None:
             log.warning("This processor has no AVX2, so the CPU kernels will be slow")
-        if has_unused_bf16() and isa is None and dtype == torch.bfloat16:
-            log.warning("This processor has BF16 but no VBMI, so products take the slower float32")
+        if isa is None and dtype == torch.bfloat16 and (reason := unused_instructions()):
+            log.warning(reason)
 
     @property
     def description(self) -> str:

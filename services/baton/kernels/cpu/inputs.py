@@ -4,6 +4,7 @@ import numpy as np
 
 from baton.kernels.cpu import records
 from baton.kernels.cpu.cold import CpuColdPool
+from baton.kernels.cpu.pieces import bundle, cut
 from baton.kernels.cpu.pool import Pools, RowPool, outside
 from baton.kernels.cpu.records import PIECE
 from baton.kernels.cpu.tables import HotTable, PageTable
@@ -11,16 +12,19 @@ from baton.kernels.interface import Batch, Limits
 
 
 class Inputs:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, threads: int) -> None:
         self._limits = limits
-        self._counts = np.zeros(4, np.int64)
-        self.row_count, self.output_count, self.piece_count, span_count = (
-            self._counts[i:].ctypes.data for i in range(4)
+        self._threads = threads
+        self._counts = np.zeros(5, np.int64)
+        self.row_count, self.output_count, self.piece_count, span_count, self._bundle_count = (
+            self._counts[i:].ctypes.data for i in range(5)
         )
         self.guests = np.zeros(1, np.int64)  # the rows of all groups, in the present layer
         self.tokens = np.zeros(limits.rows, np.int32)
         self.output_rows = np.zeros(limits.spans, np.int32)
         self.pieces = np.zeros((limits.spans + limits.rows // PIECE, 4), np.int64)
+        self._bundles = np.zeros((len(self.pieces), 3), np.int64)
+        self._bundled: PageTable | None = None
         self.vocabulary = np.iinfo(np.int32).max
         self.context_length = limits.context_length
         self._starts, self._lengths = np.zeros((2, limits.spans + 1), np.int32)
@@ -42,6 +46,11 @@ class Inputs:
         if self._tables[group].pool is not pool:
             raise ValueError(f"state group {group} is used with two pools")
         return self._tables[group]
+
+    def bundles_of(self, table: PageTable) -> tuple[int, int]:
+        """Where each batch will leave its bundles' count and records. Only one table has any."""
+        self._bundled = self._bundled or table
+        return (self._bundle_count, self._bundles.ctypes.data) if table is self._bundled else (0, 0)
 
     def hot_table(self, group: int, cold: CpuColdPool) -> HotTable:
         self._hot = self._hot or HotTable(cold, self.table(group, cold.pool), self._limits.spans)
@@ -70,22 +79,26 @@ class Inputs:
                 raise ValueError(f"{end - start} rows cannot end a context of {length}")
             firsts.append(length - end + start)
 
-        order: list[int] = []
         for table in self._tables.values():
             table.load(batch, firsts, lengths)
-            has_pieces = not isinstance(table.pool, RowPool)
-            if has_pieces and (not order or table.pool.group.is_permanent):
-                # Spans that share a prefix run back to back, so only one reads it from memory.
-                order = sorted(range(len(lengths)), key=table.pages[:, 0].tolist().__getitem__)
         if self._hot:
             self._hot.load(batch)
-        pieces = []
-        for span in order:
-            start, end = starts[span], starts[span + 1]
-            for row in range(start, end, PIECE):
-                pieces += [span, row, min(PIECE, end - row), firsts[span] + row - start]
-        self.pieces.reshape(-1)[: len(pieces)] = pieces
-        self._counts[:] = len(tokens), len(outputs), len(pieces) // 4, len(lengths)
+        pieces, bundles = self._cut(starts, firsts)
+        self._counts[:] = len(tokens), len(outputs), pieces, len(lengths), bundles
         if self._wants_spans:
             self._starts[: len(starts)] = batch.row_starts
             self._lengths[: len(lengths)] = batch.lengths
+
+    def _cut(self, starts: list[int], firsts: list[int]) -> tuple[int, int]:
+        """Fills in the pieces and the bundles, and counts them."""
+        tables = [each for each in self._tables.values() if not isinstance(each.pool, RowPool)]
+        if not tables:
+            return 0, 0
+        table = self._bundled or max(tables, key=lambda each: each.pool.group.is_permanent)
+        pieces = cut(table.pages, starts, firsts)
+        self.pieces[: len(pieces)] = np.reshape(pieces, (-1, 4))
+        if not self._bundled:
+            return len(pieces), 0
+        bundles = bundle(pieces, table.pages, table.pool.group, self._threads)
+        self._bundles[: len(bundles)] = np.reshape(bundles, (-1, 3))
+        return len(pieces), len(bundles)

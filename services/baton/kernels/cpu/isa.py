@@ -1,7 +1,9 @@
 """The instruction sets that kernels are built for, and the shapes that follow from each."""
 
+import ctypes
 import platform
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -21,11 +23,14 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 # FP8 weights are widened with VBMI. Of the processors with BF16, only Cooper Lake lacks it.
 AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16", "avx512vbmi"), 16, 8)
+AMX = replace(AVX512_BF16, name="AMX", features=(*AVX512_BF16.features, "amx-tile", "amx-bf16"))
 AVX512 = Isa("AVX-512", "x86_64", "x86-64-v4", _V4, 16, 8)
 AVX2 = Isa("AVX2", "x86_64", "x86-64-v3", _V3, 8, 6)
 SSE2 = Isa("SSE2", "x86_64", "x86-64", (), 8, 2)
 NEON = Isa("NEON", "aarch64", "generic", (), 8, 6)  # a vector is two registers
-ISAS = {isa.name: isa for isa in (AVX512_BF16, AVX512, AVX2, SSE2, NEON)}  # fastest first
+ISAS = {isa.name: isa for isa in (AMX, AVX512_BF16, AVX512, AVX2, SSE2, NEON)}  # fastest first
+
+_ASK_FOR_TILES = 158, 0x1023, 18  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def host_machine() -> str:
@@ -39,13 +44,25 @@ def supported() -> list[Isa]:
     return [
         isa
         for isa in ISAS.values()
-        if isa.machine == host_machine() and all(present.get(name) for name in isa.features)
+        if isa.machine == host_machine()
+        and all(present.get(name) for name in isa.features)
+        and (isa != AMX or _may_use_tiles())
     ]
 
 
-def has_unused_bf16() -> bool:
+def unused_instructions() -> str | None:
+    """Why products of bfloat16 are slower than this processor allows, if they are."""
     present = llvm.get_host_cpu_features() if host_machine() == "x86_64" else {}
-    return bool(present.get("avx512bf16")) and AVX512_BF16 not in supported()
+    if present.get("avx512bf16") and AVX512_BF16 not in supported():
+        return "This processor has BF16 but no VBMI, so products take the slower float32"
+    if present.get("amx-bf16") and AMX not in supported():
+        return "The system refuses this processor's AMX, so products take the slower AVX512-BF16"
+    return None
+
+
+def _may_use_tiles() -> bool:
+    """Each process must ask before its first use."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*_ASK_FOR_TILES)
 
 
 @dataclass(frozen=True)
@@ -68,4 +85,14 @@ class Target:
     @property
     def operand(self) -> str:
         """The type in which activations are multiplied. Sums are always float32."""
-        return "bfloat16" if (self.isa, self.dtype) == (AVX512_BF16, "bfloat16") else "float32"
+        has_dots = self.dtype == "bfloat16" and "avx512bf16" in self.isa.features
+        return "bfloat16" if has_dots else "float32"
+
+    @property
+    def has_amx(self) -> bool:
+        return (self.isa, self.dtype) == (AMX, "bfloat16")
+
+    @property
+    def query_rows(self) -> int:
+        """The queries that attention scores at a time."""
+        return 16 if self.has_amx else self.isa.tile_rows

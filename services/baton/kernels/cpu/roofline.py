@@ -47,6 +47,8 @@ def matrix_rate(dtype: torch.dtype = torch.bfloat16, isa: Isa | str | None = Non
     tasks, steps = 64 * usable_cores(), 20_000
     out = torch.zeros(tasks, target.isa.lanes)
     products = target.isa.tile_rows * target.panel * (2 if target.operand == "bfloat16" else 1)
+    if target.has_amx:  # four registers of 16 by 16 sums, and 32 terms of each
+        products, steps = 4 * 16 * 16 * 32, steps // 4
     team, op = _team(target), records.Multiply(tasks, steps, out.data_ptr())
     seconds = min(_seconds(team, op) for _ in range(40))
     return 2 * products * steps * tasks / seconds

@@ -12,7 +12,7 @@ from baton.kernels.cpu.backend import CpuBackend
 from baton.kernels.cpu.isa import AVX2, AVX512_BF16
 from baton.kernels.interface import Attention, Batch, Limits, Norm
 from baton_proto.errors import StartupError
-from tests.support.cpu import assert_close, ints, random, targets
+from tests.support.cpu import assert_close, filled, ints, random, rope, rows_of, spans, targets
 
 LIMITS = Limits(rows=700, spans=8, context_length=1100)
 
@@ -48,7 +48,7 @@ def test_embedding_returns_the_stored_rows_exactly(backends, vocabulary, hidden)
 
 
 @pytest.mark.parametrize("form", ["plain", "norm-bias", "residual", "swiglu", "swiglu-norm-bias"])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 96), (75, 1101)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 96), (75, 1101), (40, 1088)])
 def test_products_match_the_reference(backends, target, form, outputs, inputs):
     weight, up = (random(outputs, inputs, seed=seed) / inputs**0.5 for seed in (1, 2))
     biases = (random(outputs), random(outputs, seed=1)) if "bias" in form else None
@@ -68,7 +68,7 @@ def test_products_match_the_reference(backends, target, form, outputs, inputs):
         return backend.compile(forward, LIMITS)
 
     run, reference = map(compile_on, backends)
-    for rows in (300, *range(1, 10), 17):
+    for rows in (300, *range(1, 10), 17, 32, 33):
         batch = batch_of([(7 * row + rows) % 50 for row in range(rows)])
         assert_close(run(batch), reference(batch), target.operand)
 
@@ -141,6 +141,29 @@ def test_a_span_reads_the_pages_that_another_fills_in_the_same_step(backends, ta
         program, _, table = attention_on(backend, 16, 4, 2, 32)
         table[0, :2] = table[1, :2]
         return program(batch_of(range(43), [3, 40], [35, 40], table[:2]))
+
+    assert_close(*map(run, backends), target.dtype)
+
+
+@pytest.mark.parametrize("page_size", [16, 5, 48])
+def test_rows_that_share_prefixes_of_several_lengths_match_the_reference(
+    backends, target, page_size
+):
+    def run(backend):
+        group, limits = group_of(backend, page_size, 4, 32, 1), Limits(700, 40, 1100)
+        own = group.pages_for(600)
+        pool = filled(backend, group, 40 * own)
+        table = ints(np.arange(40 * own).reshape(40, own))
+        lengths = [300 + 7 * span for span in range(40)]
+        for span, length in enumerate(lengths):
+            known = random(4, 1, 2, length - 1, 32, seed=span).to(backend.dtype)
+            pool.scatter(table[span], range(length - 1), known)
+            shared = (0, 70, 130, 299, 299, 299)[span % 6] // page_size
+            table[span, :shared] = table[span % 2, :shared]
+        layer = Attention(0, 0, 12, 4, 32, 0.2, rope(32))
+        rows = rows_of(backend, 20 * 32)
+        program = backend.compile(lambda step: step.attention(rows(step), layer, pool), limits)
+        return program(spans([1] * 38 + [17, 2], lengths, [table]))
 
     assert_close(*map(run, backends), target.dtype)
 

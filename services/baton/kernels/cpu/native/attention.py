@@ -1,13 +1,14 @@
 """Causal attention straight from the pages.
 
 A task is one piece of a span and one KV head. All its queries (rows times grouped heads) go through
-the context together, a chunk at a time, with a running softmax. Here positions count from
-the start of the span's page table, which a window moves on.
+the context together, a chunk at a time, with a running softmax. The pieces of a bundle are one task,
+which reads their common prefix once. Here positions count from the start of the span's page table,
+which a window moves on.
 """
 
 import math
 
-from baton.kernels.cpu.native import pages, softmax
+from baton.kernels.cpu.native import amx, pages, softmax
 from baton.kernels.cpu.native.bridge import (
     Address,
     address_of,
@@ -18,12 +19,24 @@ from baton.kernels.cpu.native.bridge import (
     reader,
 )
 from baton.kernels.cpu.native.rows import convert
-from baton.kernels.cpu.native.target import LANES, PAIR, TILE_ROWS
+from baton.kernels.cpu.native.target import HAS_AMX, LANES, PAIR, QUERY_ROWS
 from baton.kernels.cpu.native.vector import I32, INTS, SHORTS, Code, Pointer, Value
-from baton.kernels.cpu.records import BLOCK, CHUNK, Attend, Piece, Pool, Table, Workspace, words_of
+from baton.kernels.cpu.records import (
+    BLOCK,
+    CHUNK,
+    Attend,
+    Bundle,
+    Piece,
+    Pool,
+    Table,
+    Workspace,
+    words_of,
+)
 
 _as_piece, _as_table, _as_workspace = reader(Piece), reader(Table), reader(Workspace)
 _PIECE_WORDS, _WORKSPACE_WORDS = words_of(Piece), words_of(Workspace)
+_as_bundle, _BUNDLE_WORDS = reader(Bundle), words_of(Bundle)
+_GRAIN = amx.DEPTH if HAS_AMX else BLOCK  # of the positions that are mixed
 _LOG2_E = math.log2(math.e)
 
 
@@ -98,57 +111,111 @@ def write(op: Attend, task: int, thread: int) -> None:
 
 
 @kernel
-def attend(op: Attend, task: int, thread: int) -> None:
-    head, piece, table, pool, space = _unpack(op, task, thread)
+def count_bundles(op: Attend) -> int:
+    return int(op.bundle_count[0] * op.kv_heads) if address_of(op.bundles) else count(op)
+
+
+@kernel
+def attend(op: Attend, bundle_task: int, thread: int) -> None:
+    task, pieces, shared = bundle_task, 1, 0
+    if address_of(op.bundles):
+        head, index = divmod(bundle_task, op.bundle_count[0])
+        bundle = _as_bundle(op.bundles + index * _BUNDLE_WORDS)
+        task, pieces, shared = head * op.piece_count[0] + bundle.piece, bundle.pieces, bundle.shared
+    _, piece, _, _, space = _unpack(op, task, thread)
+    queries = piece.rows * (op.heads // op.kv_heads)  # all pieces of a bundle have as many
+
+    for n in range(pieces):
+        _begin(op, task + n, space, n * queries)
+    if shared:
+        _read(op, task, thread, 0, pieces * queries, 0, shared, task, shared)
+    for n in range(pieces):
+        piece = find_piece(op, task + n)[1]
+        origin, _, own = extent(op, piece)
+        following = min(task + n + 1, count(op) - 1), shared * (n + 1 < pieces)
+        length = own + piece.rows - origin
+        _read(op, task + n, thread, n * queries, queries, shared, length, *following)
+        _end(op, task + n, space, n * queries)
+
+
+@kernel
+def _begin(op: Attend, task: int, space: Workspace, query: int) -> None:
+    """Puts a piece's queries in the workspace, from `query` on."""
+    head, piece, _, pool, _ = _unpack(op, task, 0)
     width, padded, group = pool.width, pool.padded_width, op.heads // op.kv_heads
+    for row in range(piece.rows):
+        for member in range(head * group, (head + 1) * group):
+            q = op.qkv + ((piece.row + row) * op.qkv_stride + member * width)
+            _prefetch(op.out + ((piece.row + row) * op.out_stride + member * width), width)
+            _prefetch(q + piece.rows * op.qkv_stride, width)  # its counterpart in the next piece
+            rotate_head(op, q, op.q_gain, op.q_eps, piece.position + row, space.rotated)
+            _start(
+                space.rotated,
+                width,
+                padded,
+                space.queries + query * padded,
+                space.sums + query * padded,
+            )
+            space.peaks[query], space.totals[query] = -math.inf, 0
+            query += 1
+
+
+@kernel
+def _read(
+    op: Attend,
+    task: int,
+    thread: int,
+    query: int,
+    queries: int,
+    begin: int,
+    stop: int,
+    next_task: int,
+    next_begin: int,
+) -> None:
+    """Takes queries from `query` on through a part of the context, which counts from its origin."""
+    head, piece, table, pool, space = _unpack(op, task, thread)
+    padded, group, scale = pool.padded_width, op.heads // op.kv_heads, op.scale * _LOG2_E
     origin, seen, own = extent(op, piece)
-    queries, length = piece.rows * group, own + piece.rows - origin
-
-    for query in range(queries):
-        row, member = divmod(query, group)
-        q = op.qkv + ((piece.row + row) * op.qkv_stride + (head * group + member) * width)
-        rotate_head(op, q, op.q_gain, op.q_eps, piece.position + row, space.rotated)
-        for d in range(width, padded):
-            space.rotated[d] = 0
-        for d in range(0, padded, LANES):
-            convert(space.rotated + d, space.queries + (query * padded + d))
-        for d in range(padded):
-            space.sums[query * padded + d] = 0
-        space.peaks[query], space.totals[query] = -math.inf, 0
-
-    tiles = ceil_div(queries, TILE_ROWS)
+    tiles, length = ceil_div(queries, QUERY_ROWS), stop - begin
     # Chunks are of equal size, since each has the time to prefetch only as much as it reads.
-    chunk = ceil_div(ceil_div(length, BLOCK), ceil_div(length, CHUNK)) * BLOCK
+    chunk = ceil_div(ceil_div(length, _GRAIN), ceil_div(length, CHUNK)) * _GRAIN
     for index in range(ceil_div(length, chunk)):
-        start, end = origin + index * chunk, origin + min((index + 1) * chunk, length)
+        start = origin + begin + index * chunk
+        end = min(start + chunk, origin + stop)
         blocks = ceil_div(end - start, BLOCK)
-        _list_blocks(op, task, start - origin, blocks + 1, space.blocks)
-        if end - origin < length:
-            _list_blocks(op, task, end - origin, blocks, space.upcoming)
+        _list_blocks(op, task, start - origin, blocks + 3, space.blocks)
+        if end - origin < stop:
+            _list_blocks(op, task, end - origin, blocks + 1, space.upcoming)
         else:
-            _list_blocks(op, min(task + 1, count(op) - 1), 0, blocks, space.upcoming)
+            _list_blocks(op, next_task, next_begin, blocks + 1, space.upcoming)
         _stage(pool, table, op.layer, head, start, seen, end, space)
+        blocks = ceil_div(end - start, _GRAIN) * (_GRAIN // BLOCK)
         for tile in range(tiles):
             first = queries * tile // tiles
             rows = queries * (tile + 1) // tiles - first
-            softmax.score(space, first, rows, blocks, padded)
+            softmax.score(space, query + first, rows, blocks, padded, tile == 0)
+            piece_row, member = divmod(first, group)
             for row in range(rows):
-                piece_row, member = divmod(first + row, group)
-                if index == 0:  # this query's output, and its counterpart in the next piece
-                    at, column = piece.row + piece_row, (head * group + member) * width
-                    _prefetch(op.out + (at * op.out_stride + column), width)
-                    _prefetch(op.qkv + ((at + piece.rows) * op.qkv_stride + column), width)
-                visible, scale = own + piece_row + 1 - start, op.scale * _LOG2_E
-                hidden = visible - op.window
-                softmax.weigh(space, first + row, row, hidden, visible, blocks, padded, scale)
-            softmax.mix(space, first, rows, blocks, padded)
+                visible = min(own + piece_row + 1, end) - start
+                hidden = own + piece_row + 1 - op.window - start
+                softmax.weigh(
+                    space, query + first + row, row, hidden, visible, blocks, padded, scale
+                )
+                piece_row, member = (
+                    (piece_row + 1, 0) if member + 1 == group else (piece_row, member + 1)
+                )
+            softmax.mix(space, query + first, rows, blocks, padded, tile == 0)
 
-    for query in range(queries):
-        row, member = divmod(query, group)
-        out = op.out + ((piece.row + row) * op.out_stride + (head * group + member) * width)
-        total = space.totals[query]
-        for d in range(width):
-            out[d] = space.sums[query * padded + d] / total
+
+@kernel
+def _end(op: Attend, task: int, space: Workspace, query: int) -> None:
+    head, piece, _, pool, _ = _unpack(op, task, 0)
+    group = op.heads // op.kv_heads
+    for row in range(piece.row, piece.row + piece.rows):
+        for member in range(head * group, (head + 1) * group):
+            out = op.out + (row * op.out_stride + member * pool.width)
+            _scale(space.sums + query * pool.padded_width, 1 / space.totals[query], pool.width, out)
+            query += 1
 
 
 @kernel
@@ -189,6 +256,24 @@ def _stage(
         elif valid < BLOCK or position < seen:
             _copy_valid(block, staged, seen - position, valid, pool.padded_width)
             space.blocks[index] = address_of(staged)
+    if (end - start - 1) % _GRAIN < _GRAIN - BLOCK:  # one more is read, and must hold no NaN
+        last = ceil_div(end - start, BLOCK) - 1
+        space.blocks[last + 1] = space.blocks[last]
+
+
+@emitted
+def _start(
+    code: Code, x: Pointer, width: Value, padded: Value, query: Pointer, sums: Pointer
+) -> None:
+    for d in code.range(padded, LANES):
+        (query + d).store((x + d).load().first(width - d, 0.0))
+        (sums + d).store(code.constant(0.0))
+
+
+@emitted
+def _scale(code: Code, x: Pointer, factor: Value, width: Value, out: Pointer) -> None:
+    for d, rest in code.vectors(width):
+        (out + d).store((x + d).load() * factor, rest)
 
 
 @emitted

@@ -45,7 +45,7 @@ def count_tasks(op: Address) -> int:
     if kind == WRITE_KV:
         return attention.count(as_write_kv(fields))
     if kind == ATTEND:
-        return attention.count(as_attend(fields))
+        return attention.count_bundles(as_attend(fields))
     if kind == STREAM:
         return int(as_stream(fields).tasks)
     if kind == MULTIPLY:

@@ -5,10 +5,11 @@ A task is one panel of weights times one block of rows.
 
 import math
 
+from baton.kernels.cpu.native import amx
 from baton.kernels.cpu.native.bridge import Fields, address_of, ceil_div, emitted, kernel
-from baton.kernels.cpu.native.target import BF16_DOT, LANES, LINE, PAIR, PANEL, TILE_ROWS
+from baton.kernels.cpu.native.target import BF16_DOT, HAS_AMX, LANES, LINE, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
-from baton.kernels.cpu.native.vector import Code, Pointer, Value, Variable
+from baton.kernels.cpu.native.vector import I64, Code, Pointer, Value, Variable
 from baton.kernels.cpu.records import Linear
 
 BLOCK_OPERANDS = 256 * 1024 // (2 if BF16_DOT else 4)  # a block of rows stays in the L2 cache
@@ -29,7 +30,8 @@ def count(op: Linear) -> int:
 def run(op: Linear, task: int, thread: int, threads: int) -> None:
     block, panel = divmod(task, op.panels)
     rows, blocks, size = op.rows[0], row_blocks(op), op.depth * PANEL
-    tiles = ceil_div(rows, TILE_ROWS)
+    on_amx = HAS_AMX and op.depth % amx.DEPTH == 0
+    tiles = ceil_div(rows, 2 * amx.ROWS if on_amx else TILE_ROWS)
     first, last = tiles * block // blocks, tiles * (block + 1) // blocks
 
     # While this panel is multiplied, the thread's next one is fetched, a share with each tile.
@@ -37,10 +39,17 @@ def run(op: Linear, task: int, thread: int, threads: int) -> None:
     if task + 1 == blocks * op.panels * (thread + 1) // threads and address_of(op.next_weight):
         ahead = op.next_weight + op.next_panels * thread // threads * op.next_depth * PANEL
     pace = ceil_div(PAIR * PANEL // PREFETCHES, last - first)
-    if tiles == 1:  # one plain stream, which the processor's own prefetcher reads a third faster
+    if (
+        tiles == 1 and not on_amx
+    ):  # one plain stream, which the processor's own prefetcher reads a third faster
         ahead, pace = op.weight + panel * size, 0
 
     x = op.x + panel // op.head_panels * op.depth
+    bias = op.bias + (panel * PANEL if address_of(op.bias) else 0)
+    out = op.out + panel * (LANES if op.gated else PANEL)
+    if HAS_AMX and on_amx:
+        _multiply_tiles(op, tiles, first, last, x, op.weight + panel * size, ahead, bias, out)
+        return
     for tile in range(first, last):
         row = rows * tile // tiles
         _multiply(
@@ -51,10 +60,10 @@ def run(op: Linear, task: int, thread: int, threads: int) -> None:
             op.depth,
             ahead + size * (tile - first) // (last - first),
             pace,
-            op.bias + (panel * PANEL if address_of(op.bias) else 0),
+            bias,
             op.gated,
             op.accumulate,
-            op.out + (row * op.out_stride + panel * (LANES if op.gated else PANEL)),
+            out + row * op.out_stride,
             op.out_stride,
         )
 
@@ -85,6 +94,56 @@ def _multiply(
             tile.step(x + k, x_stride, panel + k * PANEL, panel + k * PANEL + LANES * PAIR)
         sums = [[tile.sum(row, vector) for vector in range(2)] for row in range(rows)]
         finish(code, sums, bias, gated, accumulate, out, out_stride)
+
+
+@emitted
+def _multiply_tiles(
+    code: Code,
+    op: Fields,
+    count: Value,
+    first: Value,
+    last: Value,
+    x: Pointer,
+    panel: Pointer,
+    ahead: Pointer,
+    bias: Pointer,
+    out: Pointer,
+) -> None:
+    """A tile has an upper and a lower half, which overlap so that all have the same height.
+
+    Registers 0 to 3 have the sums, 4 and 5 the halves' operands, and 6 and 7 the weights.
+    """
+    code.builder.function.attributes.add("noinline")
+    all_rows = op.rows.read(I64)
+    height = (all_rows + count * 2 - 1) // (count * 2)
+    tiles = amx.Tiles(code, [(height, 64)] * 6 + [(amx.ROWS, 64)] * 2)
+    sums, fetched = code.scratch("float32", 2 * amx.ROWS * PANEL), Variable(first * 0)
+    lines = (last - first + (amx.DEPTH * PANEL // LINE - 1)) // (last - first)
+    for index in code.range(last - first):
+        row = all_rows * (first + index) // count
+        rows = all_rows * (first + index + 1) // count - row
+        halves = rows * 0, rows - height
+        for register in range(4):
+            tiles.zero(register)
+        for k in code.range(op.depth, amx.DEPTH):
+            for _ in code.range(lines):
+                (ahead + fetched.value).prefetch()
+                fetched.value += LINE
+            for half, start in enumerate(halves):
+                tiles.load(4 + half, x + (row + start) * op.x_stride + k, op.x_stride, once=True)
+                for vector in range(2):
+                    if not half:
+                        weights = panel + k * PANEL + vector * LANES * PAIR
+                        tiles.load(6 + vector, weights, PANEL * PAIR)
+                    tiles.multiply(2 * half + vector, 4 + half, 6 + vector)
+        for register in range(4):
+            tiles.store(
+                register, sums + halves[register // 2] * PANEL + register % 2 * LANES, PANEL
+            )
+        for each in code.range(rows):
+            own = [(sums + each * PANEL + vector * LANES).load() for vector in range(2)]
+            target = out + (row + each) * op.out_stride
+            finish(code, [own], bias, op.gated, op.accumulate, target, op.out_stride)
 
 
 def finish(

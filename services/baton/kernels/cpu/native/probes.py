@@ -3,8 +3,9 @@
 import functools
 import operator
 
+from baton.kernels.cpu.native import amx
 from baton.kernels.cpu.native.bridge import emitted, kernel
-from baton.kernels.cpu.native.target import BF16_DOT, LANES, TILE_ROWS
+from baton.kernels.cpu.native.target import BF16_DOT, HAS_AMX, LANES, TILE_ROWS
 from baton.kernels.cpu.native.vector import INTS, Code, Pointer, Value, Variable
 from baton.kernels.cpu.records import Multiply, Stream
 
@@ -40,6 +41,12 @@ def _read(
 
 @emitted
 def _multiply(code: Code, steps: Value, out: Pointer) -> None:
+    if HAS_AMX:
+        tiles = amx.Tiles(code, [(amx.ROWS, 64)] * 8)
+        for _ in code.range(steps):
+            for register in range(4):
+                tiles.multiply(register, 4 + register // 2, 6 + register % 2)
+        return
     factor = out.load()
     sums = [Variable(factor + float(index)) for index in range(2 * TILE_ROWS)]  # all different
     for _ in code.range(steps):

@@ -12,6 +12,8 @@ TILE_ROWS = TARGET.isa.tile_rows
 PANEL = TARGET.panel
 PAIR = TARGET.pair
 BF16_DOT = TARGET.operand == "bfloat16"
+HAS_AMX = TARGET.has_amx
+QUERY_ROWS = TARGET.query_rows
 OPERAND_PAIR = 2 if BF16_DOT else 1  # operands in 32 bits
 STORED_BYTES = 4 if _dtype == "float32" else 2
 LINE = 64 // STORED_BYTES  # stored elements in a cache line

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numpy.polynomial import Chebyshev, Polynomial
 
 from baton.kernels.cpu.native.target import BF16_DOT, LANES
 
@@ -22,6 +24,9 @@ FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, 
 # Numba also compiles for the host, which may lack a target's instructions. Until the build strips
 # this prefix from their names, they pass for calls to a library.
 FOREIGN = "foreign."
+
+# A cubic that is within 1.2e-4 of 2^x from 0 to 1.
+_EXP2_FIT = Chebyshev.interpolate(np.exp2, 3, (0, 1)).convert(kind=Polynomial).coef.tolist()
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Code:
         signature = ir.FunctionType(returns, [argument.ir.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return Value(self, self.builder.call(function, [argument.ir for argument in arguments]))
+
+    def scratch(self, dtype: str, size: int) -> "Pointer":
+        """Memory on the stack, from the start of a cache line."""
+        memory = cgutils.alloca_once(self.builder, {"uint8": I8, "float32": F32}[dtype], size)
+        memory.align = 64
+        return Pointer(self, memory, dtype)
 
     def range(self, stop: "Value | int", step: int = 1) -> Iterator["Value"]:
         """A loop. Its body is emitted once."""
@@ -202,6 +213,18 @@ class Value:
             series = series.fma(fraction, term)
         result = series * (shifted.bits(INTS) << 23).bits(FLOATS)
         return self.like(0.0).where(self < -100.0, result)
+
+    def rough_exp2(self) -> "Value":
+        """In half the instructions, on AVX-512, for a power up to 0 that is rounded to bfloat16."""
+        code, zero, as_set = self.code, self.like(0.0), self.code.constant(4, I32)
+        floor, all_lanes = code.constant(9, I32), code.constant(-1, I16)
+        name = f"{FOREIGN}llvm.x86.avx512.mask.{{}}.ps.512"
+        fraction = code.call(name.format("reduce"), FLOATS, self, floor, zero, all_lanes, as_set)
+        series = self.like(_EXP2_FIT[-1])
+        for term in reversed(_EXP2_FIT[:-1]):
+            series = series.fma(fraction, term)
+        counts = self._emit("fcmp_unordered", ">=", self.ir, self.like(-100.0).ir).bits(I16)
+        return code.call(name.format("scalef"), FLOATS, series, self, zero, counts, as_set)
 
 
 class Variable:

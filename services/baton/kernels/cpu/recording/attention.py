@@ -50,6 +50,11 @@ def attention(tape: Tape, qkv: Tensor, layer: Attention, any_pool: KvPool) -> Te
         *tape.norm(layer.k_norm, layer.head_dim),
         *strided(qkv),
         *strided(out),
+        *(
+            inputs.bundles_of(table)
+            if window == EVERYTHING and not (cold or group.codec)
+            else (0, 0)
+        ),
     )
     write: records.Attend = records.WriteKv(*fields)
     attend, keys = records.Attend(*fields), 0
@@ -68,8 +73,8 @@ def attention(tape: Tape, qkv: Tensor, layer: Attention, any_pool: KvPool) -> Te
 
 
 def _workspaces(tape: Tape, queries: int, pool: CpuPool | PackedPool) -> int:
-    tile, width = tape.target.isa.tile_rows * CHUNK, pool.padded_width
-    listed = CHUNK // BLOCK + 1, torch.int64
+    tile, width = tape.target.query_rows * CHUNK, pool.padded_width
+    listed = CHUNK // BLOCK + 3, torch.int64
     shared: dict[str, Array] = {"rotated": width, "sums": queries * width, "scores": tile}
     shared |= {"peaks": queries, "totals": queries, "blocks": listed, "upcoming": listed}
     if codec := pool.group.packing:
@@ -90,4 +95,5 @@ def _workspaces(tape: Tape, queries: int, pool: CpuPool | PackedPool) -> int:
         queries=(queries * width, tape.operand),
         weights=(tile, tape.operand),
         staged=(2 * CHUNK * width, getattr(torch, tape.target.dtype)),
+        values=(CHUNK * width, getattr(torch, tape.target.dtype)),
     )

@@ -26,7 +26,7 @@ class Tape:
     def __init__(
         self, target: Target, threads: int, limits: Limits, ranks: Collectives | None
     ) -> None:
-        self.inputs = Inputs(limits)
+        self.inputs = Inputs(limits, threads)
         self.ops: list[Any] = []
         self.collectives: list[tuple[int, Callable[[], object]]] = []  # after so many ops
         self.guest_stages: list[int] = []  # the collectives that end the work on other groups' rows

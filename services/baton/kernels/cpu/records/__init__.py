@@ -163,11 +163,12 @@ class Workspace:
     sums: Floats  # [queries, padded_width]
     peaks: Floats  # [queries]: the largest score so far
     totals: Floats  # [queries]: the softmax denominator so far
-    scores: Floats  # [tile_rows, CHUNK]
-    weights: Operands  # [tile_rows, CHUNK]
-    blocks: Words  # [CHUNK / BLOCK + 1]: addresses of this chunk's blocks; a tile may read two
-    upcoming: Words  # [CHUNK / BLOCK]: those of the next chunk, to prefetch
+    scores: Floats  # [query_rows, CHUNK]
+    weights: Operands  # [query_rows, CHUNK]
+    blocks: Words  # [CHUNK / BLOCK + 3]: addresses of this chunk's blocks, read up to 4 at once
+    upcoming: Words  # [CHUNK / BLOCK + 1]: those of the next chunk, to prefetch
     staged: Stored  # [CHUNK / BLOCK] blocks
+    values: Stored  # [CHUNK / PAIR, padded_width, PAIR], for AMX
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,15 @@ class Piece:
     row: int
     rows: int
     position: int  # of the first row
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One piece, or consecutive ones of one row each whose contexts begin with the same pages."""
+
+    piece: int
+    pieces: int
+    shared: int  # positions, in whole blocks
 
 
 @dataclass(frozen=True)
@@ -202,6 +212,8 @@ class Attend:
     qkv_stride: int
     out: Floats
     out_stride: int
+    bundle_count: Words
+    bundles: Words  # or 0, and each piece goes alone
 
 
 @dataclass(frozen=True)

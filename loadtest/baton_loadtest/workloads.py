@@ -72,6 +72,12 @@ def mixed(rng: random.Random) -> list[Group]:
     ]
 
 
+def long(rng: random.Random) -> list[Group]:
+    """2 requests at once, of 6000 → 32 tokens. It runs only if it is named."""
+    return [Group(unrelated(rng, 2, 6000, 32), at_once=2)]
+
+
 WORKLOADS: Mapping[str, Workload] = {
-    workload.__name__: workload for workload in (single, unique, shared, chat, mixed)
+    workload.__name__: workload for workload in (single, unique, shared, chat, mixed, long)
 }
+STANDARD = [name for name in WORKLOADS if name != "long"]

@@ -23,7 +23,7 @@ from baton_loadtest.plan import Plan
 from baton_loadtest.ratios import ratios
 from baton_loadtest.report import Report
 from baton_loadtest.runner import Targets
-from baton_loadtest.workloads import WORKLOADS
+from baton_loadtest.workloads import STANDARD
 from baton_proto.errors import StartupError
 
 
@@ -62,7 +62,7 @@ async def run(
     """Whether every request succeeded."""
     targets = Targets(ttft_target, itl_target)
     plan = Plan(
-        list(dict.fromkeys(names or (["unique"] if rates else WORKLOADS))),
+        list(dict.fromkeys(names or (["unique"] if rates else STANDARD))),
         repeat,
         sorted(set(rates)),
         duration,

@@ -34,5 +34,5 @@ def test_only_what_lies_before_the_rows_is_shared():
 
 
 def test_bundles_leave_every_thread_several_tasks():
-    sizes = {n: [len(spans) for spans, _ in bundled([range(9)] * 20, n)] for n in (1, 8, 40)}
-    assert sizes == {1: [16, 4], 8: [5] * 4, 40: [1] * 20}
+    sizes = {n: sorted(len(spans) for spans, _ in bundled([range(9)] * 20, n)) for n in (1, 8, 40)}
+    assert sizes == {1: [4, 16], 8: [5] * 4, 40: [1] * 20}

@@ -1,9 +1,9 @@
 """Causal attention straight from the pages.
 
 A task is one piece of a span and one KV head. All its queries (rows times grouped heads) go through
-the context together, a chunk at a time, with a running softmax. The pieces of a bundle are one task,
-which reads their common prefix once. Here positions count from the start of the span's page table,
-which a window moves on.
+the context together, a chunk at a time, with a running softmax. The pieces of a bundle are one
+task, which reads their common prefix once. Here positions count from the start of the span's page
+table, which a window moves on.
 """
 
 import math

@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+# The processes that share the tests out, file by file. With 0 they run in pytest's own.
+JOBS ?= auto
+PYTEST = $(BIN)/pytest --no-fold-skipped --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
 ENGINE ?= $(notdir $(firstword $(shell command -v docker; command -v podman; command -v buildah) docker))
@@ -30,10 +33,10 @@ push: ## Push them to REGISTRY
 	@set -ex; for each in $(IMAGES); do $(ENGINE) push $(ARGS) $(IMAGE); done
 
 test: $(VENV)/.dev ## Run the tests, and name any that are skipped
-	$(BIN)/pytest -m "not full" --no-fold-skipped $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 test-full: $(VENV)/.dev ## The same, with the long cases
-	$(BIN)/pytest --no-fold-skipped $(ARGS)
+	$(PYTEST) $(ARGS)
 
 chaos: $(VENV)/.dev ## Kill, freeze, cut off and drain real workers under 500 streams (SEED=n)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py --capture=no $(ARGS)

@@ -284,7 +284,7 @@ def doctor(config: Path | None, **flags: object) -> None:
     "names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="May be given more than once. Default: all, or with --rate `unique`.",
+    help="May be given more than once. Default: all but `long`, or with --rate `unique`.",
 )
 @click.option("--repeat", type=click.IntRange(min=1), default=1, help="Runs of each workload.")
 @click.option(

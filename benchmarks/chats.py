@@ -24,8 +24,8 @@ from baton.kernels.select import select_device
 from baton.models.config import parse_config
 from baton.models.families import find_family
 from baton.models.shard import Shard
+from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Survey
 from baton_loadtest.client import connect
 from benchmarks import shapes
 from benchmarks.context import SMALL_V4, TINY_V4

@@ -21,9 +21,10 @@ from baton.kernels.interface import Limits, Selection, Step
 from baton.kernels.select import select_backend, torch_threads
 from baton.models.config import parse_config
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
+from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Loader, Survey
 from baton_proto import logs
 from baton_proto.settings import WorkerSettings
 from benchmarks.decoder import Decoder, admit

@@ -22,9 +22,9 @@ from baton.models.attention import SelfAttention
 from baton.models.config import parse_config, read_json
 from baton.models.decoder import Decoder
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors, Safetensors, Tensors
-from baton.models.weights import Loader
 from baton_proto import logs
 from baton_proto.checkpoint import locate
 from baton_proto.settings import WorkerSettings

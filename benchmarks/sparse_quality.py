@@ -25,9 +25,9 @@ from baton.kernels.select import select_backend, select_sampler, torch_threads
 from baton.kernels.streams import Stream
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import Safetensors
-from baton.models.weights import Loader
 from baton_proto import logs
 from baton_proto.checkpoint import locate
 from baton_proto.settings import WorkerSettings

@@ -16,9 +16,9 @@ from baton.engine.plan import Span
 from baton.kernels.interface import Limits
 from baton.models.config import parse_config
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Loader
 from baton_proto.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
 from tests.support.checkpoints import SHAPE

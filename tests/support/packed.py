@@ -27,9 +27,9 @@ from baton.kernels.reference.packing import pack
 from baton.kernels.reference.pool import Context
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import Safetensors
-from baton.models.weights import Loader
 from tests.support.cpu import VOCABULARY, assert_close, ints, random, rope, rows_of, spans
 
 FORMATS = ["fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "turboquant"]

@@ -15,8 +15,8 @@ from baton.kernels.interface import Limits
 from baton.models.config import ModelConfig
 from baton.models.families import Family
 from baton.models.shard import Shard
+from baton.models.survey import Survey
 from baton.models.tensors import Tensors
-from baton.models.weights import Survey
 from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
 

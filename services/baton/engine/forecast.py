@@ -14,8 +14,8 @@ from baton.engine.offload import with_cold_layers
 from baton.models.config import Json, ModelConfig, parse_config
 from baton.models.families import find_family
 from baton.models.shard import Cut, Shard
+from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Survey
 from baton_proto.settings import WorkerSettings
 
 DRIVER_BYTES = 3 * 2**29  # what the driver and CUDA's context take of a GPU's nominal memory

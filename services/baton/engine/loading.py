@@ -23,11 +23,12 @@ from baton.kernels.interface import Backend
 from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
 from baton.kernels.streams import Stream
 from baton.models import identity
-from baton.models.config import ModelConfig, eos_tokens, parse_config, read_json
+from baton.models.config import ModelConfig, parse_config, read_json
+from baton.models.eos import eos_tokens
 from baton.models.families import Family, Model, find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors, Safetensors, Tensors
-from baton.models.weights import Loader
 from baton.weight_cache import client, manifest, protocol
 from baton.weight_cache.key import gpu_of, weights_key
 from baton.weight_cache.protocol import Ask, CacheError

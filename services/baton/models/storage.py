@@ -43,6 +43,10 @@ class Storage:
             raise StartupError(f"{kinds[True]} is FP8, so {kinds[False]} must be there and FP8 too")
         return True in kinds
 
+    def has_fp8_experts(self, module: str) -> bool:
+        """The first speaks for all, on every rank."""
+        return self.are_fp8(f"{module}.0.{part}_proj.weight" for part in ("gate", "up", "down"))
+
     def check_fp8(self, name: str, shape: Shape) -> None:
         assert self.scheme
         self.tensors.check(name, shape, kind="codes")

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm
+from baton.models.loader import Loader
 from baton.models.projection import Mixed
-from baton.models.weights import Loader, Weights
+from baton.models.weights import Weights
 from baton.weight_cache.protocol import CacheError
 
 

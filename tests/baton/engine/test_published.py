@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.engine.forecast import Forecast
 from baton.models import identity
-from baton.models.config import eos_tokens
+from baton.models.eos import eos_tokens
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Loader
 from baton_proto.layout import Layout
 from baton_proto.settings import WorkerSettings
 from tests.support.published import PUBLISHED, config_folder

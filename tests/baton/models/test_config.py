@@ -8,8 +8,8 @@ from transformers import AutoConfig
 from baton.models.config import parse_config
 from baton.models.families import find_family
 from baton.models.shard import Shard
+from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
-from baton.models.weights import Survey
 from baton_proto.errors import StartupError
 from tests.support.checkpoints import SHAPE
 from tests.support.families import FAMILIES, FULL, LINEAR, SLIDING

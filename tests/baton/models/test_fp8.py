@@ -14,9 +14,10 @@ from baton.kernels.reference import ReferenceBackend
 from baton.models import to_fp8
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
+from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors, Safetensors
-from baton.models.weights import Loader, Survey
 from baton_proto.errors import StartupError
 from tests.support import packed
 from tests.support.checkpoints import edit_config, tiny_checkpoint

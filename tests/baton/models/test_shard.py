@@ -7,9 +7,9 @@ from baton.kernels.reference import ReferenceBackend
 from baton.models import identity
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import Safetensors
-from baton.models.weights import Loader
 from baton_proto.errors import StartupError
 from tests.support.checkpoints import SHAPE, tiny_checkpoint
 

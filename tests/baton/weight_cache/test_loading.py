@@ -25,9 +25,9 @@ from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.reference import ReferenceBackend
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
+from baton.models.loader import Loader
 from baton.models.shard import Shard
 from baton.models.tensors import Safetensors
-from baton.models.weights import Loader
 from baton.weight_cache import manifest, memfd
 from baton.weight_cache.key import code_digest, weights_key
 from baton.weight_cache.protocol import CacheError

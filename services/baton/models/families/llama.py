@@ -1,7 +1,9 @@
 """Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
 
+from baton.models.attention import self_attention
 from baton.models.config import ModelConfig
-from baton.models.layers import Decoder, decoder, gated_mlp, self_attention
+from baton.models.decoder import Decoder, decoder
+from baton.models.mlp import gated_mlp
 from baton.models.weights import Weights
 
 DEFAULTS = {

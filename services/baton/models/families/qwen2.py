@@ -1,7 +1,9 @@
 """Qwen2 and Qwen2.5: queries, keys and values always have a bias, and nothing else does."""
 
+from baton.models.attention import self_attention
 from baton.models.config import FULL, SLIDING, Json, ModelConfig
-from baton.models.layers import Decoder, decoder, gated_mlp, self_attention
+from baton.models.decoder import Decoder, decoder
+from baton.models.mlp import gated_mlp
 from baton.models.weights import Weights
 
 

@@ -1,8 +1,10 @@
 """Dense Qwen3: each head's queries and keys are normalised before they are rotated."""
 
+from baton.models.attention import self_attention
 from baton.models.config import ModelConfig
+from baton.models.decoder import Decoder, decoder
 from baton.models.families import qwen2
-from baton.models.layers import Decoder, decoder, gated_mlp, self_attention
+from baton.models.mlp import gated_mlp
 from baton.models.weights import Weights
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}

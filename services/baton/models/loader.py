@@ -1,0 +1,202 @@
+"""The `Weights` that come from a checkpoint, packed by a backend."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from baton.kernels import fp8
+from baton.kernels.fp8 import Fp8, Weight
+from baton.kernels.interface import Backend, Norm, Packed
+from baton.models import identity
+from baton.models.config import ModelConfig
+from baton.models.projection import Mixed
+from baton.models.rope import Rope
+from baton.models.shard import Cut, Runs, Shard
+from baton.models.storage import Storage
+from baton.models.tensors import Part, Shape, Tensors
+from baton.models.weights import (
+    Arrange,
+    Axis,
+    Bias,
+    Read,
+    Rows,
+    expert_matrices,
+    length,
+    shape_and_part,
+    with_bias,
+)
+
+
+class Loader:
+    """Reads this rank's part of one tensor at a time, hashes it, and gives it to the backend."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        config: ModelConfig,
+        shard: Shard,
+        backend: Backend,
+        context_length: int,
+        advance: Callable[[int], None],
+    ) -> None:
+        self.shard = shard
+        self.contribution = 0  # to `identity.weights_id`
+        self._tensors = tensors
+        self._storage = Storage(tensors, config.quantisation)
+        self._config = config
+        self._backend = backend
+        self._context_length = context_length
+        self._advance = advance  # told each tensor's number of parameters
+        self._ropes: dict[Rope, Tensor] = {}
+
+    def linear(self, outputs: Mapping[str, Rows], inputs: Axis, *, bias: Bias = False) -> Packed:
+        biased = with_bias(self.shard, outputs, inputs, bias)
+        kinds = {name: self._storage.is_fp8(f"{name}.weight") for name in outputs}
+
+        def pack(is_fp8: bool) -> Packed:
+            own = {name: rows for name, rows in outputs.items() if kinds[name] == is_fp8}
+            parts = [self._rows(f"{name}.weight", own[name], inputs, is_fp8=is_fp8) for name in own]
+            if not any(name in biased for name in own):
+                return self._backend.pack(_stack(parts), None)
+            biases = [
+                self._floats(f"{name}.bias", rows) if name in biased else _zeros(parts[0], rows)
+                for name, rows in own.items()
+            ]
+            return self._backend.pack(_stack(parts), torch.cat(biases))
+
+        packed = [pack(kind) for kind in sorted(set(kinds.values()))]
+        if len(packed) == 1:
+            return packed[0]
+        return Mixed(packed, [(int(kinds[name]), length(rows)) for name, rows in outputs.items()])
+
+    def gated(self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool) -> Packed:
+        names = f"{gate}.weight", f"{up}.weight"
+        is_fp8 = self._storage.are_fp8(names)
+        weights = [self._read(name, outputs, inputs, is_fp8=is_fp8) for name in names]
+        biases = None
+        if bias:
+            biases = self._floats(f"{gate}.bias", outputs), self._floats(f"{up}.bias", outputs)
+        return self._backend.pack_gated(weights[0], weights[1], biases)
+
+    def headwise(self, name: str, outputs: Axis, inputs: Axis, *ways: Arrange) -> list[Packed]:
+        is_fp8 = self._storage.is_fp8(f"{name}.weight")
+        matrix = fp8.widened(self._read(f"{name}.weight", outputs, inputs, is_fp8=is_fp8))
+        return [self._backend.pack_heads(arrange(matrix).contiguous()) for arrange in ways]
+
+    def experts(self, name: str, count: int, inner: Cut, hidden: int, *, active: int) -> Packed:
+        is_fp8 = self._storage.has_fp8_experts(name)
+
+        def read(expert: int) -> tuple[Weight, Weight, Weight]:
+            matrices = expert_matrices(f"{name}.{expert}", inner, hidden)
+            gate, up, down = (self._read(*each, is_fp8=is_fp8, is_expert=True) for each in matrices)
+            return gate, up, down
+
+        held = self.shard.experts(count)
+        return self._backend.pack_experts(len(held), map(read, held))
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self.parameter(f"{name}.weight", size), self._config.rms_norm_eps)
+
+    def parameter(self, name: str, rows: Rows, *axes: Axis) -> Tensor:
+        return self._floats(name, rows, *axes).to(self._backend.device, torch.float32, copy=True)
+
+    def indices(self, name: str, shape: Shape, bound: int) -> Tensor:
+        table = self._tensors.indices(name, shape, bound)
+        self._hash(name, shape, table)
+        return table.to(self._backend.device)
+
+    def rope(self, rope: Rope | None = None) -> Tensor:
+        rope = rope or self._config.rope_parameters
+        if rope not in self._ropes:
+            table = rope.table(self._context_length, self._config.head_dim)
+            self._ropes[rope] = table.to(self._backend.device)
+        return self._ropes[rope]
+
+    def differs(self, name: str, original: str) -> bool:
+        return self._tensors.differs(f"{name}.weight", f"{original}.weight")
+
+    def optional(self, name: str) -> tuple[float, ...]:
+        if (values := self._tensors.optional(name)) is None:
+            return ()
+        self._hash(name, (len(values),), values)
+        return tuple(values.tolist())
+
+    def derived(self, label: str, shape: Shape, compute: Callable[[Read], Tensor]) -> Tensor:
+        return compute(self._storage.floats).to(self._backend.device, torch.float32)
+
+    def _floats(self, name: str, rows: Rows, *axes: Axis) -> Tensor:
+        return cast(Tensor, self._rows(name, rows, *axes))
+
+    def _rows(self, name: str, rows: Rows, *axes: Axis, is_fp8: bool = False) -> Weight:
+        if not isinstance(rows, tuple):
+            return self._read(name, rows, *axes, is_fp8=is_fp8)
+        read = [(cut.part, self._read(name, cut, *axes, is_fp8=is_fp8)) for cut in _merged(rows)]
+        return _stack(
+            [
+                _narrow(tensor, part.index(run.part.start), len(run.part))
+                for run in rows
+                for part, tensor in read
+                if run.part.start in part
+            ]
+        )
+
+    def _read(self, name: str, *axes: Axis, is_fp8: bool, is_expert: bool = False) -> Weight:
+        where, is_counted = shape_and_part(axes), self._is_counted(axes, is_expert)
+        weight: Weight
+        if is_fp8:
+            weight, scales = self._storage.read_fp8(name, *where)
+            values = weight.codes
+            if is_counted:
+                self._add(scales.name, scales.shape, scales.part, scales.values)
+        else:
+            weight = values = self._tensors.read(name, *where)
+        if is_counted:
+            self._add(name, *where, values)
+        self._advance(values.numel())
+        return weight
+
+    def _hash(self, name: str, shape: Shape, tensor: Tensor) -> None:
+        if self._is_counted(shape, is_expert=False):
+            self._add(name, *shape_and_part(shape), tensor)
+
+    def _is_counted(self, axes: tuple[Axis, ...], is_expert: bool) -> bool:
+        """In the weights' id, what ranks share counts once."""
+        cuts = [axis.is_first_copy for axis in axes if isinstance(axis, Cut)]
+        is_first = all(cuts) if cuts else self.shard.rank == 0
+        return is_first and (is_expert or self.shard.is_in_first_group)
+
+    def _add(self, name: str, shape: Shape, part: Part, values: Tensor) -> None:
+        own = identity.contribution(name, shape, part, values)
+        self.contribution = identity.wrap(self.contribution + own)
+
+
+def _merged(runs: Runs) -> list[Cut]:
+    """Runs that touch are read at once."""
+    merged: list[Cut] = []
+    for run in sorted(runs, key=lambda run: run.part.start):
+        last = merged[-1] if merged else None
+        if last and (last.part.stop, last.is_first_copy) == (run.part.start, run.is_first_copy):
+            merged[-1] = replace(last, part=range(last.part.start, run.part.stop))
+        else:
+            merged.append(run)
+    return merged
+
+
+def _zeros(like: Weight, rows: Rows) -> Tensor:
+    return torch.zeros(length(rows), device=(like.codes if isinstance(like, Fp8) else like).device)
+
+
+def _narrow(weight: Weight, start: int, count: int) -> Weight:
+    if isinstance(weight, Fp8):
+        return weight.rows(start, start + count)
+    return weight.narrow(0, start, count)
+
+
+def _stack(parts: list[Weight]) -> Weight:
+    """Of one kind."""
+    if isinstance(parts[0], Fp8):
+        return fp8.stack(cast(list[Fp8], parts))
+    return parts[0] if len(parts) == 1 else torch.cat(cast(list[Tensor], parts))

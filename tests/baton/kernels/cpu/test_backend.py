@@ -168,6 +168,23 @@ def test_rows_that_share_prefixes_of_several_lengths_match_the_reference(
     assert_close(*map(run, backends), target.dtype)
 
 
+@pytest.mark.parametrize("rise", [-2.0, 0.05, 2.0])
+def test_scores_may_rise_or_fall_steeply_along_the_context(backends, target, rise):
+    def run(backend):
+        pool = filled(backend, group_of(backend, 16, 1, 32, 1), 40)
+        known = random(1, 1, 2, 600, 32)
+        known[0, 0, 0] = 0
+        known[0, 0, 0, :, 0] = rise * (torch.arange(600) - 600)
+        pool.scatter(ints(range(40)), range(600), known.to(backend.dtype))
+        row = torch.zeros(1, 96)
+        row[0, 0], row[0, 64:] = 1, 1  # a query that reads the ramp, a key of zeros, and a value
+        table, layer = backend.pack(row), Attention(0, 0, 1, 1, 32, 1.0, rope(0))
+        program = backend.compile(lambda s: s.attention(s.embed(table), layer, pool), LIMITS)
+        return program(batch_of([0], [1], [601], ints([range(40)])))
+
+    assert_close(*map(run, backends), target.dtype)
+
+
 def test_gathered_rows_are_those_that_attention_wrote(backends, target):
     def gathered(backend):
         run, pool, table = attention_on(backend, 16, 4, 2, 12, True)

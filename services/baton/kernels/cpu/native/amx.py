@@ -15,15 +15,16 @@ _BYTES = {"float32": 4, "bfloat16": 2}
 
 
 class Tiles:
-    """Gives the registers their shapes. They last until the next `Tiles` on this thread."""
-
-    def __init__(self, code: Code, shapes: Sequence[tuple[Value | int, int]]) -> None:
-        """A shape is a register's rows, and the bytes of each."""
+    def __init__(self, code: Code) -> None:
         self._code = code
+
+    def shape(self, heights: Sequence[Value | int]) -> None:
+        """Gives each register its rows, until this thread next does. Slow, and zeroes them."""
+        code = self._code
         config = code.scratch("uint8", 64)
         config.write(code.constant([1] + [0] * 63, ir.VectorType(I8, 64)))
-        for register, (rows, size) in enumerate(shapes):
-            (config + 16 + 2 * register).write(code.constant(size, I16))
+        for register, rows in enumerate(heights):
+            (config + 16 + 2 * register).write(code.constant(64, I16))
             (config + 48 + register).write(code.constant(0, I64).like(rows).cast("trunc", I8))
         self._call("ldtilecfg", (), Value(code, config.ir))
 
@@ -41,6 +42,10 @@ class Tiles:
 
     def multiply(self, sums: int, left: int, right: int) -> None:
         self._call("tdpbf16ps", [sums, left, right])
+
+    def stay_awake(self) -> None:
+        """The multiplier dozes off within a microsecond, and is slow to wake. Spoils register 0."""
+        self.multiply(0, 4, 7)
 
     def _move(self, name: str, register: int, rows: Pointer, stride: Value | int) -> None:
         address = Value(self._code, rows.ir).bits(I8.as_pointer())

@@ -8,7 +8,7 @@ table, which a window moves on.
 
 import math
 
-from baton.kernels.cpu.native import amx, pages, softmax
+from baton.kernels.cpu.native import amx, pages, softmax, tiled
 from baton.kernels.cpu.native.bridge import (
     Address,
     address_of,
@@ -37,6 +37,7 @@ _as_piece, _as_table, _as_workspace = reader(Piece), reader(Table), reader(Works
 _PIECE_WORDS, _WORKSPACE_WORDS = words_of(Piece), words_of(Workspace)
 _as_bundle, _BUNDLE_WORDS = reader(Bundle), words_of(Bundle)
 _GRAIN = amx.DEPTH if HAS_AMX else BLOCK  # of the positions that are mixed
+_CHUNK = CHUNK // 2 if HAS_AMX else CHUNK  # tiles load slowly from beyond the L1 cache
 _LOG2_E = math.log2(math.e)
 
 
@@ -177,8 +178,9 @@ def _read(
     padded, group, scale = pool.padded_width, op.heads // op.kv_heads, op.scale * _LOG2_E
     origin, seen, own = extent(op, piece)
     tiles, length = ceil_div(queries, QUERY_ROWS), stop - begin
+    height, shaped = ceil_div(queries, tiles), 0
     # Chunks are of equal size, since each has the time to prefetch only as much as it reads.
-    chunk = ceil_div(ceil_div(length, _GRAIN), ceil_div(length, CHUNK)) * _GRAIN
+    chunk = ceil_div(ceil_div(length, _GRAIN), ceil_div(length, _CHUNK)) * _GRAIN
     for index in range(ceil_div(length, chunk)):
         start = origin + begin + index * chunk
         end = min(start + chunk, origin + stop)
@@ -191,11 +193,16 @@ def _read(
         _stage(pool, table, op.layer, head, start, seen, end, space)
         blocks = ceil_div(end - start, _GRAIN) * (_GRAIN // BLOCK)
         for tile in range(tiles):
-            first = queries * tile // tiles
-            rows = queries * (tile + 1) // tiles - first
+            first = tile * height
+            rows = min(height, queries - first)
+            if HAS_AMX and rows != shaped:
+                tiled.shape(rows)
+                shaped = rows
             softmax.score(space, query + first, rows, blocks, padded, tile == 0)
             piece_row, member = divmod(first, group)
             for row in range(rows):
+                if HAS_AMX:
+                    tiled.stay_awake()
                 visible = min(own + piece_row + 1, end) - start
                 hidden = own + piece_row + 1 - op.window - start
                 softmax.weigh(

@@ -39,9 +39,8 @@ def run(op: Linear, task: int, thread: int, threads: int) -> None:
     if task + 1 == blocks * op.panels * (thread + 1) // threads and address_of(op.next_weight):
         ahead = op.next_weight + op.next_panels * thread // threads * op.next_depth * PANEL
     pace = ceil_div(PAIR * PANEL // PREFETCHES, last - first)
-    if (
-        tiles == 1 and not on_amx
-    ):  # one plain stream, which the processor's own prefetcher reads a third faster
+    if tiles == 1 and not on_amx:
+        # One plain stream, which the processor's own prefetcher reads a third faster.
         ahead, pace = op.weight + panel * size, 0
 
     x = op.x + panel // op.head_panels * op.depth
@@ -116,7 +115,8 @@ def _multiply_tiles(
     code.builder.function.attributes.add("noinline")
     all_rows = op.rows.read(I64)
     height = (all_rows + count * 2 - 1) // (count * 2)
-    tiles = amx.Tiles(code, [(height, 64)] * 6 + [(amx.ROWS, 64)] * 2)
+    tiles = amx.Tiles(code)
+    tiles.shape([height] * 6 + [amx.ROWS] * 2)
     sums, fetched = code.scratch("float32", 2 * amx.ROWS * PANEL), Variable(first * 0)
     lines = (last - first + (amx.DEPTH * PANEL // LINE - 1)) // (last - first)
     for index in code.range(last - first):
@@ -141,6 +141,7 @@ def _multiply_tiles(
                 register, sums + halves[register // 2] * PANEL + register % 2 * LANES, PANEL
             )
         for each in code.range(rows):
+            tiles.stay_awake()
             own = [(sums + each * PANEL + vector * LANES).load() for vector in range(2)]
             target = out + (row + each) * op.out_stride
             finish(code, [own], bias, op.gated, op.accumulate, target, op.out_stride)
@@ -163,7 +164,8 @@ def finish(
         left, right = (own[vector] + biases[vector].value for vector in range(2))
         target = out + out_stride * row
         with code.when(gated > 0):
-            target.store(left * right / ((left * -math.log2(math.e)).exp2() + 1.0))
+            power = left * -math.log2(math.e)
+            target.store(left * right / ((power.rough_exp2() if BF16_DOT else power.exp2()) + 1.0))
         with code.when(accumulate > 0):
             target.store(target.load() + left)
             (target + LANES).store((target + LANES).load() + right)

@@ -42,7 +42,8 @@ def _read(
 @emitted
 def _multiply(code: Code, steps: Value, out: Pointer) -> None:
     if HAS_AMX:
-        tiles = amx.Tiles(code, [(amx.ROWS, 64)] * 8)
+        tiles = amx.Tiles(code)
+        tiles.shape([amx.ROWS] * 8)
         for _ in code.range(steps):
             for register in range(4):
                 tiles.multiply(register, 4 + register // 2, 6 + register % 2)

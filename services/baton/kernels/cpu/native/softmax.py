@@ -5,12 +5,14 @@ Scoring prefetches the chunk's values, and mixing the next chunk's keys, so memo
 
 import math
 
-from baton.kernels.cpu.native import amx
-from baton.kernels.cpu.native.bridge import Fields, emitted, kernel
+from baton.kernels.cpu.native import tiled
+from baton.kernels.cpu.native.bridge import emitted, kernel
 from baton.kernels.cpu.native.target import HAS_AMX, LANES, LINE, PAIR, PANEL, TILE_ROWS
 from baton.kernels.cpu.native.tile import Tile
-from baton.kernels.cpu.native.vector import F32, INTS, Code, Pointer, Value, Variable
+from baton.kernels.cpu.native.vector import F32, Code, Pointer, Value, Variable
 from baton.kernels.cpu.records import BLOCK, CHUNK, Workspace
+
+_MOST_WEIGHT = 2.0**20  # of a chunk, where the peak's is 1
 
 
 @kernel
@@ -18,7 +20,7 @@ def score(space: Workspace, first: int, rows: int, blocks: int, width: int, is_n
     """`scores = queries @ keys`. The chunk `is_new` to the first tile that reads it."""
     queries = space.queries + first * width
     if HAS_AMX:
-        _score_tiles(space, rows, queries, width, blocks, is_new)
+        tiled.score(space, queries, width, blocks, is_new)
     else:
         _score(rows, queries, width, space.blocks, blocks, space.staged, space.scores)
 
@@ -34,7 +36,7 @@ def weigh(
     width: int,
     scale: float,
 ) -> None:
-    """Turns a query's scores from `hidden` to `visible` into weights, and rescales its sums."""
+    """Turns a query's scores from `hidden` to `visible` into weights, relative to its peak."""
     _weigh(
         space.scores + row * CHUNK,
         space.weights + row * CHUNK,
@@ -55,8 +57,8 @@ def mix(space: Workspace, first: int, rows: int, blocks: int, width: int, is_new
     sums = space.sums + first * width
     if HAS_AMX:
         if is_new:
-            _join_values(space, width, blocks)
-        _mix_tiles(space, rows, sums, width, blocks)
+            tiled.join_values(space, width, blocks)
+        tiled.mix(space, sums, width, blocks)
     else:
         _mix(rows, space.weights, width, space.blocks, space.upcoming, blocks, space.staged, sums)
 
@@ -107,24 +109,34 @@ def _weigh(
     for after in code.range(size - whole, LANES):
         k = whole + after
         (scores + k).store((scores + k).load().first(visible - k, -math.inf))
-    old_peak = peak.read(F32).splat()
-    highest = Variable(old_peak)
-    for k in code.range(size, LANES):
-        highest.value = highest.value.at_least((scores + k).load())
-    new_peak = highest.value.across(Value.at_least)
+    exact, added = weights.dtype == "float32", Variable(code.constant(0.0))
 
-    added, exact = Variable(code.constant(0.0)), weights.dtype == "float32"
-    for k in code.range(size, LANES):
-        power = ((scores + k).load() - new_peak) * scale
-        weight = power.rough_exp2() if weights.dtype == "bfloat16" else power.exp2(exact=exact)
-        (weights + k).store(weight)
-        added.value += weight
+    def weigh_from(base: Value) -> None:
+        added.value = code.constant(0.0)
+        for k in code.range(size, LANES):
+            power = ((scores + k).load() - base) * scale
+            weight = power.exp2(exact=True) if exact else power.rough_exp2()
+            (weights + k).store(weight)
+            added.value += weight
+        added.value = added.value.across(Value.__add__)
 
-    fade = ((old_peak - new_peak) * scale).exp2(exact=exact)
-    peak.write(new_peak.scalar())
-    total.write(fade.fma(total.read(F32), added.value.across(Value.__add__)).scalar())
-    for d in code.range(width, LANES):
-        (sums + d).store((sums + d).load() * fade)
+    # Any score will do for a peak while no weight grows too large, which spares a pass.
+    old_peak = peak.read(F32)
+    old_peak = old_peak.where(old_peak > -math.inf, scores.read(F32))
+    peak.write(old_peak)
+    weigh_from(old_peak.splat())
+    with code.when((added.value.scalar() < _MOST_WEIGHT).negated()):  # NaN too
+        highest = Variable(old_peak.splat())
+        for k in code.range(size, LANES):
+            highest.value = highest.value.at_least((scores + k).load())
+        new_peak = highest.value.across(Value.at_least)
+        fade = ((old_peak.splat() - new_peak) * scale).exp2(exact=exact)
+        peak.write(new_peak.scalar())
+        total.write((fade * total.read(F32)).scalar())
+        for d in code.range(width, LANES):
+            (sums + d).store((sums + d).load() * fade)
+        weigh_from(new_peak)
+    total.write(added.value.scalar() + total.read(F32))
 
 
 @emitted
@@ -154,64 +166,3 @@ def _mix(
                 for vector in range(2):
                     target = sums + width * row + d + vector * LANES
                     target.store(target.load() + tile.sum(row, vector))
-
-
-@emitted
-def _score_tiles(
-    code: Code,
-    space: Fields,
-    rows: Value,
-    queries: Pointer,
-    width: Value,
-    count: Value,
-    is_new: Value,
-) -> None:
-    """Registers 0 to 3 have four blocks' scores, 4 the queries, and the rest keys in turn."""
-    tiles = amx.Tiles(code, [(rows, 64)] * 5 + [(amx.ROWS, 64)] * 3)
-    for index in code.range(count, 4):
-        blocks = [(space.blocks + index + each).follow(space.staged) for each in range(4)]
-        for each in range(4):
-            tiles.zero(each)
-        for d in code.range(width, amx.DEPTH):
-            tiles.load(4, queries + d, width)
-            for each, keys in enumerate(blocks):
-                with code.when(is_new > 0):
-                    for line in range(0, amx.DEPTH * BLOCK, LINE):
-                        (keys + (width + d) * BLOCK + line).prefetch()
-                tiles.load(5 + each % 3, keys + d * BLOCK, BLOCK * PAIR)
-                tiles.multiply(each, 4, 5 + each % 3)
-        for each in range(4):
-            tiles.store(each, space.scores + (index + each) * BLOCK, CHUNK)
-
-
-@emitted
-def _join_values(code: Code, space: Fields, width: Value, count: Value) -> None:
-    """Lays the blocks' values end to end, since a product on AMX takes two blocks' at once."""
-    for index in code.range(count):
-        values = (space.blocks + index).follow(space.staged) + width * BLOCK
-        next_keys = (space.upcoming + index).follow(space.staged)
-        for start in code.range(width * BLOCK, 4 * LINE):
-            for offset in (start + line * LINE for line in range(4)):
-                (next_keys + offset).prefetch()
-                (space.values + index * width * BLOCK + offset).write((values + offset).read(INTS))
-
-
-@emitted
-def _mix_tiles(
-    code: Code, space: Fields, rows: Value, sums: Pointer, width: Value, count: Value
-) -> None:
-    """Registers 0 to 3 have sums, 4 weights, and the rest values in turn."""
-    tiles = amx.Tiles(code, [(rows, 64)] * 5 + [(amx.ROWS, 64)] * 3)
-    for d in code.range(width, 2 * PANEL):
-        for panels in code.cases(((width - d) // PANEL).at_most(2), 2):
-            vectors = range(2 * panels)
-            for each in vectors:
-                tiles.load(each, sums + d + each * LANES, width)
-            for slot in code.range(count * BLOCK, amx.DEPTH):
-                values = space.values + slot * width + d * PAIR
-                tiles.load(4, space.weights + slot, CHUNK)
-                for each in vectors:
-                    tiles.load(5 + each % 3, values + each * LANES * PAIR, width * PAIR)
-                    tiles.multiply(each, 4, 5 + each % 3)
-            for each in vectors:
-                tiles.store(each, sums + d + each * LANES, width)

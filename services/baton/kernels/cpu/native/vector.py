@@ -143,6 +143,10 @@ class Value:
     def equals(self, other: "Value | float") -> "Value":
         return self._compare("==", other)
 
+    def negated(self) -> "Value":
+        """Of a condition."""
+        return self._emit("not_", self.ir)
+
     def cast(self, instruction: str, kind: Any) -> "Value":
         return self._emit(instruction, self.ir, kind)
 
@@ -215,7 +219,7 @@ class Value:
         return self.like(0.0).where(self < -100.0, result)
 
     def rough_exp2(self) -> "Value":
-        """In half the instructions, on AVX-512, for a power up to 0 that is rounded to bfloat16."""
+        """In half the instructions, on AVX-512, for what is then rounded to bfloat16."""
         code, zero, as_set = self.code, self.like(0.0), self.code.constant(4, I32)
         floor, all_lanes = code.constant(9, I32), code.constant(-1, I16)
         name = f"{FOREIGN}llvm.x86.avx512.mask.{{}}.ps.512"

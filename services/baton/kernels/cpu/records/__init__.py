@@ -161,7 +161,7 @@ class Workspace:
     rotated: Floats  # [padded_width]
     queries: Operands  # [queries, padded_width]
     sums: Floats  # [queries, padded_width]
-    peaks: Floats  # [queries]: the largest score so far
+    peaks: Floats  # [queries]: a score so far that no other is far above
     totals: Floats  # [queries]: the softmax denominator so far
     scores: Floats  # [query_rows, CHUNK]
     weights: Operands  # [query_rows, CHUNK]

@@ -11,6 +11,7 @@ from baton.kernels.interface import Ints
 Piece = tuple[int, int, int, int]  # as the records of these names
 Bundle = tuple[int, int, int]
 
+_MOST_PIECES = PIECE // 2  # beyond these, reading the prefix is a small part of the work
 _FEWEST_SHARED = 4 * BLOCK  # positions
 _TASKS_PER_THREAD = 4  # or some threads would wait for another's last
 
@@ -26,7 +27,7 @@ def cut(pages: Ints, starts: Sequence[int], firsts: Sequence[int]) -> list[Piece
 
 def bundle(pieces: Sequence[Piece], pages: Ints, group: StateGroup, threads: int) -> list[Bundle]:
     """A piece joins the bundle before it if that spares more positions than it gives up."""
-    most = min(PIECE, len(pieces) * group.heads // (_TASKS_PER_THREAD * threads))
+    most = min(_MOST_PIECES, len(pieces) * group.heads // (_TASKS_PER_THREAD * threads))
     if most < 2:
         return [(index, 1, 0) for index in range(len(pieces))]
     bundles = [(0, 1, 0)]

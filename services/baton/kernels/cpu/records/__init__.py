@@ -24,7 +24,7 @@ Words = Annotated[Any, "int64"]
 
 OP_WORDS = 32  # an operation's kind, or the address of its kernel, then its fields
 BLOCK = 16  # slots of the pool that are stored together
-PIECE = 16  # the most rows of a span in one attention task
+PIECE = 32  # the most rows of a span in one attention task
 CHUNK = 256  # positions that attention scores at a time
 ROW_GROUP = 8  # rows in one task of a row-wise operation
 ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh", "relu")  # a record has the index

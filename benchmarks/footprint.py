@@ -1,0 +1,84 @@
+"""`python -m benchmarks.footprint`: the default cluster's start-up, idle CPU and memory.
+
+It imports no torch: a process that maps the same libraries would take a share of their PSS.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from statistics import median
+
+import click
+
+from baton_loadtest.client import connect
+from baton_loadtest.workloads import words
+from benchmarks.figures import Figure, report_all
+from benchmarks.serving import SMOL, Server, cpu_seconds, serve
+
+REQUESTS, PROMPT, ANSWER = 8, 256, 32
+
+
+def figures(flags: Sequence[object], starts: int, idle_seconds: float) -> Iterator[Figure]:
+    """One more start goes first, and warms the caches. The last is also used, and left idle."""
+    seconds = []
+    for start in range(starts + 1):
+        began = time.monotonic()
+        with serve(flags) as server:
+            seconds.append(time.monotonic() - began)
+            if start == starts:
+                first, *warm = seconds
+                detail = f"worst {max(warm):.1f} of {starts}; {first:.1f} at the first start"
+                yield Figure("Ready, with warm caches", median(warm), " s", detail, most=15)
+                yield memory(server, asyncio.run(use(server)))
+                yield from idle(server, idle_seconds)
+
+
+async def use(server: Server) -> float:
+    """Sends a few requests at once, and returns the bytes of KV that they leave in the pools."""
+    async with connect(server.url, None) as client:
+
+        async def ask(seed: int) -> float:
+            sampling = {"max_new_tokens": ANSWER, "ignore_eos": True}
+            body = {"text": "".join(words(Random(seed), PROMPT)), "sampling_params": sampling}
+            (reply,) = [each async for each in client.post("generate", body)]
+            moved = reply["meta_info"]["kv_transfer"]
+            return float(moved["bytes"] / max(1, moved["tokens"]))
+
+        token_bytes = median(await asyncio.gather(*map(ask, range(REQUESTS))))
+        pools = [each["kv_tokens"] for each in (await client.get("workers"))["workers"]]
+    return token_bytes * sum(int(pool["total"] - pool["free"]) for pool in pools)
+
+
+def memory(server: Server, kv_bytes: float) -> Figure:
+    """A pool's pages take no memory until they are written, so only those are left out."""
+    sizes = [(name, each.memory_full_info().pss) for each, name in server.processes().items()]
+    parts = ", ".join(f"{name} {size / 1e6:.0f}" for name, size in sizes)
+    beyond = sum(size for _, size in sizes) - kv_bytes
+    detail = f"in MB: {parts}; less {kv_bytes / 1e6:.0f} of KV"
+    return Figure("Summed PSS beyond the KV pools", beyond / 1e9, " GB", detail, most=1.5)
+
+
+def idle(server: Server, seconds: float) -> Iterator[Figure]:
+    names = server.processes()
+    time.sleep(seconds / 10)  # threads spin for a while after a step
+    before = {each: cpu_seconds(each) for each in names}
+    time.sleep(seconds)
+    for each, name in names.items():
+        share = 100 * (cpu_seconds(each) - before[each]) / seconds
+        yield Figure(f"Idle {name}, of a core", share, "%", most=2)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--model", default=SMOL)
+@click.option("--starts", type=click.IntRange(min=1), default=3, help="After the first.")
+@click.option("--idle-seconds", type=click.FloatRange(min=0, min_open=True), default=10.0)
+@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
+def main(model: str, starts: int, idle_seconds: float, path: Path | None) -> None:
+    """Measures `baton serve` with no flag but the model."""
+    report_all(figures(["--model", model], starts, idle_seconds), path)
+
+
+if __name__ == "__main__":
+    main()

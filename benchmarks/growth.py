@@ -1,0 +1,288 @@
+"""`python -m benchmarks.growth`: CPU time and memory at the usual size, and at ten times it.
+
+Each figure is the ratio of the two. Its target is twice what the job needs, which leaves room for
+noise and for the processor's caches, and none for a cost of the next higher order.
+"""
+
+import asyncio
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import TypeVar
+
+import click
+import numpy as np
+
+from baton.cache.kv import KvCache
+from baton.cache.pool import Ints
+from baton_loadtest.client import connect
+from baton_loadtest.workloads import words
+from baton_proto.v1.worker_pb2 import Report, Sampling, WorkerInfo
+from baton_router.fleet.index import PrefixIndex, Prompt
+from baton_router.fleet.job import Job
+from baton_router.fleet.member import Member
+from baton_router.fleet.placement import Placer
+from benchmarks.figures import Figure, report_all
+from benchmarks.serving import MIB, Server, cpu_seconds, own_bytes, serve, tiny_model
+from benchmarks.shapes import TINY, kv_of
+
+T = TypeVar("T")
+
+TIMES, SLACK = 10, 2
+CONSTANT, LINEAR, QUADRATIC = 1, TIMES, TIMES**2
+USUAL = {"prompt": 1000, "streams": 32, "tree": 1000, "index": 1000, "workers": 8}
+PROMPTS, ANSWER = 12, 200  # of the larger prompts; and the tokens of each stream
+SEQUENCE, PROBES, REPEATS = 128, 200, 5
+
+
+@dataclass(frozen=True)
+class Cost:
+    amount: float
+    unit: str
+    needed: float  # the ratio that the job itself has, at ten times the size
+
+
+Costs = dict[str, Cost]
+
+
+def compare(part: str, size: int, measure: Callable[[int], Costs]) -> Iterator[Figure]:
+    usual, large = measure(size), measure(TIMES * size)
+    for name, cost in large.items():
+        before = usual[name].amount
+        detail = f"needs {cost.needed:g}x; {before:,.2f} to {cost.amount:,.2f} {cost.unit}"
+        ratio = cost.amount / before if before > 0 else float("nan")
+        label = f"{part} {size:,}: {name}"
+        yield Figure(label, ratio, "x", detail, most=SLACK * cost.needed)
+
+
+# Through a real router, prefill worker and decode worker.
+
+
+def prompt(usual: int) -> Iterator[Figure]:
+    """One new prompt at a time. Attention is quadratic, so prefill's event loop is shown too."""
+
+    def measure(server: Server, length: int) -> Costs:
+        rounds = PROMPTS * TIMES * usual // length
+        return _served(server, rounds, 1, length, 2, {"prefill-0": QUADRATIC})
+
+    return _on_a_cluster("Prompt of", usual, measure, ["--context-length", TIMES * usual + 16])
+
+
+def streams(usual: int) -> Iterator[Figure]:
+    def measure(server: Server, at_once: int) -> Costs:
+        return _served(server, TIMES * usual // at_once, at_once, 32, ANSWER, {})
+
+    most = TIMES * usual
+    flags = "--max-running-requests", most, "--max-queued-requests", most
+    return _on_a_cluster("Streams", usual, measure, [*flags, "--max-total-tokens", 512 * most])
+
+
+def _on_a_cluster(
+    part: str, usual: int, measure: Callable[[Server, int], Costs], flags: Sequence[object]
+) -> Iterator[Figure]:
+    """Freed memory stays with a process, so each size gets a new cluster."""
+
+    def afresh(size: int) -> Costs:
+        with tiny_model() as model, serve([*model, *flags]) as server:
+            asyncio.run(_play(server, 8, 1, 16, 2))  # once through each slot of the staging rings
+            return measure(server, size)
+
+    return compare(part, usual, afresh)
+
+
+def _served(
+    server: Server, rounds: int, at_once: int, length: int, answer: int, needs: Mapping[str, int]
+) -> Costs:
+    """Each process's CPU time for one round, and the most memory that all of them added."""
+    named = {name: each for each, name in server.processes().items()}
+    busy = {name: named[name] for name in ("router", "prefill-0", "decode-0")}
+
+    def clocks() -> dict[str, float]:
+        loop = next(
+            each for each in busy["prefill-0"].threads() if each.id == busy["prefill-0"].pid
+        )
+        whole = {name: cpu_seconds(each) for name, each in busy.items()}
+        return whole | {"prefill's event loop": loop.user_time + loop.system_time}
+
+    async def watch() -> int:
+        sizes = [sum(map(own_bytes, busy.values()))]
+        playing = asyncio.create_task(_play(server, rounds, at_once, length, answer))
+        while not playing.done():
+            await asyncio.wait([playing], timeout=0.02)
+            sizes.append(sum(map(own_bytes, busy.values())))
+        await playing
+        return max(sizes) - sizes[0]
+
+    before = clocks()
+    added = asyncio.run(watch())
+    costs = {
+        name: Cost(1e3 * (seconds - before[name]) / rounds, "CPU ms", needs.get(name, LINEAR))
+        for name, seconds in clocks().items()
+    }
+    return costs | {"memory": Cost(added / MIB, "MiB above idle", LINEAR)}
+
+
+async def _play(server: Server, rounds: int, at_once: int, length: int, answer: int) -> None:
+    random = Random(length)
+    async with connect(server.url, None) as client:
+        model = await client.first_model()
+        for _ in range(rounds):
+            prompts = ["".join(words(random, length)) for _ in range(at_once)]
+            for reply in await asyncio.gather(
+                *(client.complete(model, p, answer) for p in prompts)
+            ):
+                if reply.error:
+                    raise click.ClickException(reply.error)
+
+
+# In this process.
+
+
+def tree(usual: int) -> Iterator[Figure]:
+    """A worker's radix tree. Each insertion takes pages, and each eviction gives a leaf's back."""
+
+    def measure(nodes: int) -> Costs:
+        sequences = _sequences(nodes)
+        held = [next(sequences) for _ in range(nodes)]
+        cache, size = _traced(partial(_filled, held))
+        pool = cache.pools[0]
+
+        def evict(_: Ints) -> None:
+            cache.tree.evict(0, pool.free + pool.group.pages_for(SEQUENCE // 2))
+
+        def once() -> dict[str, float]:
+            new = [next(sequences) for _ in range(PROBES)]
+            return {
+                "match": _each(lambda tokens: cache.tree.match(tokens, ""), held[-PROBES:]),
+                "insert": _each(partial(_insert, cache), new),
+                "evict": _each(evict, new),
+            }
+
+        return _fastest(once, CONSTANT) | size
+
+    return compare("Tree of", usual, measure)
+
+
+def index(usual: int) -> Iterator[Figure]:
+    """What a router knows of such a tree."""
+
+    def measure(nodes: int) -> Costs:
+        sequences = _sequences(nodes)
+        held = [_prompt(next(sequences)) for _ in range(nodes)]
+        known, size = _traced(lambda: _told(PrefixIndex(2**24), held))
+
+        def once() -> dict[str, float]:
+            leaves = [_prompt(next(sequences)).hashes[-4:] for _ in range(PROBES)]
+            return {
+                "match": _each(known.held, held[-PROBES:]),
+                "insert": _each(known.apply, [Report(stored=each) for each in leaves]),
+                "evict": _each(known.apply, [Report(evicted=each) for each in leaves]),
+            }
+
+        return _fastest(once, CONSTANT) | size
+
+    return compare("Index of", usual, measure)
+
+
+def workers(usual: int) -> Iterator[Figure]:
+    """The router's choice of a pair, among as many prefill as decode workers. It looks at each."""
+
+    def measure(size: int) -> Costs:
+        sequences = _sequences(1000)
+        jobs = [Job(next(sequences), Sampling(), ANSWER) for _ in range(PROBES)]
+
+        def member(number: int) -> Member:
+            role = ("prefill", "decode")[number % 2]
+            info = WorkerInfo(id=f"{role}-{number}", role=role, max_queued_requests=256)
+            info.pool_tokens, info.token_bytes = 65_536, 23_040
+            added = Member(info.id, info)
+            _told(added.index, [_prompt(next(sequences)) for _ in range(100)])
+            return added
+
+        members, memory = _traced(lambda: list(map(member, range(size))))
+        placer = Placer("cache_aware", auto=False, fetches=True)
+        placer.set_members(members)
+        place = partial(placer.place, affinity=None)
+        return _fastest(lambda: {"choice": _each(place, jobs)}, LINEAR) | memory
+
+    return compare("Workers", usual, measure)
+
+
+def _sequences(nodes: int) -> Iterator[Ints]:
+    """Each begins with one of a few documents, and goes on alone for as long: a leaf of its own."""
+    random = np.random.default_rng(0)
+    documents = random.integers(49_152, size=(1 + nodes // 100, SEQUENCE // 2))
+    for number in count():
+        own = number + np.arange(SEQUENCE // 2)
+        yield np.concatenate([random.choice(documents), own], dtype=np.int32)
+
+
+def _filled(sequences: Sequence[Ints]) -> KvCache:
+    cache = KvCache([kv_of(TINY)], (len(sequences) + PROBES) * SEQUENCE)
+    for tokens in sequences:
+        _insert(cache, tokens)
+    return cache
+
+
+def _insert(cache: KvCache, tokens: Ints) -> None:
+    reservation = cache.reserve(tokens, "", len(tokens), 0)
+    assert reservation
+    cache.tree.insert(tokens, "", reservation.lease.pages)
+    reservation.lease.release()
+    reservation.source.release()
+    cache.tree.take_events()
+
+
+def _prompt(tokens: Ints) -> Prompt:
+    return Prompt.of(Job(tokens, Sampling(), ANSWER))
+
+
+def _told(known: PrefixIndex, prompts: Sequence[Prompt]) -> PrefixIndex:
+    for each in prompts:
+        known.apply(Report(stored=each.hashes))
+    return known
+
+
+def _traced(build: Callable[[], T]) -> tuple[T, Costs]:
+    """What it returns, and the memory that this holds."""
+    tracemalloc.start()
+    try:
+        built = build()
+        return built, {"memory": Cost(tracemalloc.get_traced_memory()[0] / MIB, "MiB", LINEAR)}
+    finally:
+        tracemalloc.stop()
+
+
+def _each(operation: Callable[[T], object], operands: Sequence[T]) -> float:
+    """In microseconds of CPU time."""
+    began = time.thread_time()
+    for operand in operands:
+        operation(operand)
+    return 1e6 * (time.thread_time() - began) / len(operands)
+
+
+def _fastest(once: Callable[[], dict[str, float]], needed: float) -> Costs:
+    runs = [once() for _ in range(REPEATS)]
+    return {name: Cost(min(run[name] for run in runs), "µs", needed) for name in runs[0]}
+
+
+PARTS = {part.__name__: part for part in (prompt, streams, tree, index, workers)}
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--only", type=click.Choice(list(PARTS)), multiple=True, help="Default: all.")
+@click.option("--scale", type=click.FloatRange(min=0.25), default=1.0, help="Of the usual sizes.")
+@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
+def main(only: Sequence[str], scale: float, path: Path | None) -> None:
+    """Each row names the usual size."""
+    for name in only or PARTS:
+        report_all(PARTS[name](round(scale * USUAL[name])), path)
+
+
+if __name__ == "__main__":
+    main()

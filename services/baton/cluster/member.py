@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from baton.cluster.restarts import Forked, Forks
+from baton.cluster.forks import Forked, Forks
 from baton_proto import children
 from baton_proto.settings import RouterSettings, WorkerSettings
 

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from baton.cluster import ports
+from baton.cluster.backoff import STEADY_SECONDS, Backoff
+from baton.cluster.forks import Forks
 from baton.cluster.member import Member
-from baton.cluster.restarts import Forks
 from baton.cluster.watchdog import Watchdog
 from baton_proto.errors import StartupError
 from baton_proto.settings import RouterSettings, WorkerSettings
@@ -18,8 +19,6 @@ from baton_proto.settings import RouterSettings, WorkerSettings
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 4.0  # to exit, after any drain
-FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
-STEADY_SECONDS = 15.0  # a process that was ready for this long is not in a crash loop
 
 Job = Callable[[], Awaitable[None]]
 
@@ -112,7 +111,7 @@ class Supervisor:
             await then()
 
     async def _keep_running(self, name: str, settings: RouterSettings | WorkerSettings) -> None:
-        delay = FIRST_DELAY
+        backoff = Backoff()
         while True:
             member = self._members[name] = await Member.start(name, settings, self._forks)
             watchdog = Watchdog(member.process.pid, ports.reachable(settings.host), settings.port)
@@ -126,11 +125,10 @@ class Supervisor:
                 os.pwrite(settings.core_board_fd, idle, settings.core_board_seat)
             now = time.monotonic()
             was_steady = now - (watchdog.ready_since or now) > STEADY_SECONDS
-            if was_steady or member.process.returncode == 0:  # it was told to go
-                delay = FIRST_DELAY
+            was_told_to_go = member.process.returncode == 0
+            delay = backoff.delay(afresh=was_steady or was_told_to_go)
             log.warning("%s; restarting it in %g s", reason, delay)
             await asyncio.sleep(delay)
-            delay = min(2 * delay, LONGEST_DELAY)
 
 
 async def end_of(member: Member, watchdog: Watchdog) -> str:

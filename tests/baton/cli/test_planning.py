@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from baton.cli.sources import resolve
-from baton.cluster import launcher
+from baton.cluster import processes
 from baton.cluster.on_ray import session
 from baton_proto.errors import StartupError
 from baton_proto.planning import PlannerSettings
@@ -69,7 +69,7 @@ def test_workers_on_ray_get_the_hub_name_and_what_the_cluster_has(
 ):
     found = {"model_path": str(tmp_path), "given_model_path": "org/model"}
     settings = ServeSettings(**ON_RAY | found, prefill_tp=4, decode=2, api_key="secret")
-    router, kinds = launcher.plan_for_ray(settings, tmp_path / "workers", has_gpus=has_gpus)
+    router, kinds = processes.plan_for_ray(settings, tmp_path / "workers", has_gpus=has_gpus)
     prefill = kinds["prefill"]
     assert (prefill.model_path, prefill.device, prefill.cpu_threads) == (
         "org/model",

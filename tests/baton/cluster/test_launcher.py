@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.cluster import launcher, ports
+from baton.cluster import ports, processes, readiness
 from baton_proto.errors import StartupError
 from baton_proto.layout import Layout
 from baton_proto.settings import ServeSettings
@@ -19,7 +19,7 @@ def held():
 
 def test_workers_stay_on_loopback_and_the_router_knows_each(held):
     settings = ServeSettings(model_path="m", host="0.0.0.0", prefill=2, page_size=4, api_key="k")
-    plan = launcher.plan(settings, held)
+    plan = processes.plan(settings, held)
     router = plan.pop("router")
 
     assert list(plan) == ["prefill-0", "prefill-1", "decode-0"]
@@ -32,7 +32,7 @@ def test_workers_stay_on_loopback_and_the_router_knows_each(held):
 
 
 def test_workers_share_one_empty_core_board_with_a_seat_each(held):
-    _, *workers = launcher.plan(ServeSettings(model_path="m", unified=3), held).values()
+    _, *workers = processes.plan(ServeSettings(model_path="m", unified=3), held).values()
     [board] = {worker.core_board_fd for worker in workers}
 
     assert [worker.core_board_seat for worker in workers] == [0, 1, 2]
@@ -43,7 +43,7 @@ def test_workers_share_one_empty_core_board_with_a_seat_each(held):
 def test_on_ray_each_role_has_its_layout_and_a_thread_for_each_rank_of_a_machine(tmp_path):
     sizes = {"prefill_tp": 4, "decode_dp": 4, "ep_size": 4, "decode_nnodes": 2}
     settings = ServeSettings(model_path="m", ray_address="auto", **sizes)
-    router, kinds = launcher.plan_for_ray(settings, tmp_path / "roster", has_gpus=False)
+    router, kinds = processes.plan_for_ray(settings, tmp_path / "roster", has_gpus=False)
     assert {role: (each.layout, each.cpu_threads) for role, each in kinds.items()} == {
         "prefill": (Layout(tp=4, ep=4), 4),
         "decode": (Layout(dp=4, ep=4, nodes=2), 2),
@@ -66,6 +66,6 @@ def test_a_host_that_is_no_address_is_refused_by_name(held):
 def test_workers_with_different_transports_stop_the_start(monkeypatch):
     workers = [{"id": "prefill-a", "transport": "ucx"}, {"id": "decode-b", "transport": "tcp"}]
     replies = {"/workers": json.dumps({"workers": workers}), "/health": None}
-    monkeypatch.setattr(launcher, "_get", lambda _, path: replies[path])
+    monkeypatch.setattr(readiness, "_get", lambda _, path: replies[path])
     with pytest.raises(StartupError, match="prefill-a has ucx, decode-b has tcp"):
-        launcher._is_healthy(ServeSettings(model_path="any"))
+        readiness._is_healthy(ServeSettings(model_path="any"))

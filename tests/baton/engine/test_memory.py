@@ -9,7 +9,7 @@ import torch
 
 from baton.cache.groups import Full, StateGroup
 from baton.cache.host_pool import shared_file
-from baton.cluster import launcher
+from baton.cluster import processes
 from baton.engine import host_memory
 from baton.engine.memory import free_bytes, host_pool, pool_tokens
 from baton.engine.warmup import largest_plan
@@ -146,6 +146,6 @@ def test_a_cgroup_limits_free_memory_and_its_cached_files_count_as_free(tmp_path
 def test_a_restarted_worker_gets_the_share_that_it_had_at_first(monkeypatch):
     monkeypatch.setattr(host_memory, "available", lambda: 16_000 * MIB)
     with ExitStack() as held:
-        settings = launcher.plan(ServeSettings(model_path="any", device="cpu"), held)["decode-0"]
+        settings = processes.plan(ServeSettings(model_path="any", device="cpu"), held)["decode-0"]
     monkeypatch.setattr(host_memory, "available", lambda: 9_000 * MIB)  # the other has loaded
     assert free_bytes(settings, torch.device("cpu")) == 16_000 * MIB

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save
 
 import baton
-from baton.cluster import launcher
+from baton.cluster import placement, processes
 from baton.engine import host_memory, loading
 from baton.kernels.collectives import Collectives
 from baton.kernels.cpu.backend import CpuBackend
@@ -292,7 +292,7 @@ def test_workers_that_share_weights_divide_their_cost(daemon, heavy, monkeypatch
     flags = {"device": "cpu", "kernel_backend": "reference"}
     flags |= daemon.settings | {"weight_cache_mode": "daemon"}
     with ExitStack() as held:
-        _, *workers = launcher.plan(
+        _, *workers = processes.plan(
             ServeSettings(model_path=str(folder), **flags, **LIGHT), held
         ).values()
     assert [loading.load(worker).pool_tokens for worker in workers] == [64, 64]
@@ -315,11 +315,11 @@ def test_weights_that_are_in_memory_already_are_not_charged_again(daemon, heavy,
     [(0, True, "daemon", [2, 2, 1]), (0, False, "off", [2, 2, 1]), (4, True, "off", [1, 1, 1])],
 )
 def test_serve_caches_where_it_costs_no_speed(monkeypatch, gpus, huge_pages, mode, sharers):
-    monkeypatch.setattr(launcher.placement, "count_gpus", lambda _: gpus)
+    monkeypatch.setattr(placement, "count_gpus", lambda _: gpus)
     monkeypatch.setattr(memfd, "gets_huge_pages", lambda: huge_pages)
     with ExitStack() as held:
         settings = ServeSettings(model_path="m", prefill=2, decode_tp=2)
-        _, *workers = launcher.plan(settings, held).values()
+        _, *workers = processes.plan(settings, held).values()
     assert {worker.weight_cache_mode for worker in workers} == {mode}
     assert [worker.weight_sharers for worker in workers] == sharers
 
@@ -328,4 +328,4 @@ def test_serve_caches_where_it_costs_no_speed(monkeypatch, gpus, huge_pages, mod
 def test_groups_share_one_copy_unless_they_divide_the_experts(ep, sharers):
     with ExitStack() as held:
         settings = ServeSettings(model_path="m", device="cpu", decode_dp=3, decode_ep=ep)
-        assert launcher.plan(settings, held)["decode-0"].weight_sharers == sharers
+        assert processes.plan(settings, held)["decode-0"].weight_sharers == sharers

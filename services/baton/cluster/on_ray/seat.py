@@ -12,8 +12,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from baton.cluster.backoff import STEADY_SECONDS, Backoff
 from baton.cluster.on_ray.keeper import Keeper
-from baton.cluster.supervisor import FIRST_DELAY, GRACE_SECONDS, LONGEST_DELAY, STEADY_SECONDS
+from baton.cluster.supervisor import GRACE_SECONDS
 from baton_proto.errors import StartupError
 from baton_proto.settings import WorkerSettings
 
@@ -62,7 +63,7 @@ class Seat:
             await asyncio.to_thread(ray.util.remove_placement_group, group)  # and its actors
 
     async def _keep(self, group: Any, is_serving: Callable[[], bool]) -> None:
-        delay = FIRST_DELAY
+        backoff = Backoff()
         while True:
             reason, lasted = await self._one_worker(group)
             self.address = None
@@ -71,11 +72,9 @@ class Seat:
                 await asyncio.to_thread(ray.kill, actor)
             if not is_serving():
                 raise StartupError(reason)
-            if lasted > STEADY_SECONDS:
-                delay = FIRST_DELAY
+            delay = backoff.delay(afresh=lasted > STEADY_SECONDS)
             log.warning("%s; replacing it in %g s", reason, delay)
             await asyncio.sleep(delay)
-            delay = min(2 * delay, LONGEST_DELAY)
 
     async def _one_worker(self, group: Any) -> tuple[str, float]:
         """Why it ended, and for how many seconds it had been ready."""

@@ -1,0 +1,15 @@
+"""How long to wait before starting again what has ended."""
+
+FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
+STEADY_SECONDS = 15.0  # a process that was ready for this long is not in a crash loop
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._last = 0.0
+
+    def delay(self, *, afresh: bool) -> float:
+        """In seconds. It doubles from one call to the next, unless it begins `afresh`."""
+        doubled = FIRST_DELAY if afresh or not self._last else 2 * self._last
+        self._last = min(doubled, LONGEST_DELAY)
+        return self._last

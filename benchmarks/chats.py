@@ -21,13 +21,8 @@ from baton.engine import memory
 from baton.engine.offload import plan_offload
 from baton.kernels.interface import Limits
 from baton.kernels.select import select_device
-from baton.models.config import parse_config
-from baton.models.families import find_family
-from baton.models.shard import Shard
-from baton.models.survey import Survey
-from baton.models.tensors import RandomTensors
 from baton_loadtest.client import connect
-from benchmarks import shapes
+from benchmarks import building, shapes
 from benchmarks.context import SMALL_V4, TINY_V4
 from benchmarks.figures import Figure, report_all
 from benchmarks.ranks import worker_settings
@@ -77,10 +72,8 @@ class Run:
 
 def device_bytes(shape: shapes.Shape, flags: Flags) -> int:
     """Of the pools, the hot buffers and the mirror."""
-    family, settings = find_family(shape), worker_settings(**flags)
-    config, spans = parse_config(shape, family.DEFAULTS), settings.max_running_requests
-    model = family.build(config, Survey(RandomTensors(), Shard()))
-    groups = model.state_groups("bfloat16", settings.page_size)
+    settings, config = worker_settings(**flags), building.config_of(shape)
+    spans, groups = settings.max_running_requests, building.groups_of(config, settings.page_size)
     offload = plan_offload(config, groups, settings, Limits(spans, spans, flags["context_length"]))
     pools = memory.pools(
         settings, select_device(settings), groups, flags["max_total_tokens"], offload

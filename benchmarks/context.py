@@ -16,15 +16,10 @@ from baton.cache.groups import Full, StateGroup
 from baton.cache.kv import KvCache
 from baton.engine import memory
 from baton.kernels.interface import Selection, Step
-from baton.kernels.select import select_backend, torch_threads
-from baton.models.config import parse_config
-from baton.models.families import find_family
-from baton.models.loader import Loader
-from baton.models.shard import Shard
-from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
 from baton_proto import logs
 from baton_proto.settings import WorkerSettings
+from benchmarks import building
 from benchmarks.decoder import Decoder
 from benchmarks.figures import Figure, report_all
 from benchmarks.ranks import worker_settings
@@ -103,12 +98,8 @@ def compressed(settings: WorkerSettings, sizes: Sizes) -> Iterator[Figure]:
     """One request. Contexts alternate, and so do steps with every indexer's scan and with one."""
     longest = max(sizes.contexts) + sizes.steps + 256
     settings = settings.model_copy(update={"max_total_tokens": longest})
-    family = find_family(sizes.shape)
-    config = parse_config(sizes.shape, family.DEFAULTS)
-    backend = select_backend(settings, torch.bfloat16)
-    loader = Loader(RandomTensors(), config, Shard(), backend, longest, lambda count: None)
-    model = family.build(config, loader)
-    torch.set_num_threads(torch_threads(settings))
+    config = building.config_of(sizes.shape)
+    backend, model = building.load(settings, config, RandomTensors(), longest)
     decoders = [
         Decoder(settings, backend, model, config, longest, wrap) for wrap in (None, _OneScan)
     ]
@@ -138,10 +129,7 @@ def compressed(settings: WorkerSettings, sizes: Sizes) -> Iterator[Figure]:
 
 def windowed(settings: WorkerSettings, _: Sizes) -> Iterator[Figure]:
     """How many requests a decode worker's cache admits. It needs no weights and no device."""
-    shape = GEMMA_27B
-    family = find_family(shape)
-    model = family.build(parse_config(shape, family.DEFAULTS), Survey(RandomTensors(), Shard()))
-    groups = model.state_groups("bfloat16", settings.page_size)
+    groups = building.groups_of(building.config_of(GEMMA_27B), settings.page_size)
     all_full = [replace(group, retention=Full()) for group in groups]
     for length in 1024, 8192, 32_768:
         ours, theirs = (tokens_that_fit(each, 40 * _GIB, length) for each in (groups, all_full))

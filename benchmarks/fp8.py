@@ -1,30 +1,27 @@
 """`python -m benchmarks.fp8`: products with FP8 weights, against the card and against bfloat16.
 
-A floor is the longer of two times: the weights' bytes at the copy bandwidth, and the products at
-the matrix rate of bfloat16. Calls take turns with enough weights to find none in the L2 cache.
+Calls take turns with enough weights to find none in the L2 cache.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from math import prod
-from pathlib import Path
 from typing import Any
 
-import click
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda import experts, fp8
-from baton.kernels.cuda.launch import INTERPRETED, blocks
+from baton.kernels.cuda.launch import blocks
 from baton.kernels.cuda.routing import route
 from baton.kernels.cuda.tiles import Tile
 from baton.kernels.fp8 import BLOCK, Fp8
 from baton.kernels.operands import SWIGLU, Glu, Router
-from benchmarks import card
-from benchmarks.figures import Figure, report
+from benchmarks import floors
+from benchmarks.floors import Case, calls_on, tiled
 
 
 @dataclass(frozen=True)
@@ -33,34 +30,21 @@ class Sizes:
     mixtures: dict[str, tuple[Router, int, int]]  # with the hidden and the inner size
     rows: tuple[int, ...]
     cache_bytes: int
-    copy_bytes: int
-    matrix: int
-    calls: int
 
 
 REAL = Sizes(
     {"V3 output": (7168, 16384), "8B gate and up": (28672, 4096), "8B output": (4096, 4096)},
     {"V3, 32 experts": (Router(32, 8), 7168, 2048), "Qwen3.5-35B": (Router(256, 8), 2048, 512)},
     (1, 16, 64, 256, 512, 2048, 8192),
-    *(2**27, 2**31, 8192, 8),
+    2**27,
 )
-REHEARSAL = Sizes({"Tiny": (8, 8)}, {"Tiny": (Router(2, 1), 8, 8)}, (1, 17), 1, 2**16, 32, 1)
+REHEARSAL = Sizes({"Tiny": (8, 8)}, {"Tiny": (Router(2, 1), 8, 8)}, (1, 17), 1)
 
 # A sweep compiles each of these for the first matrix or mixture only.
 _FEW = [Tile(16, 64, 4, 6, 128), Tile(16, 128, 4, 4, 128), Tile(16, 32, 2, 4, 128)]
 _SOME = [Tile(64, 128, 8, 4, 128), Tile(128, 64, 4, 3, 128), Tile(128, 128, 8, 3, 128)]
 _MANY = [*_SOME[:2], Tile(64, 64, 4, 4, 128), Tile(128, 128, 8, 4, 128), Tile(64, 256, 8, 3, 128)]
 _WAVES = 1, 4, 8
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    work: Callable[..., object]
-    plain: Callable[[], object]  # the same in bfloat16
-    moved: int  # bytes
-    flops: int
-    options: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # for `work`, by name
 
 
 @dataclass(frozen=True)
@@ -109,7 +93,7 @@ class Cases:
             options["widened"] = {"is_widened": True}
         plain = lambda: functional.linear(x, next(wide))  # noqa: E731
         flops = 2 * count * prod(one.shape)
-        return Case(f"{name}, {count} rows", work, plain, one.nbytes, flops, options)
+        return Case(f"{name}, {count} rows", work, one.nbytes, flops, options, plain)
 
     def _grouped(
         self,
@@ -124,7 +108,7 @@ class Cases:
         choices = count * router.top_k
         x = self._noise(count if glu else choices, narrow.shape[2])
         tokens = torch.zeros(count, dtype=torch.int32, device=self.device)
-        logits = torch.randn(self.sizes.calls, count, router.experts, device=self.device)
+        logits = torch.randn(calls_on(self.device), count, router.experts, device=self.device)
         routes = cycle([route(each.clone(), tokens, router) for each in logits])
 
         def work(weight: experts.Stored, tile: Tile | None = None) -> Tensor:
@@ -135,10 +119,10 @@ class Cases:
         return Case(
             f"{name}, {count} rows",
             partial(work, narrow),
-            partial(work, wide),
             int(used * narrow.nbytes),
             2 * choices * prod(narrow.shape[1:]),
-            {str(tile): {"tile": tile} for tile in tiles},
+            tiled(tiles),
+            partial(work, wide),
         )
 
     def _fp8(self, *shape: int) -> fp8.Paired:
@@ -152,37 +136,5 @@ class Cases:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
 
-def figures(sizes: Sizes, device: torch.device, sweep: bool) -> Iterator[Figure]:
-    bandwidth = card.copy_bandwidth(device, sizes.copy_bytes, sizes.calls)
-    rate = card.matrix_rate(device, sizes.matrix, sizes.calls)
-    yield Figure("Copy bandwidth", bandwidth / 1e9, " GB/s", "bytes read and written")
-    yield Figure("Matrix rate", rate / 1e12, " TFLOP/s")
-    for case in Cases(sizes, device):
-        floor, limit = max((case.moved / bandwidth, "bytes"), (case.flops / rate, "products"))
-        plain = card.device_seconds(device, case.plain, sizes.calls)
-        works = {case.name: case.work}
-        for name, options in case.options.items() if sweep else ():
-            works[f"    {name}"] = partial(case.work, **options)
-        for name, work in works.items():
-            seconds = card.device_seconds(device, work, sizes.calls)
-            detail = f"{seconds / floor:.2f}x its {limit}, {seconds / plain:.2f}x bfloat16"
-            yield Figure(name, seconds * 1e6, " us", detail)
-
-
-@click.command()
-@click.option("--sweep", is_flag=True, help="Also time other tiles, and other cuts of the depth.")
-@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
-@click.option("--rehearse", is_flag=True, help="Tiny sizes, in Triton's interpreter.")
-def main(sweep: bool, path: Path | None, rehearse: bool) -> None:
-    """Needs about 10 GB of a GPU that nothing else is using."""
-    if rehearse != INTERPRETED:
-        raise click.ClickException("--rehearse and TRITON_INTERPRET=1 go together")
-    if not rehearse and not torch.cuda.is_available():
-        raise click.ClickException("torch finds no GPU")
-    sizes, device = (REHEARSAL, "cpu") if rehearse else (REAL, "cuda")
-    for figure in figures(sizes, torch.device(device), sweep):
-        report(figure, path)
-
-
 if __name__ == "__main__":
-    main()
+    floors.command(Cases, REAL, REHEARSAL, gigabytes=10)()

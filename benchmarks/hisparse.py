@@ -18,15 +18,10 @@ from baton.engine import memory
 from baton.engine.offload import plan_offload
 from baton.engine.scheduler import Scheduler
 from baton.kernels.interface import Limits, Selection, Step
-from baton.kernels.select import select_backend, torch_threads
-from baton.models.config import parse_config
-from baton.models.families import find_family
-from baton.models.loader import Loader
-from baton.models.shard import Shard
-from baton.models.survey import Survey
 from baton.models.tensors import RandomTensors
 from baton_proto import logs
 from baton_proto.settings import WorkerSettings
+from benchmarks import building
 from benchmarks.decoder import Decoder, admit
 from benchmarks.figures import Figure, report_all
 from benchmarks.ranks import worker_settings
@@ -84,9 +79,8 @@ def offloading(settings: WorkerSettings, buffer: int, context: int, count: int) 
 
 def requests_at_once(settings: WorkerSettings, room: int, context: int) -> int:
     """How many of V3.2's a decode worker admits, if its cache gets `room` bytes of a GPU."""
-    family, gpu, spans = find_family(V32), torch.device("cuda"), settings.max_running_requests
-    config = parse_config(V32, family.DEFAULTS)
-    groups = family.build(config, Survey(RandomTensors(), Shard())).state_groups("bfloat16", 16)
+    config, gpu = building.config_of(V32), torch.device("cuda")
+    spans, groups = settings.max_running_requests, building.groups_of(config, 16)
     offload = plan_offload(config, groups, settings, Limits(spans, spans, context))
     if offload:  # a worker counts the mirror among its workspaces
         cold = groups[offload.group]
@@ -135,15 +129,11 @@ class _Imposed:
 
 class Bench:
     def __init__(self, settings: WorkerSettings, sizes: Sizes) -> None:
-        family = find_family(sizes.shape)
-        config = parse_config(sizes.shape, family.DEFAULTS)
-        backend = select_backend(settings, torch.bfloat16)
-        self._settings, self._sizes, self._device = settings, sizes, backend.device
+        config = building.config_of(sizes.shape)
         self._top_k = max(state.top_k for state in config.states())
         self._room = sizes.context + 16 * (sizes.steps // 16 + 4)  # for one request
-        loader = Loader(RandomTensors(), config, Shard(), backend, self._room, lambda count: None)
-        model = family.build(config, loader)
-        torch.set_num_threads(torch_threads(settings))
+        backend, model = building.load(settings, config, RandomTensors(), self._room)
+        self._settings, self._sizes, self._device = settings, sizes, backend.device
         self._decoder = partial(
             Decoder, backend=backend, model=model, config=config, context_length=self._room
         )

@@ -1,27 +1,20 @@
-"""`python -m benchmarks.kernels`: one layer's experts, recurrence or mixing, against the card.
+"""`python -m benchmarks.kernels`: one layer's experts, recurrence or mixing, against the card."""
 
-A kernel's floor is the longer of two times: its bytes at the copy bandwidth, and its products at
-the matrix rate. Only bytes that must move are counted, and no workspace.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
-import click
 import torch
 from torch import Tensor
 
 from baton.kernels.cuda import chunks, convolution, elementwise, experts, hyper, recurrent
-from baton.kernels.cuda.launch import INTERPRETED
 from baton.kernels.cuda.places import Rows, Table
 from baton.kernels.cuda.routing import Routes, route
 from baton.kernels.cuda.tiles import Tile
 from baton.kernels.operands import SWIGLU, Convolution, Glu, Hyper, Norm, Place, Recurrence, Router
-from benchmarks import card
-from benchmarks.figures import Figure, report
+from benchmarks import floors
+from benchmarks.floors import Case, calls_on, tiled
 
 
 @dataclass(frozen=True)
@@ -32,17 +25,14 @@ class Sizes:
     hidden: int
     batches: tuple[int, ...]
     prompts: tuple[int, ...]
-    copy_bytes: int
-    matrix: int
-    calls: int
 
 
 _V3 = Router(256, 8, "sigmoid", groups=8, top_groups=4)
 _MIXTURES = {"Qwen3-30B": (Router(128, 8), 2048, 768), "V3 at TP 8": (_V3, 7168, 256)}
 _GRANITE_SMALL, _QWEN_3_5 = (128, 1, 128, 64), (32, 16, 128, 128)
-REAL = Sizes(_MIXTURES, _GRANITE_SMALL, _QWEN_3_5, 4096, (1, 64), (512, 8192), 2**31, 8192, 8)
+REAL = Sizes(_MIXTURES, _GRANITE_SMALL, _QWEN_3_5, 4096, (1, 64), (512, 8192))
 _TINY = 1, 1, 8, 8
-REHEARSAL = Sizes({"Tiny": (Router(2, 1), 8, 8)}, _TINY, _TINY, 8, (1,), (2,), 2**16, 32, 1)
+REHEARSAL = Sizes({"Tiny": (Router(2, 1), 8, 8)}, _TINY, _TINY, 8, (1,), (2,))
 
 _PRODUCTS = [
     *(Tile(16, columns, 4, 4, 128) for columns in (32, 64, 128)),
@@ -75,15 +65,6 @@ _WINDOWS = [
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    work: Callable[..., object]
-    moved: int  # bytes
-    flops: int = 0
-    tiles: Sequence[Tile] = ()  # for `work(tile=...)`
-
-
-@dataclass(frozen=True)
 class Cases:
     sizes: Sizes
     device: torch.device
@@ -111,7 +92,7 @@ class Cases:
         x, tokens = self._noise(count, hidden), self._range(count)
         inside = self._noise(count * router.top_k, inner)
         # Each call takes other routes, or it would find its experts in the L2 cache.
-        logits = [self._floats(count, router.experts) for _ in range(self.sizes.calls)]
+        logits = [self._floats(count, router.experts) for _ in range(calls_on(self.device))]
         all_logits, routes = cycle(logits), cycle([route(each, tokens, router) for each in logits])
         used = router.experts * (1 - (1 - router.top_k / router.experts) ** count)  # on average
         matrix, flops = int(used * weight.down.nbytes / router.experts), 2 * inside.numel() * hidden
@@ -121,11 +102,11 @@ class Cases:
 
         yield Case(f"Experts of {name}", whole, 3 * (matrix + x.nbytes), 3 * flops)
         up = partial(_product, x, weight.gate_up, routes, SWIGLU)
-        yield Case("  gate and up", up, 2 * matrix + x.nbytes + inside.nbytes, 2 * flops, _PRODUCTS)
+        moved = 2 * matrix + x.nbytes + inside.nbytes
+        yield Case("  gate and up", up, moved, 2 * flops, tiled(_PRODUCTS))
         down = partial(_product, inside, weight.down, routes, None)
-        yield Case(
-            "  down", down, matrix + inside.nbytes + router.top_k * x.nbytes, flops, _PRODUCTS
-        )
+        moved = matrix + inside.nbytes + router.top_k * x.nbytes
+        yield Case("  down", down, moved, flops, tiled(_PRODUCTS))
 
     def _recurrence(
         self, name: str, shape: tuple[int, int, int, int], spans: int, length: int
@@ -145,9 +126,10 @@ class Cases:
             pairs.nbytes + 2 * (v.nbytes + memory.nbytes),
         )
         if length == 1:
-            return Case(name, partial(recurrent.recur, *arguments), moved, tiles=_STEPS)
+            return Case(name, partial(recurrent.recur, *arguments), moved, variants=tiled(_STEPS))
         work = partial(chunks.scan, *arguments, torch.empty_like(v))
-        return Case(name, work, moved, (6 if skip is None else 4) * v.numel() * key_dim, _SCANS)
+        flops = (6 if skip is None else 4) * v.numel() * key_dim
+        return Case(name, work, moved, flops, tiled(_SCANS))
 
     def _convolution(self, spans: int, length: int) -> Case:
         heads, _, _, channels = self.sizes.mamba
@@ -156,7 +138,7 @@ class Cases:
         memory = self._floats(spans, 1, heads, 1, 3 * channels)
         work = partial(convolution.convolve, x, layer, *self._places(spans, length), memory)
         name, moved = f"Convolution, {spans} x {length} rows", 2 * (x.nbytes + memory.nbytes)
-        return Case(name, work, moved, tiles=_WINDOWS if length > 1 else ())
+        return Case(name, work, moved, variants=tiled(_WINDOWS if length > 1 else ()))
 
     def _rows(self, count: int) -> Iterator[Case]:
         width = self.sizes.hidden
@@ -205,36 +187,5 @@ def _product(
     return experts.product(x, weight, next(routes), glu, tile)
 
 
-def figures(sizes: Sizes, device: torch.device, sweep: bool) -> Iterator[Figure]:
-    bandwidth = card.copy_bandwidth(device, sizes.copy_bytes, sizes.calls)
-    rate = card.matrix_rate(device, sizes.matrix, sizes.calls)
-    yield Figure("Copy bandwidth", bandwidth / 1e9, " GB/s", "bytes read and written")
-    yield Figure("Matrix rate", rate / 1e12, " TFLOP/s")
-    for case in Cases(sizes, device):
-        floor, limit = max((case.moved / bandwidth, "bytes"), (case.flops / rate, "products"))
-        works = {case.name: case.work}
-        for tile in case.tiles if sweep else ():
-            works[f"    {tile}"] = partial(case.work, tile=tile)
-        for name, work in works.items():
-            seconds = card.device_seconds(device, work, sizes.calls)
-            detail = f"{seconds / floor:.2f}x the {floor * 1e6:.1f} us of its {limit}"
-            yield Figure(name, seconds * 1e6, " us", detail)
-
-
-@click.command()
-@click.option("--sweep", is_flag=True, help="Also time each kernel with other tiles.")
-@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
-@click.option("--rehearse", is_flag=True, help="Tiny sizes, in Triton's interpreter.")
-def main(sweep: bool, path: Path | None, rehearse: bool) -> None:
-    """Needs about 8 GB of a GPU that nothing else is using."""
-    if rehearse != INTERPRETED:
-        raise click.ClickException("--rehearse and TRITON_INTERPRET=1 go together")
-    if not rehearse and not torch.cuda.is_available():
-        raise click.ClickException("torch finds no GPU")
-    sizes, device = (REHEARSAL, "cpu") if rehearse else (REAL, "cuda")
-    for figure in figures(sizes, torch.device(device), sweep):
-        report(figure, path)
-
-
 if __name__ == "__main__":
-    main()
+    floors.command(Cases, REAL, REHEARSAL, gigabytes=8)()

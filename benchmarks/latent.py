@@ -1,31 +1,20 @@
 """`python -m benchmarks.latent`: one layer's selection and latent attention, against the card."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
-import click
 import torch
 from torch import Tensor
 
 from baton.kernels.cuda import indexer, latent, topk
-from baton.kernels.cuda.launch import INTERPRETED, blocks, processors
+from baton.kernels.cuda.launch import blocks, processors
 from baton.kernels.cuda.paged import Paged
 from baton.kernels.cuda.places import Rows
 from baton.kernels.operands import Indexer, LatentAttention, Place
-from benchmarks import card
-from benchmarks.figures import Figure, report
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    work: Callable[..., object]  # which may be given one of `tiles`
-    moved: int  # the bytes that must move
-    flops: int = 0
-    tiles: Sequence[object] = ()
+from benchmarks import floors
+from benchmarks.floors import Case, tiled
 
 
 @dataclass(frozen=True)
@@ -35,7 +24,6 @@ class Sizes:
     v4: tuple[tuple[int, int, int], ...]
     v3: tuple[tuple[int, int, int], ...]
     limit: int = 2**20
-    calls: int = 8
     shrink: int = 1  # divides heads, widths, the window and the top-k
 
 
@@ -43,7 +31,7 @@ REAL = Sizes(
     v4=((1, 1, 4096), (1, 1, 900_000), (64, 1, 32_768), (1, 2048, 131_072)),
     v3=((1, 1, 4096), (1, 1, 131_072), (64, 1, 8192), (1, 1024, 8192)),
 )
-REHEARSAL = Sizes(v4=((1, 1, 130),), v3=((1, 2, 70),), limit=256, calls=1, shrink=32)
+REHEARSAL = Sizes(v4=((1, 1, 130),), v3=((1, 2, 70),), limit=256, shrink=32)
 _PAGE_ROWS = 16
 _LAYERS = 4  # which calls take in turn, or they would find their rows in the L2 cache
 
@@ -105,7 +93,7 @@ class Batch:
         choose()
         tiles = [each for each in _SCANS if (each.rows == 1) == (usual.rows == 1)]
         moved = self._spans * keys * 128 // shrink * q.itemsize
-        yield Case(f"{name} scan, {self._name}", scan, moved, 2 * q.numel() * keys, tiles)
+        yield Case(f"{name} scan, {self._name}", scan, moved, 2 * q.numel() * keys, tiled(tiles))
         yield Case(f"{name} top-k, {self._name}", choose, 4 * keys * self._count)
         return out
 
@@ -122,7 +110,7 @@ class Batch:
 
         moved = self._spans * seen * width * q.itemsize + 2 * q.nbytes
         flops = 2 * self._count * heads * seen * (width + values)
-        return Case(f"{name} attention, {self._name}", attend, moved, flops, _ATTENDS)
+        return Case(f"{name} attention, {self._name}", attend, moved, flops, tiled(_ATTENDS))
 
     def _pools(self, width: int, stride: int, window: int | None = None) -> list[latent.Keys]:
         columns = blocks(self._length // stride, _PAGE_ROWS)
@@ -142,29 +130,5 @@ def cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         yield from Batch(shape, sizes, device).v3()
 
 
-@click.command()
-@click.option("--sweep", is_flag=True, help="Also time each kernel with other tiles.")
-@click.option("--json", "path", type=Path, help="Also append each figure to this file.")
-@click.option("--rehearse", is_flag=True, help="Tiny sizes, in Triton's interpreter.")
-def main(sweep: bool, path: Path | None, rehearse: bool) -> None:
-    """Needs about 16 GB of a GPU that nothing else is using."""
-    if rehearse != INTERPRETED:
-        raise click.ClickException("--rehearse and TRITON_INTERPRET=1 go together")
-    if not rehearse and not torch.cuda.is_available():
-        raise click.ClickException("torch finds no GPU")
-    device = torch.device("cpu" if rehearse else "cuda")
-    sizes = REHEARSAL if rehearse else REAL
-    bandwidth = card.copy_bandwidth(device, 2**31 // sizes.shrink**3, sizes.calls)
-    rate = card.matrix_rate(device, 8192 // sizes.shrink**2, sizes.calls)
-    for case in cases(sizes, device):
-        floor, limit = max((case.moved / bandwidth, "bytes"), (case.flops / rate, "products"))
-        works = {case.name: case.work}
-        works |= {f"    {tile}": partial(case.work, tile) for tile in case.tiles if sweep}
-        for name, work in works.items():
-            seconds = card.device_seconds(device, work, sizes.calls)
-            detail = f"{seconds / floor:.2f}x the {floor * 1e6:.1f} us of its {limit}"
-            report(Figure(name, seconds * 1e6, " us", detail), path)
-
-
 if __name__ == "__main__":
-    main()
+    floors.command(cases, REAL, REHEARSAL, gigabytes=16)()

@@ -13,8 +13,9 @@ import click
 import psutil
 
 from baton_loadtest.client import Client, connect
-from baton_loadtest.workloads import words
-from benchmarks.figures import Figure, report
+from baton_loadtest.plan import arriving
+from baton_loadtest.workloads import Group, Turn, words
+from benchmarks.figures import Figure, report_all
 from benchmarks.serving import SMOL, Server, serve
 
 PROMPT, ANSWER = 128, 32
@@ -34,14 +35,15 @@ class Load:
 
 async def offer(server: Server, model: str, rate: float, seconds: float, seed: int) -> Load:
     """Requests come at random, `rate` a second, whatever becomes of the earlier ones."""
-    random, router = Random(seed), _router(server)
+    router = _router(server)
+    arrivals = arriving(_one_request, rate, SETTLING_SECONDS + seconds, seed)(Random(seed))
     token_times: list[float] = []
     gaps: list[float] = []
     refusals: list[float] = []
 
-    async def ask(client: Client) -> None:
+    async def ask(client: Client, turn: Turn) -> None:
         sent = perf_counter()
-        answer = await client.complete(model, "".join(words(random, PROMPT)), ANSWER)
+        answer = await client.complete(model, "".join(turn.words), turn.output_tokens)
         if answer.error and not answer.error.startswith("HTTP 429"):
             raise click.ClickException(answer.error)
         if answer.error:
@@ -53,12 +55,13 @@ async def offer(server: Server, model: str, rate: float, seconds: float, seed: i
         gaps.extend(later - earlier for earlier, later in pairwise(times))
 
     async with connect(server.url, None) as client, asyncio.TaskGroup() as clients:
-        due, before = perf_counter(), 0
-        start = due + SETTLING_SECONDS
-        while (due := due + random.expovariate(rate)) < start + seconds:
-            await asyncio.sleep(due - perf_counter())
-            clients.create_task(ask(client))
-            if due > start and not before:
+        began, before = perf_counter(), 0
+        start = began + SETTLING_SECONDS
+        for arrival in arrivals:
+            await asyncio.sleep(began + arrival.delay - perf_counter())
+            for (turn,) in arrival.conversations:
+                clients.create_task(ask(client, turn))
+            if arrival.delay > SETTLING_SECONDS and not before:
                 before = router.memory_info().rss
         memory = before, router.memory_info().rss
     useful = sum(start <= time < start + seconds for time in token_times) / seconds
@@ -85,6 +88,10 @@ def sweep(server: Server, model: str, seconds: float) -> Iterator[Figure]:
     yield Figure("At 3 times capacity, of the peak", share, "%", least=90)
 
 
+def _one_request(random: Random) -> list[Group]:
+    return [Group([(Turn(words(random, PROMPT), ANSWER),)], at_once=1)]
+
+
 def _router(server: Server) -> psutil.Process:
     children = psutil.Process(server.pid).children(recursive=True)
     port = int(server.url.rpartition(":")[2])
@@ -103,8 +110,7 @@ def _router(server: Server) -> psutil.Process:
 def main(flags: list[str], model: str, seconds: float, path: Path | None) -> None:
     """FLAGS, after --, go to `baton serve`."""
     with serve(["--model", model, "--max-queued-requests", QUEUE, *flags]) as server:
-        for figure in sweep(server, model, seconds):
-            report(figure, path)
+        report_all(sweep(server, model, seconds), path)
 
 
 if __name__ == "__main__":

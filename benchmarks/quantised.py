@@ -17,18 +17,15 @@ from torch import Tensor
 from baton.cache.codecs import Codec
 from baton.kernels.interface import Batch, Limits
 from baton.kernels.reference.packing import pack
-from baton.kernels.select import select_backend, select_device, torch_threads
+from baton.kernels.select import select_device
 from baton.models.attention import SelfAttention
-from baton.models.config import parse_config, read_json
+from baton.models.config import read_json
 from baton.models.decoder import Decoder
-from baton.models.families import find_family
-from baton.models.loader import Loader
-from baton.models.shard import Shard
 from baton.models.tensors import RandomTensors, Safetensors, Tensors
 from baton_proto import logs
 from baton_proto.checkpoint import locate
 from baton_proto.settings import WorkerSettings
-from benchmarks import card, shapes
+from benchmarks import building, card, shapes
 from benchmarks.figures import Figure, report_all
 from benchmarks.ranks import shuffled, worker_settings
 
@@ -70,17 +67,13 @@ class Model:
         *,
         plain: bool = False,
     ) -> None:
-        family = find_family(written)
-        config = parse_config(written, family.DEFAULTS, kv)
-        self.backend = backend = select_backend(settings, torch.bfloat16)
-        loader = Loader(tensors, config, Shard(), backend, limits.context_length, lambda _: None)
-        self.model = family.build(config, loader)
-        torch.set_num_threads(torch_threads(settings))
+        config = building.config_of(written, kv)
+        self.backend, self.model = building.load(settings, config, tensors, limits.context_length)
         (self.group,) = self.model.state_groups("bfloat16", _PAGE)
         if plain:
             self._undo_precautions()
         pages = contexts * self.group.pages_for(limits.context_length)
-        self.pool = backend.pool(self.group, pages)
+        self.pool = self.backend.pool(self.group, pages)
         self.table = shuffled(pages, seed=0).reshape(contexts, -1)
         self._limits = limits
 

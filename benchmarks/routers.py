@@ -16,7 +16,7 @@ from baton.cluster.ports import reserve
 from baton_loadtest.client import Answer, connect
 from baton_loadtest.workloads import words
 from baton_proto.errors import StartupError
-from benchmarks.figures import Figure, report
+from benchmarks.figures import Figure, report_all
 from benchmarks.serving import SMOL, serve
 
 WORKERS, DOCUMENTS, QUESTIONS, CLIENTS = 4, 28, 10, 4
@@ -132,8 +132,7 @@ def main(model: str, repeats: int, sglang_python: Path | None, path: Path | None
         figures = against_sglang(model, repeats, sglang_python)
     else:
         figures = policies(model, repeats)
-    for figure in figures:
-        report(figure, path)
+    report_all(figures, path)
 
 
 if __name__ == "__main__":

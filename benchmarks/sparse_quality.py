@@ -21,17 +21,15 @@ from baton.engine.offload import DENSE_TOP_K, plan_offload, with_cold_layers
 from baton.engine.plan import Extent, Ints, Plan, Span
 from baton.kernels.interface import Limits
 from baton.kernels.sampling import Drawn, Draws
-from baton.kernels.select import select_backend, select_sampler, torch_threads
+from baton.kernels.select import select_sampler
 from baton.kernels.streams import Stream
-from baton.models.config import parse_config, read_json
-from baton.models.families import find_family
-from baton.models.loader import Loader
-from baton.models.shard import Shard
+from baton.models.config import read_json
 from baton.models.tensors import Safetensors
 from baton_proto import logs
 from baton_proto.checkpoint import locate
 from baton_proto.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
+from benchmarks import building
 from benchmarks.figures import Figure, report_all
 from benchmarks.quantised import MODEL, question
 from benchmarks.ranks import worker_settings
@@ -129,19 +127,14 @@ class Worker:
     """An executor with pages for all of a task's documents, which lets its logits be seen."""
 
     def __init__(self, folder: Path, settings: WorkerSettings, task: Task) -> None:
-        written = read_json(folder / "config.json")
-        family = find_family(written)
-        config = with_cold_layers(parse_config(written, family.DEFAULTS, "auto"), settings)
+        config = with_cold_layers(building.config_of(read_json(folder / "config.json")), settings)
         longest = max(map(len, task.documents))
         sequel = max(len(each.tokens) - 1 for each in task.prose + task.questions)
         if longest + sequel > config.context_length:
             raise click.UsageError(f"the model's context is only {config.context_length} tokens")
         limits = Limits(_CHUNK, _SLOTS, longest + sequel)
-        backend = select_backend(settings, torch.bfloat16)
         tensors = Safetensors(folder, config.renames)
-        loader = Loader(tensors, config, Shard(), backend, limits.context_length, lambda _: None)
-        model = family.build(config, loader)
-        torch.set_num_threads(torch_threads(settings))
+        backend, model = building.load(settings, config, tensors, limits.context_length)
 
         self._task, self._sampler = task, select_sampler(settings)
         self._groups = model.state_groups("bfloat16", _PAGE)

@@ -12,7 +12,7 @@ from baton.transfer import select
 from baton_loadtest.machine import processor
 from baton_proto import logs
 from benchmarks import hidden, shapes, staged
-from benchmarks.figures import Figure, report, report_all
+from benchmarks.figures import Figure, report_all
 from benchmarks.ranks import worker_settings
 
 _REHEARSAL = {"device": "cpu", "kernel_backend": "cuda", "staging_size_mb": 1 / 16}
@@ -68,8 +68,7 @@ def main(
                 shape = shapes.TINY if rehearse else shapes.SMOL_135M
                 model = str(shapes.write(shape, Path(folder)))
                 flags += "--load-format", "dummy"
-            for figure in hidden.measure(["--model-path", model, *flags], tokens, repeats):
-                report(figure, path)
+            report_all(hidden.measure(["--model-path", model, *flags], tokens, repeats), path)
 
 
 def _staged(

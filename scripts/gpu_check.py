@@ -135,6 +135,7 @@ PARTS = {
     ),
 }
 
+_NAME_WIDTH = max(map(len, PARTS)) + 2
 _PROBE = """
 import importlib.metadata, importlib.util, json, platform, sys, torch
 names = "torch triton flashinfer-python nixl-cu13 transformers grpcio protobuf numpy".split()
@@ -213,7 +214,9 @@ def summary(results: Mapping[str, Sequence[Outcome]], seconds: Mapping[str, floa
             if (count := sum(each.status == status for each in outcomes))
         ]
         took = f"{seconds[part]:4.0f} s"
-        verdicts.append(f"{part:<14}{verdict(outcomes).upper():<9}{took}  {', '.join(counts)}")
+        verdicts.append(
+            f"{part:<{_NAME_WIDTH}}{verdict(outcomes).upper():<9}{took}  {', '.join(counts)}"
+        )
     return "\n\n".join("\n".join(lines) for lines in (faults, figures, verdicts) if lines)
 
 
@@ -267,7 +270,7 @@ def describe(parts: Mapping[str, Part], download_to: Path | None) -> bool:
         if download_to:
             needs += f", {size / 2**20:.1f} MiB{' TOO LARGE' * (size > gpu_wheels.LIMIT)}"
         fits &= size <= gpu_wheels.LIMIT
-        print(f"{name:<14}{part.about} ({needs})")
+        print(f"{name:<{_NAME_WIDTH}}{part.about} ({needs})")
     print("", *(f"{each.name}: {' '.join(each.requirements)}" for each in bundles), sep="\n")
     return fits
 

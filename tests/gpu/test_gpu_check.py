@@ -71,6 +71,15 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     assert "There is no GPU" in done.stderr
 
 
+def test_every_name_stands_apart_in_the_list_and_in_the_summary(capsys):
+    module = script("gpu_check")
+    parts, passed = module.PARTS, [module.Outcome("all", "passed")]
+    module.describe(parts, None)
+    summary = module.summary(dict.fromkeys(parts, passed), dict.fromkeys(parts, 1))
+    for text in capsys.readouterr().out.partition("\n\n")[0], summary:
+        assert [line.split()[0] for line in text.splitlines()] == list(parts)
+
+
 def test_a_part_without_its_packages_fails_unless_it_is_optional():
     module = script("gpu_check")
     for name, status in (("ucx", "skipped"), ("flashinfer", "failed")):

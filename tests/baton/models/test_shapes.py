@@ -3,17 +3,11 @@
 import random
 import re
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from torch.nn import functional
 
-from baton.engine.loading import Seat, load
-from baton.kernels.collectives import Collectives
 from baton.models import families
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
@@ -24,6 +18,7 @@ from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.families import FAMILIES, FULL, HEAVY, LINEAR, SLIDING, SPARSE, family_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import BACKENDS, Request, generate, load_small, random_tokens
+from tests.support.ranks import on_ranks
 
 DRAWN = [
     *["qwen3_moe", "gemma3_text", "granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text"],
@@ -115,28 +110,6 @@ SPELLINGS = [
 ]
 
 
-@dataclass(frozen=True)
-class Threads(Collectives):
-    """Ranks that are threads of this process."""
-
-    barrier: threading.Barrier
-    offers: list
-
-    def all_reduce(self, x):
-        return sum(self._everyones(x))
-
-    def all_gather(self, x, features):
-        padded = functional.pad(x, (0, -(-features // self.size) - x.shape[1]))
-        return torch.cat(self._everyones(padded), dim=1)[:, :features]
-
-    def _everyones(self, x):
-        self.offers[self.rank] = x
-        self.barrier.wait()
-        offers = list(self.offers)
-        self.barrier.wait()
-        return offers
-
-
 def answer(loaded, seed):
     """One block of 128 ends inside a chunk, and the next inside the answer."""
     return generate(loaded, Request(loaded, random_tokens(253, seed)), 6, chunk=67)
@@ -144,19 +117,11 @@ def answer(loaded, seed):
 
 def answer_on_ranks(folder, size, seed):
     """Rank 0's answer, and the `weights_id`."""
-    shared = threading.Barrier(size, timeout=60), [None] * size
     small = {"max_total_tokens": 2048, "max_running_requests": 8, "staging_size_mb": 1}
     where = {"role": "unified", "device": "cpu", "kernel_backend": "reference", "tp_size": size}
 
-    def run(rank):
-        loaded = load(
-            WorkerSettings(model_path=str(folder), cpu_threads=1, **small, **where), Seat(rank)
-        )
-        return answer(loaded, seed), loaded.weights_id
-
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(size) as threads:
-        patch.setattr(Collectives, "join", lambda *seat: Threads(*seat[:3], *shared))
-        results = list(threads.map(run, range(size)))
+    settings = WorkerSettings(model_path=str(folder), cpu_threads=1, **small, **where)
+    results = on_ranks(settings, lambda loaded, _: (answer(loaded, seed), loaded.weights_id))
     assert all(request.logprobs == results[0][0].logprobs for request, _ in results)
     return results[0]
 

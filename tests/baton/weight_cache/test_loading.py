@@ -4,8 +4,6 @@ import logging
 import os
 import resource
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +16,6 @@ from safetensors.torch import load_file, save
 import baton
 from baton.cluster import placement, processes
 from baton.engine import host_memory, loading
-from baton.kernels.collectives import Collectives
 from baton.kernels.cpu.backend import CpuBackend
 from baton.kernels.cpu.isa import supported
 from baton.kernels.cuda.backend import CudaBackend
@@ -37,6 +34,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.fp8 import fp8_checkpoint, random_fp8
 from tests.support.plans import BACKENDS, Request, generate, load_small, random_tokens
+from tests.support.ranks import on_ranks
 
 CPU = torch.device("cpu")
 
@@ -97,36 +95,17 @@ def test_each_format_of_kv_gets_its_own_scales(daemon, folder, monkeypatch):
 
 
 def test_each_rank_gets_its_own_shard_and_the_id_stays(daemon, family, monkeypatch):
-    barrier, offers = threading.Barrier(2, timeout=60), [None, None]
-
-    class Threads(Collectives):
-        def all_reduce(self, x):
-            return sum(self._everyones(x))
-
-        def all_gather(self, x, features):
-            return torch.cat(self._everyones(x), dim=1)[:, :features]
-
-        def _everyones(self, x):
-            offers[self.rank] = x
-            barrier.wait()
-            found = list(offers)
-            barrier.wait()
-            return found
-
-    def on_ranks(**more):
+    def behaviours(**more):
         small = {"max_total_tokens": 2048, "max_running_requests": 8, "staging_size_mb": 1}
         where = {"role": "unified", "device": "cpu", "kernel_backend": "reference", "tp_size": 2}
         settings = WorkerSettings(model_path=str(family), cpu_threads=1, **small, **where, **more)
-        with ThreadPoolExecutor(2) as threads:
-            seats = map(loading.Seat, (0, 1))
-            return list(threads.map(lambda seat: behaviour(loading.load(settings, seat)), seats))
+        return on_ranks(settings, lambda loaded, _: behaviour(loaded))
 
-    monkeypatch.setattr(Collectives, "join", lambda *seat: Threads(*seat[:3]))
-    private = on_ranks()
+    private = behaviours()
     assert private[0][0] == load_small(family).weights_id
-    assert on_ranks(**daemon.settings) == private
+    assert behaviours(**daemon.settings) == private
     forbid_reading(monkeypatch)
-    assert on_ranks(**daemon.settings) == private
+    assert behaviours(**daemon.settings) == private
     assert len(daemon.files()) == 2
 
 

@@ -1,23 +1,15 @@
-"""Every kernel compiles for an H100, as the backend launches it for a real model's shape.
-
-The compiler runs in a process of its own, this file as a script, since here Triton interprets.
-"""
+"""Every kernel compiles for an H100, as the backend launches it for a real model's shape."""
 
 import json
-import os
 import pkgutil
-import subprocess
 import sys
 from importlib import import_module
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
-
-from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from baton.cache.host_pool import HostPool  # noqa: E402
 from baton.cache.moves import Move, Moves  # noqa: E402
@@ -32,6 +24,7 @@ from baton.kernels.interface import Limits  # noqa: E402
 from baton.models.families import find_family  # noqa: E402
 from baton.models.kv_scales import HeadScales  # noqa: E402
 from baton.models.tensors import RandomTensors  # noqa: E402
+from tests.support.compiler import compile_launches, run_as_script  # noqa: E402
 from tests.support.cuda import Traffic, idle_spans, pretend_to_pin, random_executor  # noqa: E402
 from tests.support.families import FULL, HEAVY, LINEAR, SLIDING, SPARSE  # noqa: E402
 
@@ -88,13 +81,8 @@ OTHER_FORMATS = [
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
-def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(pytestconfig, shapes, dtype):
-    paths = [str(pytestconfig.rootpath), *sys.path]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, __file__, dtype, *shapes]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout.splitlines()[-1])
+def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(shapes, dtype):
+    report = run_as_script(__file__, dtype, *shapes)
     assert report["left_out"] == [] or not set(FAMILIES) <= set(shapes)
     assert report["compiled_late"] == []
     assert 0 < report["most_shared_memory"][0] <= 99 * 1024, report["most_shared_memory"]
@@ -104,23 +92,8 @@ def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(pytestconfi
 
 
 def compile_all(dtype, *shapes):
-    compiled, patch = {}, pytest.MonkeyPatch()
-
-    def compiler(kernel, grid):
-        def compile_only(*arguments, **constants):
-            binary = kernel.warmup(*arguments, grid=grid, **constants)
-            assert binary.asm["cubin"]
-            compiled[binary.hash] = binary
-
-        return compile_only
-
-    h100 = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    triton.runtime.driver.set_active(h100)
-    patch.setattr(triton.JITFunction, "__getitem__", compiler)
+    patch = pytest.MonkeyPatch()
+    compiled = compile_launches(patch, 90)
     patch.setattr(RandomTensors, "read", lambda *read: torch.empty(read[2], device="meta"))
     patch.setattr(RandomTensors, "scales", lambda *read: torch.empty(read[2], device="meta"))
     patch.setattr("baton.models.identity.contribution", lambda *tensor: 0)

@@ -1,10 +1,6 @@
-"""The kernels of experts, recurrences and mixing compile well, at the shapes of their benchmark.
-
-The compiler runs in a process of its own, this file as a script, since here Triton interprets.
-"""
+"""Single layers' kernels compile well for each chip, at the shapes of their benchmarks."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -17,61 +13,75 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
+import benchmarks.fp8  # noqa: E402
+import benchmarks.kernels  # noqa: E402
+from baton.kernels.cuda import fp8, tiles  # noqa: E402
+from baton.kernels.operands import Router  # noqa: E402
+from tests.support.compiler import compile_launches, run_as_script  # noqa: E402
+from tests.support.fp8 import random_fp8  # noqa: E402
 
-from baton.kernels.cuda import tiles  # noqa: E402
-from benchmarks.kernels import REAL, Cases  # noqa: E402
-
-SHARED_MEMORY = {90: 227 * 1024, 89: 99 * 1024}
-PRODUCTS = {"_grouped_product", "_prepare_chunks", "_scan_chunks"}
+META = torch.device("meta")
+SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024}
+PRODUCTS = {
+    "layers": {"_grouped_product", "_prepare_chunks", "_scan_chunks"},
+    "fp8": {"_product", "_grouped_product"},
+}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("chip", "dtype"), [(90, "bfloat16"), (89, "float16"), (90, "float32")])
-def test_the_kernels_fit_the_chip_and_other_batches_compile_none(pytestconfig, chip, dtype):
-    paths = [str(pytestconfig.rootpath), *sys.path]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, __file__, str(chip), dtype]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = [SimpleNamespace(**json.loads(line)) for line in done.stdout.splitlines()]
+@pytest.mark.parametrize(
+    ("kind", "chip", "dtype"),
+    [
+        ("layers", 90, "bfloat16"),
+        ("layers", 89, "float16"),
+        ("layers", 90, "float32"),
+        ("fp8", 90, "bfloat16"),
+        ("fp8", 80, "bfloat16"),  # these two have no FP8 hardware
+        ("fp8", 86, "float16"),
+        ("fp8", 90, "float32"),
+    ],
+)
+def test_the_kernels_fit_the_chip_and_other_batches_compile_none(kind, chip, dtype):
+    kernels = [SimpleNamespace(**each) for each in run_as_script(__file__, kind, chip, dtype)]
     assert [kernel for kernel in kernels if kernel.is_late or kernel.uses_tf32] == []
     assert [kernel for kernel in kernels if kernel.shared > SHARED_MEMORY[chip]] == []
     on_tensor_cores = {kernel.name for kernel in kernels if kernel.uses_mma}
-    assert on_tensor_cores == (set() if dtype == "float32" else PRODUCTS)
+    assert on_tensor_cores == (set() if dtype == "float32" else PRODUCTS[kind])
     if (chip, dtype) == (90, "bfloat16"):
         assert [kernel for kernel in kernels if kernel.spilled] == []
 
 
-def compile_all(chip, dtype):
-    compiled, patch = {}, pytest.MonkeyPatch()
+def launch_layers(dtype, *, is_warm_up):
+    """Experts, recurrences and mixing."""
+    batches, prompts = ([1], [8192]) if is_warm_up else ([3, 16], [2, 17, 512, 1025])
+    sizes = replace(benchmarks.kernels.REAL, batches=batches, prompts=prompts)
+    for case in benchmarks.kernels.Cases(sizes, META, dtype):
+        case.work()
 
-    def compiler(kernel, grid):
-        def compile_only(*arguments, **constants):
-            binary = kernel.warmup(*arguments, grid=grid, **constants)
-            compiled[binary.hash] = binary
 
-        return compile_only
+def launch_fp8(dtype, *, is_warm_up):
+    """The products, at real and at awkward shapes."""
+    rows = (1, 32, 8192) if is_warm_up else (2, 16, 17, 256, 257)
+    shapes = {"matrices": {"": (4096, 4096)}, "mixtures": {"": (Router(32, 8), 7168, 2048)}}
+    sizes = replace(benchmarks.fp8.REAL, rows=rows, **shapes)
+    for case in benchmarks.fp8.Cases(sizes, META, dtype):
+        case.work()
+    for awkward, _ in random_fp8(6, 5, offset=125), random_fp8(70, 1100, by_row=True):
+        x = torch.empty(2, awkward.shape[1], dtype=dtype, device=META)
+        weight, bias = fp8.pack(awkward, META), x.new_empty(len(awkward))
+        fp8.product(x, weight, bias, x.new_empty(2, len(bias)))
+        fp8.widen(weight, dtype)
 
-    gpu = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", chip, 32),
-    )
-    triton.runtime.driver.set_active(gpu)
-    patch.setattr(triton.JITFunction, "__getitem__", compiler)
+
+def compile_all(kind, chip, dtype):
+    patch, launch = pytest.MonkeyPatch(), {"layers": launch_layers, "fp8": launch_fp8}[kind]
+    compiled = compile_launches(patch, chip)
     patch.setattr(tiles, "shared_memory", lambda device: SHARED_MEMORY[chip])
-
-    def run(batches, prompts):
-        sizes = replace(REAL, batches=batches, prompts=prompts)
-        for case in Cases(sizes, torch.device("meta"), dtype):
-            case.work()
-
-    run([1], [8192])
+    patch.setattr(fp8, "processors", lambda device: 132)
+    launch(dtype, is_warm_up=True)
     warm = set(compiled)
-    run([3, 16], [2, 17, 512, 1025])
-    for key, binary in compiled.items():
-        yield describe(binary) | {"is_late": key not in warm}
+    launch(dtype, is_warm_up=False)
+    return [describe(binary) | {"is_late": key not in warm} for key, binary in compiled.items()]
 
 
 def describe(binary):
@@ -91,5 +101,4 @@ def describe(binary):
 
 
 if __name__ == "__main__":
-    for kernel in compile_all(int(sys.argv[1]), getattr(torch, sys.argv[2])):
-        print(json.dumps(kernel))
+    print(json.dumps(compile_all(sys.argv[1], int(sys.argv[2]), getattr(torch, sys.argv[3]))))

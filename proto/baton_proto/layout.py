@@ -1,13 +1,8 @@
 """How one worker's ranks are arranged: in groups, and on machines."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import AliasChoices, BaseModel, Field
 
 MOST_RANKS = 1024
-
-Size = Annotated[int, Field(ge=1, le=MOST_RANKS)]
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Layout:
         return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
 
     def fields(self) -> dict[str, int]:
-        """As `LayoutSettings` names them."""
+        """As the settings name them."""
         return {"tp_size": self.tp, "dp_size": self.dp, "ep_size": self.ep, "nnodes": self.nodes}
 
     def check(self, whose: str, *, has_host_tier: bool) -> None:
@@ -67,31 +62,3 @@ class Layout:
         sizes = {"DP": self.dp, "EP": self.ep}
         more = "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
         return f"TP {self.tp}{more}" + f" on {self.nodes} machines" * (self.nodes > 1)
-
-
-class LayoutSettings(BaseModel):
-    tp_size: int = Field(
-        1,
-        ge=1,
-        le=64,
-        validation_alias=AliasChoices("tp_size", "tensor_parallel_size", "tp"),
-        description="The tensor-parallel ranks of each worker, or of each of its groups. "
-        "A rank is a process.",
-    )
-    dp_size: Size = Field(
-        1,
-        validation_alias=AliasChoices("dp_size", "attn_dp_size", "dp"),
-        description="The attention-DP groups of each worker, which then has DP x TP ranks. "
-        "Each group has its own requests and cache, and the limits of a worker.",
-    )
-    ep_size: Size = Field(
-        1,
-        validation_alias=AliasChoices("ep_size", "expert_parallel_size", "ep"),
-        description="The ranks that divide the experts: all of a worker's. With 1, each group "
-        "has every expert.",
-    )
-    nnodes: Size = Field(1, description="The machines that share each worker's ranks equally.")
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.tp_size, self.dp_size, self.ep_size, self.nnodes)

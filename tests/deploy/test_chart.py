@@ -13,8 +13,8 @@ from baton.cli import sources
 from baton.cli.options import options_of, variable
 from baton_proto import discovery
 from baton_proto.layout import Layout
-from baton_proto.planning import PlannerSettings, parse_platform
 from baton_proto.settings import RouterSettings, WorkerSettings
+from baton_proto.settings.planner import PlannerSettings, parse_platform
 from tests.support.helm import CHART, EVERYTHING, EXAMPLES, HelmError, helm, render
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")

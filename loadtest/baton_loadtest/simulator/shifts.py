@@ -19,8 +19,7 @@ from baton_loadtest.simulator.cluster import Cluster, Faults
 from baton_loadtest.simulator.device import VOCABULARY
 from baton_loadtest.simulator.elastic import Elastic
 from baton_loadtest.simulator.timed import TimedDevice
-from baton_proto.planning import PlanningSettings
-from baton_proto.settings import WorkerSettings
+from baton_proto.settings import PlanningSettings, WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
 from baton_router.errors import RequestError
 from baton_router.fleet.job import Job

@@ -13,7 +13,7 @@ from itertools import count, groupby
 from typing import Any
 
 from baton_proto.conversation import converse
-from baton_proto.settings import FrontSettings
+from baton_proto.settings import FrontSettings, router_default
 from baton_proto.v1.worker_pb2 import CloseSession, Command, Flush, Output, Report
 from baton_router.errors import RequestError
 from baton_router.fleet.affinity import Affinity
@@ -32,11 +32,11 @@ FLUSH_SECONDS = 10
 class Rules:
     """The settings of the same names."""
 
-    disaggregate: str = "always"
-    disable_peer_pulls: bool = False
-    worker_timeout: float = 3
-    failover_timeout: float = 60
-    max_indexed_prefixes: int = 2**20
+    disaggregate: str = router_default("disaggregate")
+    disable_peer_pulls: bool = router_default("disable_peer_pulls")
+    worker_timeout: float = router_default("worker_timeout")
+    failover_timeout: float = router_default("failover_timeout")
+    max_indexed_prefixes: int = router_default("max_indexed_prefixes")
 
     @classmethod
     def of(cls, settings: FrontSettings) -> "Rules":

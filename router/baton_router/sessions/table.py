@@ -4,9 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
-from baton_proto.settings import FrontSettings
+from baton_proto.settings import FrontSettings, router_default
 from baton_router.checks import check_id
 from baton_router.errors import RequestError, invalid
 from baton_router.fleet.job import Job
@@ -15,18 +14,14 @@ from baton_router.request import Request
 from baton_router.sessions.history import Branch, History, Tokens
 
 
-def _default(setting: str) -> Any:
-    return FrontSettings.model_fields[setting].default
-
-
 @dataclass(frozen=True)
 class SessionLimits:
     """The settings of the same names."""
 
-    session_timeout: float = _default("session_timeout")
-    max_session_timeout: float = _default("max_session_timeout")
-    max_sessions: int = _default("max_sessions")
-    max_session_tokens: int = _default("max_session_tokens")
+    session_timeout: float = router_default("session_timeout")
+    max_session_timeout: float = router_default("max_session_timeout")
+    max_sessions: int = router_default("max_sessions")
+    max_session_tokens: int = router_default("max_session_tokens")
 
     @classmethod
     def of(cls, settings: FrontSettings) -> "SessionLimits":

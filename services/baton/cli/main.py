@@ -21,10 +21,10 @@ from baton.cli.sources import S
 from baton_loadtest.workloads import WORKLOADS
 from baton_proto import discovery, logs
 from baton_proto.errors import StartupError
-from baton_proto.planning import PlannerSettings
 from baton_proto.settings import (
     DEFAULT_PORT,
     EngineSettings,
+    PlannerSettings,
     ProcessSettings,
     RouterSettings,
     ServeSettings,

@@ -9,8 +9,7 @@ from baton.cli.sources import resolve
 from baton.cluster import processes
 from baton.cluster.on_ray import session
 from baton_proto.errors import StartupError
-from baton_proto.planning import PlannerSettings
-from baton_proto.settings import ServeSettings
+from baton_proto.settings import PlannerSettings, ServeSettings
 
 PLANNER = {"router_url": "http://router:1", "platform": "kubernetes://n/p,d", "max_gpus": 8}
 ON_RAY = {"model_path": "org/model", "ray_address": "auto"}

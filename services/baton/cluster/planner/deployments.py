@@ -13,7 +13,7 @@ from baton.cluster.planner.reading import SIDES, Pool, Resize, Side
 from baton.cluster.planner.routers import Unavailable
 from baton_proto.discovery.kubernetes import connect
 from baton_proto.errors import StartupError
-from baton_proto.planning import parse_platform
+from baton_proto.settings.planner import parse_platform
 
 # Of ready Pods, a ReplicaSet deletes those of the lowest cost first. The default is 0.
 _COST, _SPARE = "controller.kubernetes.io/pod-deletion-cost", "-1000"

@@ -10,7 +10,7 @@ from baton.cluster.planner.loop import Loop
 from baton.cluster.planner.policy import Rules
 from baton.cluster.planner.routers import Routers
 from baton_proto import process
-from baton_proto.planning import PlannerSettings, parse_routers
+from baton_proto.settings.planner import PlannerSettings, parse_routers
 
 log = logging.getLogger(__name__)
 

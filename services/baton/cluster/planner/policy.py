@@ -9,7 +9,7 @@ from typing import Self
 from baton.cluster.planner.load import Load, LoadMeter
 from baton.cluster.planner.models import LATE_SHARE, decode_workers, prefill_workers
 from baton.cluster.planner.reading import SIDES, Decision, Latencies, Reading, Resize, Side
-from baton_proto.planning import PlanningSettings
+from baton_proto.settings import PlanningSettings
 
 _DELAY_INTERVALS = 12
 _SLACK = 1.1  # a worker is spare only if the others could take so many times the load

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from baton_proto.values import Count, Host, LogFormat, LogLevel, Port, Seconds, Secret
+from baton_proto.settings.values import Count, Host, LogFormat, LogLevel, Port, Seconds, Secret
 
 _NAME = r"[a-z0-9][a-z0-9.-]*"
 _POOL = rf"{_NAME}(?:\+{_NAME})*"

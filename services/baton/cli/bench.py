@@ -10,10 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.cli import roofline
+from baton.cli.terminal import plain_console, progress_bar
 from baton_loadtest import comparison, report
 from baton_loadtest.bench import benchmark, side_by_side
 from baton_loadtest.client import connect
@@ -25,20 +24,6 @@ from baton_loadtest.report import Report
 from baton_loadtest.runner import Targets
 from baton_loadtest.workloads import STANDARD
 from baton_proto.errors import StartupError
-
-
-def progress_bar() -> Progress:
-    terminal = Console(stderr=True)
-    return Progress(
-        TextColumn("{task.description:<10}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=terminal,
-        refresh_per_second=2,  # drawing takes time from a local server
-        transient=True,
-        disable=not terminal.is_terminal,
-    )
 
 
 async def run(
@@ -74,7 +59,7 @@ async def run(
     _check_files(output_file, html)
     _allow_many_connections()
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     if named:
         reports = await _several(named, model, plan, watch=bool(html))
         result = Comparison(plan, reports, list(ratios(reports, peers)))

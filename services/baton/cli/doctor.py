@@ -7,9 +7,9 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
-from rich.console import Console
 from rich.table import Table
 
+from baton.cli.terminal import plain_console
 from baton_loadtest.machine import processor
 from baton_proto.errors import StartupError
 from baton_proto.settings import EngineSettings
@@ -38,7 +38,7 @@ def run(settings: EngineSettings) -> bool:
             facts, is_well = {"PROBLEM": str(error)}, False
         for name, fact in facts.items():
             table.add_row(f"  {name}", fact)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    plain_console().print(table)
     return is_well
 
 

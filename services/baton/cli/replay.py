@@ -6,9 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from rich.console import Console
-
-from baton.cli.bench import progress_bar
+from baton.cli.terminal import plain_console, progress_bar
 from baton_loadtest.curves import show
 from baton_loadtest.simulator.advice import compare
 from baton_loadtest.traces import read_trace
@@ -32,7 +30,7 @@ def run(
     if as_json:
         print(json.dumps(asdict(curves), indent=2))
     else:
-        show(curves, Console(markup=False, highlight=False, emoji=False))
+        show(curves, plain_console())
     if plot:
         from baton_loadtest.chart import draw
 

@@ -4,10 +4,11 @@ import asyncio
 from typing import Any
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
+from baton.cli.terminal import plain_console
 from baton_loadtest.client import Client, connect
 from baton_proto.errors import StartupError
 
@@ -15,7 +16,7 @@ _WATCH_SECONDS = 1.0
 
 
 async def run(url: str, api_key: str | None, watch: bool) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     if not console.is_terminal:
         console.width = 200  # a pipe must get whole values
     async with connect(url, api_key) as client:

@@ -32,6 +32,16 @@ def locate(model: str, *, weights: bool) -> Path:
     return folder
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files. Most are optional, so one that is missing is empty."""
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"{path} is not a JSON object: {error}") from error
+
+
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import logging
 import os
 import sys
@@ -63,7 +62,7 @@ def run(settings: RouterSettings) -> None:
 
 @asynccontextmanager
 async def front_doors(
-    settings: RouterSettings, folder: Path, fleet: Fleet, health: Health | None = None
+    settings: RouterSettings, folder: Path, fleet: Fleet, health: Health
 ) -> AsyncIterator[tuple[int, int]]:
     """Serves HTTP and gRPC from `fleet`, with the tokenizer in `folder`. Yields both ports."""
     name = settings.served_model_name or settings.model_path
@@ -82,7 +81,6 @@ async def front_doors(
         session_limits=SessionLimits.of(settings),
         recorder=Recorder(Path(settings.record_trace)) if settings.record_trace else None,
     )
-    health = health or Health(fleet, settings.expected_workers, settings.own_workers)
     api_key = settings.api_key.get_secret_value() if settings.api_key else None
 
     server = rpc.new_server(MAX_REQUEST_BYTES)
@@ -109,10 +107,7 @@ async def front_doors(
 
 
 def _model_info(settings: RouterSettings, folder: Path, pipeline: Pipeline) -> dict[str, Any]:
-    try:
-        config = dict(json.loads((folder / "config.json").read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise StartupError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
+    config = checkpoint.read_object(folder / "config.json")
     return {
         "model_path": _public_path(settings),
         "tokenizer_path": _public_path(settings),

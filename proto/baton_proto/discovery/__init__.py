@@ -9,7 +9,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from baton_proto.discovery.file import FileRegistry
 from baton_proto.discovery.kubernetes import KubernetesRegistry
@@ -21,12 +21,15 @@ from baton_proto.errors import StartupError
 class Registry(Protocol):
     """Made from a URL and the cluster's token. Only that, and `check`, may raise."""
 
-    takes_registrations: bool
-
     async def check(self) -> None:
         """Raises `StartupError` for what waiting cannot mend, which an outage is not."""
 
     def watch(self) -> AsyncIterator[frozenset[str]]: ...
+
+
+@runtime_checkable
+class Registrar(Protocol):
+    """A registry in which workers list themselves."""
 
     def register(self, address: str) -> AbstractAsyncContextManager[None]: ...
 
@@ -49,13 +52,13 @@ def register(
     url: str | None, token: str, host: str, advertise_host: str | None, port: int
 ) -> AbstractAsyncContextManager[None]:
     """Lists the worker that listens on `host` and `port`, until the context ends."""
-    if url is None or not takes_registrations(url):
+    if url is None or not isinstance(registry := _open(url, token), Registrar):
         return nullcontext()
-    return _open(url, token).register(advertised(host, advertise_host, port))
+    return registry.register(advertised(host, advertise_host, port))
 
 
 def takes_registrations(url: str | None) -> bool:
-    return url is not None and _open(url, "").takes_registrations
+    return url is not None and isinstance(_open(url, ""), Registrar)
 
 
 def check(url: str) -> None:

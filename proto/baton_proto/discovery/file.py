@@ -3,9 +3,10 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
+from baton_proto.discovery.static import has_host_and_port
 from baton_proto.errors import StartupError
 
 _POLL_SECONDS = 0.1
@@ -19,8 +20,6 @@ def write(path: Path, addresses: Iterable[str]) -> None:
 
 
 class FileRegistry:
-    takes_registrations = False
-
     def __init__(self, url: str, token: str) -> None:
         self._path = Path(url.removeprefix("file://"))
         if not self._path.is_absolute():
@@ -42,13 +41,9 @@ class FileRegistry:
                 yield (known := addresses)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def register(self, address: str) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
-
     def _read(self) -> frozenset[str]:
         addresses = self._path.read_text().split()
         for number, address in enumerate(addresses, 1):
-            host, _, port = address.rpartition(":")
-            if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            if not has_host_and_port(address):
                 raise ValueError(f"its entry {number} is not host:port")
         return frozenset(addresses)

@@ -12,7 +12,7 @@ import random
 import re
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from baton_proto.errors import StartupError
@@ -40,8 +40,6 @@ class _ApiError(Exception):
 
 
 class KubernetesRegistry:
-    takes_registrations = False
-
     def __init__(self, url: str, token: str) -> None:
         if not (parts := re.fullmatch(f"kubernetes://({_NAME})/({_NAME})", url)):
             raise StartupError(
@@ -83,9 +81,6 @@ class KubernetesRegistry:
                 yield await changes.get()
         finally:
             stopped.set()
-
-    def register(self, address: str) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
 
     def _follow(
         self, client: Any, publish: Callable[[frozenset[str]], None], stopped: threading.Event

@@ -144,8 +144,6 @@ class _Client:
 
 
 class RedisRegistry:
-    takes_registrations = True
-
     def __init__(self, url: str, token: str) -> None:
         self._location = Location.parse(url)
         self._client = _Client(self._location)

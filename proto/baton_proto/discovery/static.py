@@ -2,21 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, nullcontext
 
 from baton_proto.errors import StartupError
 
 
-class StaticRegistry:
-    takes_registrations = False
+def has_host_and_port(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    return bool(host) and port.isdecimal() and 0 < int(port) < 65536
 
+
+class StaticRegistry:
     def __init__(self, url: str, token: str) -> None:
         if "@" in url:
             raise StartupError("--discovery static:// takes no user or password")
         self._addresses = frozenset(each.strip() for each in url.partition("://")[2].split(","))
         for address in sorted(self._addresses):
-            host, _, port = address.rpartition(":")
-            if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            if not has_host_and_port(address):
                 raise StartupError(f"--discovery lists {address!r}, which is not host:port")
 
     async def check(self) -> None:
@@ -25,6 +26,3 @@ class StaticRegistry:
     async def watch(self) -> AsyncIterator[frozenset[str]]:
         yield self._addresses
         await asyncio.Event().wait()
-
-    def register(self, address: str) -> AbstractAsyncContextManager[None]:
-        return nullcontext()

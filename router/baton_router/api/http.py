@@ -9,10 +9,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from baton_proto.rpc import authorised
 from baton_router.api.about import About
 from baton_router.api.body import Body, Reader
 from baton_router.api.generate import AbortBody, read_generate
+from baton_router.api.key import check_key
 from baton_router.api.openai_requests import read_chat, read_completion
 from baton_router.api.openapi import OPEN_PATHS, describe
 from baton_router.api.replies import Call, error_reply, json_reply, report, send_stream, send_whole
@@ -33,9 +33,8 @@ def make_app(
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            needs_key = api_key is not None and request.path not in OPEN_PATHS
-            if needs_key and not authorised(request.headers.get("Authorization"), api_key or ""):
-                raise RequestError(401, "invalid_api_key", "The API key is missing or wrong.")
+            if api_key is not None and request.path not in OPEN_PATHS:
+                check_key(request.headers.get("Authorization"), api_key)
             return await handler(request)
         except web.HTTPException as error:
             code = error.reason.lower().replace(" ", "_")

@@ -12,7 +12,6 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton_proto.health import GrpcHealth
-from baton_proto.rpc import authorised
 from baton_proto.v1 import inference_pb2_grpc
 from baton_proto.v1.inference_pb2 import (
     DESCRIPTOR,
@@ -35,9 +34,9 @@ from baton_proto.v1.inference_pb2 import (
 from baton_router.api import messages
 from baton_router.api.about import About
 from baton_router.api.body import Body
+from baton_router.api.key import check_key
 from baton_router.api.replies import report
 from baton_router.api.tokens import read_detokenize, tokenizing
-from baton_router.errors import RequestError
 from baton_router.health import Health
 from baton_router.pipeline import Pipeline
 
@@ -58,23 +57,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 def add_services(
     server: grpc.aio.Server, pipeline: Pipeline, health: Health, api_key: str | None, about: About
-) -> "HealthService":
+) -> GrpcHealth:
     """Returns the health service, whose `keep_current` the caller runs."""
     inference = _Inference(pipeline, health, api_key, about)
     inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
-    health_service = HealthService(health)
+    probes = {"": health.ok, SERVICE: health.ok, "ready": health.is_ready, "live": lambda: True}
+    health_service = GrpcHealth(probes)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [SERVICE, standard_health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return health_service
-
-
-class HealthService(GrpcHealth):
-    """Says what `/health` says, and `/live` and `/ready` under those names."""
-
-    def __init__(self, health: Health) -> None:
-        probes = {"live": lambda: True, "ready": health.is_ready}
-        super().__init__({"": health.ok, SERVICE: health.ok, **probes})
 
 
 class _Inference:
@@ -159,7 +151,9 @@ class _Inference:
     async def _guard(self, context: Context, *, is_new_work: bool = True) -> AsyncIterator[None]:
         """Checks the key, and makes an error the call's status."""
         try:
-            self._authenticate(context)
+            if self._api_key is not None:
+                metadata = dict(context.invocation_metadata() or ())
+                check_key(metadata.get("authorization"), self._api_key)
             with self._health.accept() if is_new_work else nullcontext():
                 yield
         except ConnectionError:
@@ -175,13 +169,6 @@ class _Inference:
         self._pipeline.check_model(message.model if message.HasField("model") else None)
         messages.check_size(message, self._pipeline.fleet.limits().context_length)
         return message.ByteSize()
-
-    def _authenticate(self, context: Context) -> None:
-        if self._api_key is None:
-            return
-        header = dict(context.invocation_metadata() or ()).get("authorization")
-        if not (isinstance(header, str) and authorised(header, self._api_key)):
-            raise RequestError(401, "invalid_api_key", "The API key is missing or wrong.")
 
 
 async def _send(context: Context, reply: GenerateReply) -> None:

@@ -29,7 +29,7 @@ class Listener(Protocol):
 
 
 class Member:
-    def __init__(self, address: str, info: WorkerInfo, most_prefixes: int = 2**20) -> None:
+    def __init__(self, address: str, info: WorkerInfo, most_prefixes: int) -> None:
         self.address = address
         self.info = info
         self.id = info.id

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from baton_proto.prefix import MARK_EVERY
 from baton_router.errors import RequestError
 from baton_router.fleet.affinity import Affinity
+from baton_router.fleet.demand import Demand
 from baton_router.fleet.index import Prompt
 from baton_router.fleet.job import Job
 from baton_router.fleet.member import Member
-from baton_router.fleet.routing import POLICIES, Demand
+from baton_router.fleet.routing import POLICIES
 
 log = logging.getLogger(__name__)
 

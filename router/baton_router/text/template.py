@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from baton_proto.checkpoint import read_object
 from baton_proto.errors import StartupError
 from baton_router.errors import RequestError
 
@@ -38,8 +39,8 @@ class ChatTemplate:
     @classmethod
     def load(cls, folder: Path, instead: str | None = None) -> "ChatTemplate | None":
         """None for a checkpoint that has no template, unless there is one to use `instead`."""
-        config = _read(folder / "tokenizer_config.json")
-        source = _read(folder / "chat_template.json").get("chat_template")
+        config = read_object(folder / "tokenizer_config.json")
+        source = read_object(folder / "chat_template.json").get("chat_template")
         source = config.get("chat_template") or source
         if (file := folder / "chat_template.jinja").is_file():
             source = file.read_text(encoding="utf-8")
@@ -56,7 +57,7 @@ class ChatTemplate:
             return None
         special_tokens = {
             name: value["content"] if isinstance(value, dict) else value
-            for table in (_read(folder / "special_tokens_map.json"), config)
+            for table in (read_object(folder / "special_tokens_map.json"), config)
             for name, value in table.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
@@ -109,16 +110,7 @@ def _given(setting: str) -> str:
         source = path.read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--chat-template cannot be read: {error}") from error
-    found = _read(path).get("chat_template") if path.suffix == ".json" else source
+    found = read_object(path).get("chat_template") if path.suffix == ".json" else source
     if not (isinstance(found, str) and found.strip()):
         raise StartupError(f"--chat-template {path} holds no Jinja template")
     return found
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise StartupError(f"{path} is not a JSON object: {error}") from error

@@ -1,0 +1,86 @@
+"""A worker that computes nothing, in a process of its own, so that only the router is measured."""
+
+import asyncio
+import multiprocessing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from ctypes import c_double
+from typing import Any
+
+import uvloop
+
+from baton_proto import rpc
+from baton_proto.v1.worker_pb2 import FINISH_LENGTH, Commands, Report, WorkerInfo
+from baton_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+
+_INFO = WorkerInfo(
+    id="null",
+    role="unified",
+    context_length=8192,
+    pool_tokens=1 << 20,
+    vocab_size=49152,
+    max_queued_requests=1024,
+)
+
+
+class _NullWorker(WorkerServicer):
+    """Gives every request one token a step."""
+
+    def __init__(self, step_seconds: c_double) -> None:
+        self._step_seconds = step_seconds
+
+    async def Attach(self, messages: AsyncIterator[Commands], context: Any) -> None:
+        await context.write(Report(info=_INFO))
+        left: dict[str, int] = {}
+        is_due = asyncio.Event()
+
+        async def step() -> None:
+            while await is_due.wait():
+                report = Report()
+                for name in list(left):
+                    left[name] -= 1
+                    output = report.outputs.add(request_id=name, tokens=[1000 + left[name]])
+                    if not left[name]:
+                        output.finish = FINISH_LENGTH
+                        del left[name]
+                if not left:
+                    is_due.clear()
+                await context.write(report)
+                if left:
+                    await asyncio.sleep(self._step_seconds.value)
+
+        stepping = asyncio.create_task(step())
+        try:
+            async for message in messages:
+                for command in message.commands:
+                    if command.HasField("submit"):
+                        left[command.request_id] = command.submit.max_tokens
+                if left or not message.commands:  # a heartbeat for a heartbeat
+                    is_due.set()
+        finally:
+            stepping.cancel()
+
+
+@contextmanager
+def null_worker(port: int) -> Iterator[c_double]:
+    """Yields the seconds between its steps, which the caller sets."""
+    processes = multiprocessing.get_context("spawn")
+    step_seconds = processes.RawValue(c_double)
+    process = processes.Process(target=_run, args=(port, step_seconds), daemon=True)
+    process.start()
+    try:
+        yield step_seconds
+    finally:
+        process.kill()
+        process.join()
+
+
+def _run(port: int, step_seconds: c_double) -> None:
+    async def serve() -> None:
+        server = rpc.new_server(rpc.INTERNAL_MESSAGE_BYTES)
+        add_WorkerServicer_to_server(_NullWorker(step_seconds), server)
+        rpc.bind(server, "127.0.0.1", port)
+        await server.start()
+        await server.wait_for_termination()
+
+    uvloop.run(serve())

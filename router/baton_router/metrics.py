@@ -86,6 +86,8 @@ class Metrics:
                 self.errors.labels(status, code)
         for tier in ("device", "host", "storage"):
             self._tiers.labels(tier)
+        for reason in ("closed", "timeout", "displaced"):
+            self.sessions_ended.labels(reason)
         for kind in (*_LANE_KINDS, "unknown"):
             self._lane_bytes.labels(kind)
             self._lane_seconds.labels(kind)

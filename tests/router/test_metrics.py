@@ -46,6 +46,13 @@ def test_lanes_beyond_the_bound_share_a_label_and_keep_their_kind():
     assert value(text, name) == value(text, "baton_kv_lane_bytes_total", kind="tcp") == 1000
 
 
+@pytest.mark.parametrize("reason", ["closed", "timeout", "displaced"])
+def test_the_first_session_to_end_is_a_rise_from_zero(reason):
+    found = samples(generate_latest(Metrics().registry).decode())
+    ended = [each for each in found if each.name == "baton_sessions_ended_total"]
+    assert [each.value for each in ended if each.labels["reason"] == reason] == [0]
+
+
 def test_equal_durations_count_as_often_as_they_came_and_a_bound_includes_itself():
     latency = Latency(target=0.02)
     latency.observe(0.02, 3)

@@ -19,14 +19,15 @@ _TIER_TAGS = 0, 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
 
 def prefix_hashes(tokens: NDArray[np.int32], salt: str) -> Hashes:
     """Element i stands for `tokens[: i + 1]` under `salt`."""
-    x = np.arange(len(tokens), dtype=np.uint64) << np.uint64(32) | tokens.astype(np.uint64)
-    x += np.uint64(xxhash.xxh3_64_intdigest(salt.encode()))
+    x = np.arange(0, len(tokens) << 32, 1 << 32, np.uint64)
+    x |= tokens.astype(np.uint64)
+    x += xxhash.xxh3_64_intdigest(salt.encode())
     # A running sum of scrambled (position, token) pairs needs no loop, as a chained hash would.
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x ^= x >> np.uint64(shift)
-        x *= np.uint64(factor)
-    x ^= x >> np.uint64(31)
-    return np.cumsum(x, dtype=np.uint64)
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> 31
+    return np.add.accumulate(x, out=x)
 
 
 def marks(start: int, end: int) -> list[int]:

@@ -1,5 +1,6 @@
 """How answers and errors go out over HTTP: JSON, or server-sent events."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,7 @@ async def send_stream(
     try:
         with reply:
             form = call.format(reply)
+            await asyncio.sleep(0)  # the workers get their commands before the client its headers
             await response.prepare(request)
             async for delta in reply:
                 last = form.events(delta)

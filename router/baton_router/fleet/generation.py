@@ -162,7 +162,8 @@ class Generation:
             self._admitted = self._clock()
         if output.HasField("transfer") and self._received is None:
             self.trace.transfer, self._received = output.transfer, self._clock()
-        if not (output.tokens or output.finish):
+        tokens = output.tokens[:]  # iterating over protobuf's own lists is several times slower
+        if not (tokens or output.finish):
             self.prompt_logprobs += output.prompt_logprobs
             return
         if not self._answer:
@@ -171,17 +172,17 @@ class Generation:
             self._progress.tokens += self._job.opening
             self.trace.forced += range(len(self._answer))
         if output.is_forced:
-            self.trace.forced += range(len(self._answer), len(self._answer) + len(output.tokens))
+            self.trace.forced += range(len(self._answer), len(self._answer) + len(tokens))
         if member.info.hot_buffers:
             swaps = self.trace.swaps = self.trace.swaps or Swaps()
             swaps.hits += output.swaps.hits
             swaps.misses += output.swaps.misses
             swaps.bytes += output.swaps.bytes
-        self._answer += output.tokens
+        self._answer += tokens
         if self._failed_on and len(self._answer) >= self._cleared_at:
             self._failed_on = []
-        self._progress.tokens += output.tokens
-        self._progress.logprobs += output.logprobs
+        self._progress.tokens += tokens
+        self._progress.logprobs += output.logprobs[:]
         self._changed.set()
         if self._prefilled is None:
             self._prefilled = self._clock()

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +43,7 @@ class Job:
     log_id: str = ""  # the id that the client knows, under which every process logs it
 
 
-@dataclass
+@dataclass(slots=True)
 class Progress:
     """The tokens that have arrived since the last look."""
 
@@ -51,8 +52,7 @@ class Progress:
     finish: Finish = FINISH_NONE  # on the last one: FINISH_STOP or FINISH_LENGTH
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timings(NamedTuple):
     """Seconds so far, by the router's clock. They add up to the generation's age."""
 
     queued: float

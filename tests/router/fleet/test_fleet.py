@@ -96,6 +96,6 @@ async def test_the_timings_add_up_and_one_token_needs_no_decode_worker():
         clock = asyncio.get_running_loop().time
         began, generation = clock(), cluster.fleet.start(job(words(300, 0), 20))
         [progress async for progress in generation]
-        parts = vars(generation.timings()).values()
+        parts = generation.timings()
         assert min(parts) > 0
         assert sum(parts) == pytest.approx(clock() - began)

@@ -34,13 +34,13 @@ PROMPTS = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}, GENERATE: {
 class ScriptedWorker:
     """A unified worker. It says `script`, `batch` tokens at a time, and then falls silent."""
 
-    def __init__(self, script, context_length=CONTEXT, max_queued_requests=64):
+    def __init__(self, id, script, context_length=CONTEXT, max_queued_requests=64):
         self.script, self.batch = script, 1
         self.submits, self.aborts, self.flushes = [], [], 0
         self.closed_sessions = []
         self._reports = asyncio.Queue()
         info = WorkerInfo(
-            id="unified-1",
+            id=id,
             role="unified",
             context_length=context_length,
             pool_tokens=context_length,
@@ -121,7 +121,8 @@ class Router:
     worker: ScriptedWorker = None
 
     async def join(self, **options):
-        self.worker = ScriptedWorker(self.encode("Hello" * 200), **options)
+        id = f"unified-{len(self.tasks) + 1}"  # the fleet takes equal ids for groups of one worker
+        self.worker = ScriptedWorker(id, self.encode("Hello" * 200), **options)
         count = len(self.fleet.describe())
         self.tasks.append(asyncio.create_task(self.fleet.attach("nowhere", self.worker)))
         await until(lambda: len(self.fleet.describe()) > count)

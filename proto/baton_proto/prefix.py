@@ -19,7 +19,7 @@ _TIER_TAGS = 0, 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
 
 def prefix_hashes(tokens: NDArray[np.int32], salt: str) -> Hashes:
     """Element i stands for `tokens[: i + 1]` under `salt`."""
-    x = np.arange(0, len(tokens) << 32, 1 << 32, np.uint64)
+    x = np.arange(0, len(tokens) << 32, 1 << 32, dtype=np.uint64)
     x |= tokens.astype(np.uint64)
     x += xxhash.xxh3_64_intdigest(salt.encode())
     # A running sum of scrambled (position, token) pairs needs no loop, as a chained hash would.

@@ -4,6 +4,7 @@ import asyncio
 from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
+from baton_proto.settings import router_default
 from baton_proto.v1.worker_pb2 import (
     Command,
     Commands,
@@ -18,6 +19,7 @@ from baton_proto.v1.worker_pb2 import (
 from baton_router.fleet.index import PrefixIndex, Prompt
 
 _MESSAGE_BYTES = 32 << 20
+_MOST_PREFIXES = router_default("max_indexed_prefixes")
 
 
 class Listener(Protocol):
@@ -29,7 +31,7 @@ class Listener(Protocol):
 
 
 class Member:
-    def __init__(self, address: str, info: WorkerInfo, most_prefixes: int) -> None:
+    def __init__(self, address: str, info: WorkerInfo, most_prefixes: int = _MOST_PREFIXES) -> None:
         self.address = address
         self.info = info
         self.id = info.id

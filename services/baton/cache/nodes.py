@@ -1,9 +1,6 @@
-"""The radix tree's nodes, and the order in which they are given up."""
+"""A node of the radix tree: an edge of tokens, with their pages and what is known of their use."""
 
-import heapq
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
 
 import numpy as np
 
@@ -39,43 +36,3 @@ class Node:
     def marked_hashes(self, after: int = 0) -> list[int]:
         lengths = np.array(marks(max(after, self.start), self.end), np.intp)
         return self.hashes[lengths - self.start - 1].tolist()  # type: ignore[no-any-return]
-
-
-class Candidates:
-    """Nodes, lowest key first. One whose key has changed must be put in again.
-
-    A heap cannot drop an entry, so outdated ones are skipped, and swept out now and then.
-    """
-
-    def __init__(self, key: Callable[[Node], tuple[int, ...]]) -> None:
-        self._key = key
-        self._heap: list[tuple[tuple[int, ...], int, Node]] = []
-        self._current: dict[Node, int] = {}  # the serial of each node's valid entry
-        self._serials = count()
-
-    def put(self, node: Node) -> None:
-        serial = self._current[node] = next(self._serials)
-        heapq.heappush(self._heap, (self._key(node), serial, node))
-        self._sweep()
-
-    def discard(self, node: Node) -> None:
-        if self._current.pop(node, None) is not None:
-            self._sweep()
-
-    def pop(self) -> Node | None:
-        while self._heap:
-            _, serial, node = heapq.heappop(self._heap)
-            if self._current.get(node) == serial:
-                del self._current[node]
-                return node
-        return None
-
-    def reorder(self) -> None:
-        """After any number of keys have changed."""
-        self._heap = [(self._key(node), serial, node) for node, serial in self._current.items()]
-        heapq.heapify(self._heap)
-
-    def _sweep(self) -> None:
-        if len(self._heap) > 2 * len(self._current):
-            self._heap = [each for each in self._heap if self._current.get(each[2]) == each[1]]
-            heapq.heapify(self._heap)

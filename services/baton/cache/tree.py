@@ -1,4 +1,4 @@
-"""The radix tree: which token prefixes have KV, in which pages, and which to give up first.
+"""The radix tree: which token prefixes have KV, and in which pages.
 
 Edges end at any token. A node has every page that one of its positions lies in, and that page
 also holds all earlier positions of the same page. A page across a split therefore belongs to both
@@ -10,15 +10,16 @@ node. A sequence can then resume only at a checkpoint, and every leaf has one.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
 
 from baton.cache.checkpoint import Checkpoint
 from baton.cache.eviction import Lru, Policy
-from baton.cache.nodes import Candidates, Node
+from baton.cache.nodes import Node
 from baton.cache.pool import NO_PAGES, Held, Ints, PagePool
+from baton.cache.ranking import Ranking
 from baton.cache.sizing import SLACK
 from baton_proto.prefix import prefix_hashes
 
@@ -46,12 +47,7 @@ class RadixTree:
         self._permanent = [(i, pool) for i, pool in enumerate(pools) if pool.group.is_permanent]
         self.needs_checkpoints = len(self._permanent) < len(pools)
         self._root = Node(None, "", 0, NO_PAGES, np.empty(0, np.uint64), [], 0)
-        self._ticks = count(1)
-        self._requests = 0  # the clock by which counts age
-        # Counting keeps each turn of a chat a node of its own, which would only slow LRU's walks.
-        self._counts = not isinstance(self.policy, Lru)
-        self._leaves = Candidates(self._leaf_key)
-        self._checkpointed = Candidates(self._checkpoint_key)
+        self._ranking = Ranking(self.policy)
         self._events: list[tuple[bool, list[int]]] = []
         self.insertions = 0  # a match can only have grown if this has
         # Hears of a node that is about to lose pages or its checkpoint. It may match, but no more.
@@ -67,7 +63,7 @@ class RadixTree:
         node, length = self._resumable(path, known)
         held = [Held(range(0), NO_PAGES, group.page_size) for group in self._groups]
         if node and node.checkpoint:
-            self._touch_checkpoint(node)
+            self._ranking.touch_checkpoint(node)
             for index, rows in node.checkpoint.held.items():
                 oldest = self._groups[index].retention.needed(max(0, length - SLACK)).start
                 rows = rows.within(range(oldest, length))
@@ -99,7 +95,7 @@ class RadixTree:
     def use(self, tokens: Ints, salt: str, priority: int) -> None:
         """One request has reached these tokens: a hit for as many of them as the tree has."""
         path = self._touch(tokens, salt)
-        if not self._counts:
+        if not self._ranking.counts:
             return
         # Only a checkpoint that it could start from has served it, or every turn of a chat would
         # outrank the latest. A request that wants logits must compute its last token again.
@@ -107,15 +103,13 @@ class RadixTree:
         for node in {self._resumable(earlier, len(tokens) - n)[0] for n in (0, 1)}:
             if node:
                 node.resumes += 1
-        self._credit(path, priority, 0)
-        self._requests += 1
-        if self.policy.half_life and self._requests % self.policy.half_life == 0:
-            self._age()
+        self._ranking.credit(path, priority, 0)
+        self._ranking.age(self.nodes())
 
     def use_further(self, tokens: Ints, salt: str, priority: int, counted: int) -> None:
         """The same request goes on. Its first `counted` tokens get its priority, but no hit."""
-        if self._counts:
-            self._credit(self._touch(tokens, salt), priority, counted)
+        if self._ranking.counts:
+            self._ranking.credit(self._touch(tokens, salt), priority, counted)
 
     def pages_to_keep(self, tokens: Ints, salt: str, lengths: Sequence[int]) -> list[Ints]:
         """Per group, what to lease so that `tokens` stay, resumable at each of `lengths`."""
@@ -137,7 +131,7 @@ class RadixTree:
             self._evict_checkpoints(group, wanted)
 
     def clear(self) -> None:
-        while leaf := self._leaves.pop():
+        while leaf := self._ranking.leaves.pop():
             self._cut(leaf, 0)
 
     def snapshot(self) -> list[int]:
@@ -185,46 +179,8 @@ class RadixTree:
             return path
         if length < path[-1].end:
             path[-1] = self._split(path[-1], length)
-        now = next(self._ticks)
-        for node in path:
-            node.last_used = now
-        self._nominate(path[-1])
+        self._ranking.touch(path)
         return path
-
-    def _touch_checkpoint(self, node: Node) -> None:
-        node.checkpoint_used = next(self._ticks)
-        self._checkpointed.put(node)
-
-    def _credit(self, path: Sequence[Node], priority: int, counted: int) -> None:
-        for node in path:
-            node.hits += node.start >= counted
-            node.priority = priority if node.priority is None else max(node.priority, priority)
-            self._nominate(node)
-
-    def _age(self) -> None:
-        for node in self.nodes():
-            node.hits //= 2
-            node.resumes //= 2
-        self._leaves.reorder()
-        self._checkpointed.reorder()
-
-    def _leaf_key(self, node: Node) -> tuple[int, ...]:
-        # A prefix that was fetched for a waiting request has no hit yet, and must not go first.
-        return self.policy.rank(max(1, node.hits), node.priority or 0), node.last_used
-
-    def _checkpoint_key(self, node: Node) -> tuple[int, ...]:
-        """Its first hit is the request that saved it. Of equals, one at a fork goes last."""
-        rank = self.policy.rank(1 + node.resumes, node.priority or 0)
-        return rank, len(node.children) > 1, node.checkpoint_used
-
-    def _nominate(self, node: Node) -> None:
-        """Must follow any change to a node's children, or to what its keys are made of."""
-        if node.parent and not node.children:
-            self._leaves.put(node)
-        else:
-            self._leaves.discard(node)
-        if node.checkpoint:
-            self._checkpointed.put(node)
 
     def _split(self, node: Node, at: int) -> Node:
         """Returns the new upper part. `node` stays the lower, and keeps its place in the heap."""
@@ -254,10 +210,10 @@ class RadixTree:
         # New tokens must not inherit the hits or the priority of those before them.
         if node.children or node.checkpoint or node.priority is not None or node is self._root:
             empty = [NO_PAGES for _ in self._pools]
-            child = Node(node, salt, length, NO_PAGES, self._root.hashes, empty, next(self._ticks))
+            child = Node(node, salt, length, NO_PAGES, self._root.hashes, empty, 0)
             node.children[salt, int(tokens[length])] = child
-            self._nominate(node)
-            self._nominate(child)
+            self._ranking.nominate(node)
+            self._ranking.touch([child])
             node = child
         # A leaf grows in place, so that a long prompt does not become a chain of its chunks.
         node.tokens = tokens[node.start :].copy()
@@ -276,9 +232,9 @@ class RadixTree:
     def _save(self, node: Node, checkpoint: Checkpoint | None) -> None:
         """In place of the node's own."""
         old, node.checkpoint = node.checkpoint, checkpoint
-        self._checkpointed.discard(node)
+        self._ranking.checkpointed.discard(node)
         if checkpoint:
-            self._touch_checkpoint(node)
+            self._ranking.touch_checkpoint(node)
             self.insertions += 1
             for index, rows in checkpoint.held.items():
                 self._pools[index].cache(rows.pages)
@@ -290,7 +246,7 @@ class RadixTree:
         pool = self._pools[group]
         in_use: list[Node] = []
         while pool.free < wanted:
-            leaf = self._leaves.pop()
+            leaf = self._ranking.leaves.pop()
             if leaf is None:
                 # What is left to free lies above leaves in use, whose requests have the same
                 # KV in pages of their own. They insert that again when they end.
@@ -310,14 +266,13 @@ class RadixTree:
                 self.on_evict(leaf)
                 self._cut(leaf, (leaf.start // size + keep) * size)
         for leaf in in_use:
-            leaf.last_used = next(self._ticks)
-            self._nominate(leaf)
+            self._ranking.touch([leaf])
 
     def _evict_checkpoints(self, group: int, wanted: int) -> None:
         pool = self._pools[group]
         in_use: list[Node] = []
         while pool.free < wanted:
-            node = self._checkpointed.pop()
+            node = self._ranking.checkpointed.pop()
             assert node
             assert node.checkpoint
             if pool.leases(node.checkpoint.held[group].pages).all():
@@ -327,7 +282,7 @@ class RadixTree:
                 self._save(node, None)
                 self._prune(node)
         for node in in_use:
-            self._touch_checkpoint(node)
+            self._ranking.touch_checkpoint(node)
 
     def _can_free(self, node: Node, group: int) -> bool:
         """Whether it, or a node above it, has a page that nobody is using."""
@@ -364,8 +319,8 @@ class RadixTree:
         else:
             last, leaf.parent = leaf.parent, None
             del last.children[leaf.key]
-            self._leaves.discard(leaf)
-        self._nominate(last)
+            self._ranking.leaves.discard(leaf)
+        self._ranking.nominate(last)
         return last
 
 

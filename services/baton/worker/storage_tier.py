@@ -5,7 +5,6 @@ import logging
 from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -17,7 +16,8 @@ from baton.cache.host_tier import HostTier, Offloaded
 from baton.cache.moves import Landing
 from baton.cache.pool import Held, Ints
 from baton.cache.storage import Store
-from baton.cache.storage.format import BLOCK, Chain, Codec, Entry
+from baton.cache.storage.archive import Archive
+from baton.cache.storage.format import BLOCK, Chain, Codec
 from baton.engine.meter import Meter
 from baton_proto.prefix import marks, prefix_hashes
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STAGE_TOKENS = 4 * BLOCK  # a long prefix comes in stages, and one that is given up keeps them
-PROBED_POSITIONS = 512  # how far back from its last block a sequence's checkpoint is looked for
 PINNED_SHARE = 0.5  # of the host's pages, that reads and writes may keep from eviction
 MOST_WRITES = 256  # under way, and as many again that were put off
 REST_SECONDS = 1  # after a failure
@@ -61,7 +60,8 @@ class StorageTier:
         self.counts: Counter[str] = Counter()
         self.meter = Meter(0, clock)  # of reads, by their tokens
         self.writes: set[asyncio.Task[bool]] = set()
-        self._store, self._codec, self._tier, self._host = store, codec, host, host.cache
+        self._archive, self._codec = Archive(store, codec), codec
+        self._tier, self._host = host, host.cache
         self._run, self._clock = run, clock
         self._put_off: deque[tuple[Ints, str]] = deque(maxlen=MOST_WRITES)  # these hold no pages
         self._reads: dict[int, _Reading] = {}  # by the hash of the first position lacking
@@ -100,7 +100,7 @@ class StorageTier:
 
     async def find(self, tokens: Ints, salt: str) -> int:
         """The longest prefix that it seems to have."""
-        length = await self._try(lambda: self._find(tokens, salt), is_write=False) or 0
+        length = await self._try(lambda: self._archive.find(tokens, salt), is_write=False) or 0
         self._announce(tokens, salt, length)
         return length
 
@@ -152,7 +152,7 @@ class StorageTier:
         first = min((rows.positions.start for g, rows in pairs if g.is_permanent), default=n)
         ends = range(max(first, have) + STAGE_TOKENS, n, STAGE_TOKENS)
         for start, end in pairwise([first, *ends, n]):
-            fill = partial(self._fill, chain, range(start, end), lacking)
+            fill = partial(self._archive.fill, chain, range(start, end), lacking)
             if (fault := await self._try(fill, is_write=False)) != "":
                 return fault
             for listener in reading.listeners if end < n else ():
@@ -180,7 +180,7 @@ class StorageTier:
         task.add_done_callback(on_done)
 
     async def _write(self, prefix: Offloaded) -> bool:
-        written = await self._try(lambda: self._save(prefix), is_write=True)
+        written = await self._try(lambda: self._archive.save(prefix), is_write=True)
         prefix.lease.release()
         if written is None:
             return False
@@ -229,56 +229,3 @@ class StorageTier:
             known.move_to_end(each)
         gone += [known.popitem(last=False)[0] for _ in range(len(known) - ANNOUNCED_PREFIXES)]
         self._events.append((False, gone))
-
-    # The rest blocks, and runs on other threads.
-
-    def _find(self, tokens: Ints, salt: str) -> int:
-        chain = Chain(self._codec, tokens, salt)
-        keys, blocks = chain.block_keys, 0
-        while blocks < len(keys) and all(found := self._store.has(keys[blocks : 4 * blocks + 4])):
-            blocks += len(found)
-        length = BLOCK * (blocks if blocks == len(keys) else blocks + found.index(False))
-        if not self._host.tree.needs_checkpoints:
-            return length
-        ends = range(min(len(tokens), length + BLOCK - 1), 0, -1)[:PROBED_POSITIONS]
-        for first in range(0, len(ends), BLOCK):
-            some = ends[first : first + BLOCK]
-            if any(found := self._store.has(list(map(chain.checkpoint_key, some)))):
-                return some[found.index(True)]
-        return 0
-
-    def _fill(self, chain: Chain, positions: range, lacking: Sequence[Held]) -> str:
-        """Returns what was wrong, if anything."""
-        entries = self._entries(chain, positions)
-        for entry in entries:
-            if not any(each.positions for each in map(Held.within, lacking, entry.positions)):
-                continue
-            if (data := self._store.read(entry.key, self._codec.size(entry))) is None:
-                return "vanished"
-            if not self._codec.decode(entry, data, lacking):
-                self._store.delete(entry.key)
-                return "damaged"
-        if positions.stop == chain.length:
-            with suppress(OSError):  # a store that is full or read-only can still be read
-                self._store.touch([each.key for each in self._entries(chain, range(chain.length))])
-        return ""
-
-    def _save(self, prefix: Offloaded) -> int:
-        """Returns the bytes that were new."""
-        chain = Chain(self._codec, prefix.tokens, prefix.salt)
-        entries, written = self._entries(chain, range(chain.length)), 0
-        keys = [entry.key for entry in entries]
-        self._store.touch(keys)  # or making room for its end might drop its beginning
-        for entry, is_there in zip(entries, self._store.has(keys), strict=True):
-            if not is_there:
-                self._store.write(entry.key, self._codec.encode(entry, prefix.held))
-                written += self._codec.size(entry)
-        self._store.touch(keys)
-        return written
-
-    def _entries(self, chain: Chain, positions: range) -> list[Entry]:
-        """Those that end within `positions`."""
-        entries = list(map(chain.block, range(positions.start // BLOCK, positions.stop // BLOCK)))
-        if self._host.tree.needs_checkpoints and positions.stop == chain.length:
-            entries.append(chain.checkpoint(chain.length))
-        return entries

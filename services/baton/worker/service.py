@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from time import monotonic
 from typing import Any
 
 import grpc
+from cachetools import TTLCache
 
 from baton.transfer.mover import PullStream, Refused
 from baton.worker.node import Node
@@ -14,6 +16,10 @@ from baton_proto.v1.worker_pb2 import Peer
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+# Peers come and go on new addresses, and nobody says when one has gone.
+IDLE_CHANNEL_SECONDS = 600
+_MOST_CHANNELS = 4096
 
 
 class WorkerService:
@@ -53,13 +59,14 @@ async def _abort(context: Context, code: grpc.StatusCode, reason: str) -> None:
 class Dialer:
     """Opens pulls, over one channel per peer."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, clock: Callable[[], float] = monotonic) -> None:
         self._token = token
-        self._stubs: dict[str, tuple[str, WorkerStub]] = {}  # by address, with the peer's id
+        self._stubs: TTLCache[str, tuple[str, WorkerStub]]  # by address, with the peer's id
+        self._stubs = TTLCache(_MOST_CHANNELS, IDLE_CHANNEL_SECONDS, clock)
 
     def __call__(self, peer: Peer) -> AbstractAsyncContextManager[PullStream]:
         known, stub = self._stubs.get(peer.address, ("", None))
         if stub is None or known != peer.id:  # a dead worker's channel would still be backing off
             stub = WorkerStub(rpc.channel(peer.address))
-            self._stubs[peer.address] = peer.id, stub
+        self._stubs[peer.address] = peer.id, stub
         return rpc.open_stream(stub.Pull, self._token)

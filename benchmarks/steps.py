@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from baton.cache.kv import KvCache
+from baton.engine.effects import Effects
 from baton.engine.executor import ModelExecutor
 from baton.engine.loop import Engine
 from baton.engine.plan import Checksums, Executor, Extent, Plan, StepResult
 from baton.engine.request import Arrived, Request
-from baton.engine.scheduler import Effects, Scheduler
+from baton.engine.scheduler import Scheduler
 from baton.engine.threads import ThreadedDevice
 from baton.kernels.interface import Backend, Limits, Norm, Packed
 from baton.kernels.select import select_backend, select_sampler, torch_threads
@@ -88,7 +89,7 @@ class Model:
 
         def apply(effects: Effects) -> None:
             if effects.failed:
-                raise RuntimeError(effects.outputs[0][-1].error)
+                raise RuntimeError(effects.reports[0].outputs[-1].error)
             if not scheduler.requests:
                 loop.cancel()
 

@@ -36,6 +36,11 @@ class Offload:
         fitting = tokens // (self.capacity * self.item_rows * group.stride)
         return replace(self, buffers=max(1, min(fitting, running)))
 
+    def row_bytes(self, groups: Sequence[StateGroup]) -> int:
+        """Of a row as hits and misses count it: in one layer and one head."""
+        cold = groups[self.group]
+        return cold.row_bytes // (cold.heads * cold.layers)
+
     def pool_tokens(self, tokens: int, page_size: int) -> int:
         return int(tokens * self.ratio) // page_size * page_size
 

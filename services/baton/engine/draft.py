@@ -30,9 +30,16 @@ class Draft:
 
     def add_trusted(self, requests: Iterable[Request]) -> None:
         """Streams go first, since a chunk takes whatever pages are left."""
-        for request in sorted(requests, key=_has_chunk_left):
-            if not request.trial_tokens:
+        prompts = []
+        for request in requests:
+            if request.trial_tokens or self._add_plain_token(request):
+                continue
+            if _has_chunk_left(request):
+                prompts.append(request)
+            else:
                 self.add(request)
+        for request in prompts:
+            self.add(request)
 
     def add_suspect(self, requests: Iterable[Request]) -> bool:
         """Gives one of them the step to itself, so that a second failure blames no other."""
@@ -133,6 +140,29 @@ class Draft:
             if end < known and self.spare_spans:
                 self.spare_spans -= 1
                 self.add(request)
+
+    def _add_plain_token(self, request: Request) -> bool:
+        """`add` in short, for nearly every span: the next token of an answer, which has a page."""
+        lease, start = request.lease, request.scheduled
+        end = start + 1
+        if not (
+            lease
+            and request.has_run
+            and request.prompt_length <= start < request.last_position
+            and end == request.length + request.drawing <= lease.capacity
+            and not (request.checkpoints or request.guide)
+        ):
+            return False
+        slot, tokens, pending = request.slot, request.tokens, end > request.length
+        begins, sampling = request.answer_start, request.sampling
+        self.spans.append(
+            Span(slot, start, end, tokens, pending, begins, lease.pages, sampling, lease.skipped)
+        )
+        self.requests.append(request)
+        self.leases.append(lease.hold())
+        request.scheduled = end
+        request.drawing += 1
+        return True
 
     def _draws(self) -> list[tuple[Request, Span]]:
         pairs = zip(self.requests, self.spans, strict=True)

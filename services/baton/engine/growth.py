@@ -10,15 +10,20 @@ HORIZON_TOKENS = 2048
 RECOVERY_STEPS = 2000
 
 
+def still_to_draw(requests: Iterable[Request]) -> int:
+    """The most that they grow by, within the horizon."""
+    left = [request.last_position - request.length for request in requests]
+    return sum([each if each < HORIZON_TOKENS else HORIZON_TOKENS for each in left if each > 0])
+
+
 class Growth:
     """A preemption shows that the forecast was too low. All growth then counts, for a while."""
 
     def __init__(self) -> None:
         self._share = USUAL_SHARE
 
-    def tokens(self, requests: Iterable[Request]) -> int:
-        left = (request.last_position - request.length for request in requests)
-        return int(self._share * sum(min(tokens, HORIZON_TOKENS) for tokens in left if tokens > 0))
+    def expected(self, to_draw: int) -> int:
+        return int(self._share * to_draw)
 
     def preempted(self) -> None:
         self._share = 1

@@ -8,11 +8,12 @@ from time import perf_counter
 from typing import Protocol
 
 from baton.cache.pool import Ints, Lease
+from baton.engine.effects import Effects
 from baton.engine.meter import Meter
 from baton.engine.plan import Plan, StepResult
 from baton.engine.request import Event, Guides
 from baton.engine.rounds import Rounds
-from baton.engine.scheduler import Effects, Scheduler
+from baton.engine.scheduler import Scheduler
 from baton.engine.tally import Tally
 
 log = logging.getLogger(__name__)

@@ -1,9 +1,10 @@
 """Decides when a request's state goes into the tree, and holds it there for its session."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from baton.cache.checkpoint import Checkpoint
+from baton.cache.host_tier import HostTier
 from baton.cache.kv import KvCache, Reservation
 from baton.cache.sessions import Sessions
 from baton.cache.sizing import SLACK
@@ -23,7 +24,7 @@ class Publisher:
         self._ending: dict[Request, Tables] = {}
         # How far each request has counted as a hit. It may end while it waits, unheard of here.
         self._counted: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self.on_publish: Callable[[Request, int], None] = lambda request, length: None
+        self.host: HostTier | None = None
 
     @property
     def ending(self) -> Collection[Request]:
@@ -96,6 +97,8 @@ class Publisher:
             pass
         self._ending.clear()
         self._cache.tree.clear()
+        if self.host:
+            self.host.clear()
 
     def _publish(self, request: Request, lease: Tables, n: int) -> bool:
         """Whether it still had all that it takes to resume at `n`."""
@@ -110,7 +113,8 @@ class Publisher:
                 return False
         self._cache.tree.insert(request.tokens[:n], request.salt, lease.pages, checkpoint)
         self._count(request, n)
-        self.on_publish(request, n)
+        if self.host and (n >= request.prompt_length - SLACK or not self.host.has_recurrence):
+            self.host.computed(request.tokens[:n], request.salt, request.priority)
         return True
 
     def _count(self, request: Request, n: int) -> None:

@@ -7,34 +7,23 @@ makes it a prefill, `source` a decode, and neither both.
 import asyncio
 from itertools import count
 
-import numpy as np
-
+from baton.engine.effects import Effects
 from baton.engine.loop import Engine
-from baton.engine.request import (
-    Aborted,
-    Arrived,
-    Flushed,
-    Pulled,
-    Request,
-    Resumed,
-    SessionClosed,
-)
-from baton.engine.scheduler import Effects
+from baton.engine.request import Aborted, Flushed, Pulled, Request, Resumed, SessionClosed
 from baton.transfer.mover import Mover
+from baton.worker.checks import fault_in
 from baton.worker.journal import Journal
+from baton.worker.lobby import NO_ROUTER, Lobby
 from baton.worker.outbox import Outbox
 from baton.worker.reloads import Reloads
 from baton_proto import logs
 from baton_proto.conversation import TICK_SECONDS, converse
-from baton_proto.grammar import GrammarError
 from baton_proto.rpc import Stream, StreamClosed
 from baton_proto.v1.worker_pb2 import (
-    FINISH_BAD_GRAMMAR,
     FINISH_ERROR,
     Command,
     Commands,
     Output,
-    Peer,
     Rates,
     Report,
     Share,
@@ -43,10 +32,6 @@ from baton_proto.v1.worker_pb2 import (
 )
 
 ROUTER_PATIENCE_SECONDS = 10
-NO_ROUTER = -1
-# Until its request is admitted, a fetched prefix is only cache, which later fetches could evict.
-# So beyond this share of the pool, a prefix is computed.
-FETCHED_SHARE = 0.5
 
 
 class Node:
@@ -74,8 +59,9 @@ class Node:
         self._load = engine.scheduler.load()
         self._tasks = asyncio.TaskGroup()
         self._errands: dict[str, asyncio.Task[None]] = {}  # a request's pull, or its lease's end
-        self._preparing: dict[str, Request] = {}  # these wait for a grammar or a prefix
-        self._fetched_tokens = 0  # for requests that have not been admitted
+        self._lobby = Lobby(
+            engine, mover, reloads, self._tasks, reply=self._reply, abort=self._abort
+        )
 
     async def run(self) -> None:
         """Runs until it is cancelled. An error here is a bug, and ends the worker."""
@@ -145,7 +131,7 @@ class Node:
             raise StreamClosed(f"a step has taken over {self._watchdog_seconds:g} s")
 
     def _requests(self) -> list[Request]:
-        return [*self.engine.scheduler.requests.values(), *self._preparing.values()]
+        return [*self.engine.scheduler.requests.values(), *self._lobby.requests.values()]
 
     def _rates(self) -> Rates:
         (step, token), (pull, byte) = self.engine.meter.read(), self.mover.meter.read()
@@ -169,13 +155,9 @@ class Node:
         id = command.request_id
         match command.WhichOneof("kind"):
             case "submit":
-                if error := self._fault_in(id, command.submit):
-                    refusal = Output(request_id=id, finish=FINISH_ERROR, error=error)
-                    self._outboxes[owner].add_outputs([refusal])
-                else:
-                    self._submit(Request(id, owner, command.submit), command.submit)
-            case "resume" if id in self._preparing:
-                self._preparing[id].resume(command.resume.tokens)
+                self._submit(id, owner, command.submit)
+            case "resume" if id in self._lobby.requests:
+                self._lobby.requests[id].resume(command.resume.tokens)
             case "resume":
                 self.engine.handle(Resumed(id, command.resume.tokens))
             case "start_lease" if id not in self._errands:
@@ -185,10 +167,8 @@ class Node:
                 self._journal.released(id)
                 self._abort(id)
             case "close_session":
-                self.engine.handle(SessionClosed(owner, name := command.close_session.session))
-                for request in self._preparing.values():  # the scheduler has yet to hear of these
-                    if request.session == (owner, name):
-                        request.session = None
+                self.engine.handle(SessionClosed(owner, command.close_session.session))
+                self._lobby.close_session(owner, command.close_session.session)
             case "resync":
                 self._announce_prefixes()
                 self._outboxes[owner].set_snapshot(self.prefixes())
@@ -196,115 +176,31 @@ class Node:
                 self.engine.handle(Flushed())
                 self._announce_prefixes()
                 self._announce_load()
-                self._outboxes[owner].add_outputs([Output(request_id=id)])
+                self._reply(owner, Output(request_id=id))
 
-    def _submit(self, request: Request, submit: Submit) -> None:
+    def _submit(self, id: str, owner: int, submit: Submit) -> None:
+        is_taken = id in self.engine.scheduler.requests or id in self._lobby.requests
+        if error := "the request's id is in use" if is_taken else fault_in(submit, self.info):
+            self._reply(owner, Output(request_id=id, finish=FINISH_ERROR, error=error))
+            return
+        request = Request(id, owner, submit)
         self._journal.received(request, submit)
         self.engine.tally.add_request(request.prompt_length)
-        may_reload = self.reloads and not request.source
-        if self.reloads and may_reload:
-            self.reloads.locate(request)
-        if may_reload or submit.HasField("grammar") or submit.HasField("prefix_source"):
-            self._preparing[request.id] = request
-            self._errands[request.id] = self._tasks.create_task(self._prepare(request, submit))
-        else:
-            self.engine.handle(Arrived(request))
+        self._lobby.enter(request, submit)
 
-    async def _prepare(self, request: Request, submit: Submit) -> None:
-        logs.request_id.set(request.log_id)
-        try:
-            if submit.HasField("grammar"):
-                assert self.engine.guides
-                request.guide = await self.engine.guides.open(request, submit.grammar)
-        except GrammarError as error:
-            del self._preparing[request.id], self._errands[request.id]
-            self.engine.handle(Aborted(request.id))  # wakes those that wait for it
-            refusal = Output(request_id=request.id, finish=FINISH_BAD_GRAMMAR, error=str(error))
-            self._outboxes[request.owner].add_outputs([refusal])
-            return
-        if self.reloads and not request.source:
-            await self.reloads.wait(request)
-        if request.sampling.sample_index:
-            await self._after_first_sample(request)
-        if submit.HasField("prefix_source") and self.engine.scheduler.reuses:
-            await self._fetch(request, submit.prefix_source)
-        else:
-            self._arrive(request)
-
-    async def _after_first_sample(self, request: Request) -> None:
-        """Usage reports what the first one found cached, so that must not be this one's work."""
-        firsts = {
-            id
-            for id, other in self._preparing.items()
-            if not other.sampling.sample_index and other.shares(request, request.prompt_length)
-        }
-        await self.engine.until(lambda: self._preparing.keys().isdisjoint(firsts))
-
-    def _arrive(self, request: Request) -> None:
-        del self._preparing[request.id], self._errands[request.id]
-        self.engine.handle(Arrived(request))
-
-    async def _fetch(self, request: Request, peer: Peer) -> None:
-        """Brings what a peer has of the prompt into the tree, as a request of its own."""
-        engine, requests, cache = (
-            self.engine,
-            self.engine.scheduler.requests,
-            self.engine.scheduler.cache,
-        )
-        name, length = f"{request.id}/prefix", await self.mover.ask(peer, request)
-        trees = cache.tree, *([self.reloads.host.cache.tree] if self.reloads else [])
-        more = max(0, length - max(t.match_length(request.reusable, request.salt) for t in trees))
-        if self._fetched_tokens and self._fetched_tokens + more > FETCHED_SHARE * cache.tokens:
-            more = 0
-        self._fetched_tokens += more
-        try:
-            if more:
-                tokens = request.prompt[:length].astype("<i4", copy=False).tobytes()
-                submit = Submit(
-                    tokens=tokens,
-                    cache_salt=request.salt,
-                    source=peer,
-                    priority=request.priority,
-                    log_id=request.log_id,
-                )
-                engine.handle(Arrived(Request(name, NO_ROUTER, submit)))
-                await engine.until(lambda: name not in requests)
-            self._arrive(request)
-            await engine.until(lambda: request.was_admitted or request.id not in requests)
-        finally:
-            self._fetched_tokens -= more
-            self._abort(name)
-
-    def _fault_in(self, id: str, submit: Submit) -> str | None:
-        """Routers check all this, but kernels index memory with it."""
-        if id in self.engine.scheduler.requests or id in self._preparing:
-            return "the request's id is in use"
-        if not submit.tokens or len(submit.tokens) % 4:
-            return "the prompt is empty or malformed"
-        tokens = np.frombuffer(submit.tokens, "<i4")
-        if submit.answered >= len(tokens):
-            return "the answer so far is longer than the tokens that were sent"
-        if submit.scored_from and submit.HasField("source"):
-            return "a prompt that is pulled cannot be scored"
-        limit = min(self.info.context_length, self.info.pool_tokens)
-        if len(tokens) + submit.max_tokens > limit:
-            return f"{len(tokens) + submit.max_tokens} tokens were asked for, and {limit} fit"
-        sampling = submit.sampling
-        ids = [tokens.min(), tokens.max(), *sampling.logit_bias, *sampling.stop_tokens]
-        if min(ids) < 0 or max(ids) >= self.info.vocab_size:
-            return f"a token id is outside the vocabulary of {self.info.vocab_size}"
-        return None
+    def _reply(self, owner: int, output: Output) -> None:
+        self._outboxes[owner].add(Report(outputs=[output]))
 
     def _abort(self, id: str) -> None:
-        self._preparing.pop(id, None)
+        self._lobby.cancel(id)
         if errand := self._errands.pop(id, None):
             errand.cancel()
         self.engine.handle(Aborted(id))
 
     def _apply(self, effects: Effects) -> None:
-        for owner, outputs in effects.outputs.items():
+        for owner, report in effects.reports.items():
             if outbox := self._outboxes.get(owner):
-                outbox.add_outputs(outputs)
+                outbox.add(report)
         for request in effects.pulls:
             self._errands[request.id] = self._tasks.create_task(self._pull(request))
         for id in effects.failed:

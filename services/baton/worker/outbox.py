@@ -2,21 +2,20 @@
 
 import asyncio
 
-from baton_proto.v1.worker_pb2 import Load, Output, Rates, Report, Share
+from baton_proto.v1.worker_pb2 import Load, Rates, Report, Share
 
 
 class Outbox:
     def __init__(self, first: Report) -> None:
-        self._next = first  # with all but the outputs and the prefixes
+        self._next = first  # with all but the prefixes
         self._sent = 0
         self._rates, self._others = Rates(), Share()
-        self._outputs: list[Output] = []
         self._prefixes: dict[int, bool] = {}  # True if stored
         self._has_news = asyncio.Event()
         self.beat()
 
-    def add_outputs(self, outputs: list[Output]) -> None:
-        self._outputs += outputs
+    def add(self, report: Report) -> None:
+        self._next.MergeFrom(report)
         self._has_news.set()
 
     def add_prefixes(self, stored: bool, hashes: list[int]) -> None:
@@ -54,8 +53,7 @@ class Outbox:
         self._has_news.clear()
         report, self._sent = self._next, self._sent + 1
         report.sequence = self._sent
-        report.outputs.extend(self._outputs)
         for value, stored in self._prefixes.items():
             (report.stored if stored else report.evicted).append(value)
-        self._outputs, self._prefixes, self._next = [], {}, Report()
+        self._prefixes, self._next = {}, Report()
         return report

@@ -30,7 +30,7 @@ class Reloads:
     ) -> None:
         """`token_seconds` is a guess, until a prompt has been computed."""
         self.host, self.storage = host, storage
-        self.delayed = self.joined = 0
+        self.delayed = 0
         self._engine, self._patience = engine, settings.hicache_patience
         self._token_seconds = token_seconds
         self._delay = self._longest_delay = settings.prefill_delay
@@ -133,7 +133,7 @@ class Reloads:
 
         self.delayed += 1
         if prefix in self._gatherings:
-            self.joined, self._delay = self.joined + 1, self._longest_delay
+            self._delay = self._longest_delay
         else:
             self._gatherings[prefix] = asyncio.create_task(wait())
         await asyncio.shield(self._gatherings[prefix])

@@ -46,7 +46,7 @@ class Bench:
         self.collect()
 
     def collect(self):
-        for output in self.scheduler.take_effects().outputs[0]:
+        for output in self.scheduler.take_effects().reports[0].outputs:
             self.outputs[output.request_id].append(output)
             if output.HasField("cached_tokens"):
                 self.admitted.append(output.request_id)
@@ -202,7 +202,7 @@ def test_a_preempted_request_goes_before_those_that_are_overdue():
     pair = [bench.add(id, words(20, seed), 30) for seed, id in enumerate("ab")]
     bench.step()
     bench.add("overdue", words(4, 2))
-    bench.scheduler._waiting._admissions += 2 * MAX_OVERTAKES
+    bench.scheduler._roster.waiting._admissions += 2 * MAX_OVERTAKES
     while not bench.scheduler.preemptions:
         bench.step()
     (victim,) = (request for request in pair if request.preemptions)
@@ -265,3 +265,18 @@ def test_hot_buffers_limit_the_batch_and_the_mirror_only_its_prompts():
     assert (load.hot_buffers, load.queued) == (3, 1)
     bench.drain()
     assert [bench.answer(str(index)) for index in range(4)] == [[DRAWN] * 5] * 4
+
+
+def test_a_token_carries_the_swaps_of_its_step_and_the_worker_adds_them_up():
+    bench = Bench(offload=Offload(0, True, 1, 4, 8, 8, mirror_tokens=100))
+    bench.add("a", words(5, 0), 2)
+    for counts in [0, 0], [3, 2]:
+        bench.scheduler.plan()
+        bench.scheduler.commit(StepResult([DRAWN], [None], swaps=[counts]))
+    bench.collect()
+    _, first, last = bench.outputs["a"]
+    kv = bench.scheduler.cache.groups[0]
+    size = 2 * kv.row_bytes // (kv.heads * kv.layers)
+    assert first.HasField("swaps")
+    assert (last.swaps.hits, last.swaps.misses, last.swaps.bytes) == (3, 2, size)
+    assert bench.scheduler.swaps == {"hits": 3, "misses": 2, "bytes": size}

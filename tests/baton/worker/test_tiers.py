@@ -7,7 +7,7 @@ import pytest
 
 from baton.cache.groups import Recurrent, Window
 from baton.cache.host_tier import HostTier
-from baton.worker.node import NO_ROUTER
+from baton.worker.lobby import NO_ROUTER
 from baton_loadtest.simulator.device import FULL, TOKEN_SECONDS, Kind
 from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
 from baton_proto.v1.worker_pb2 import Command, Submit

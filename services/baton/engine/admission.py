@@ -1,0 +1,79 @@
+"""Gives waiting requests their pages and a place in the step that is being planned."""
+
+from baton.cache.host_tier import HostTier
+from baton.cache.kv import KvCache, Reservation
+from baton.engine.draft import Draft
+from baton.engine.effects import Effects
+from baton.engine.growth import Growth, still_to_draw
+from baton.engine.request import Request
+from baton.engine.roster import Roster
+
+
+class Admission:
+    def __init__(
+        self, cache: KvCache, roster: Roster, growth: Growth, effects: Effects, chunk: int
+    ) -> None:
+        self.host: HostTier | None = None
+        self._cache, self._roster, self._growth = cache, roster, growth
+        self._effects, self._chunk = effects, chunk
+
+    def fill(self, step: Draft) -> Request | None:
+        """Returns the request at which it stopped, if that lacks pages or a slot.
+
+        Nobody overtakes for being smaller, so a large request gets its turn.
+        """
+        roster, running = self._roster, self._roster.running.values()
+        ending, to_draw = roster.publisher.ending, still_to_draw(running)
+        for request in roster.waiting.candidates(running, lambda: step.budget > 0, ending):
+            if not roster.has_slot:
+                return request
+            if not step.spare_spans:
+                return None
+            to_draw += still_to_draw([request])
+            growth = self._growth.expected(to_draw) if running else 0
+            if not (reservation := self._reserve(request, growth)):
+                return request
+            self._admit(request, reservation, step)
+        return None
+
+    def _reserve(self, request: Request, growth: int) -> Reservation | None:
+        if self.host:
+            self.host.load(request.reusable, request.salt, growth)
+        return self._cache.reserve(
+            request.reusable,
+            request.salt,
+            capacity=max(request.length, request.prompt_length + (not request.is_runnable)),
+            spare=len(self._roster.running),  # a page for each, or this would feed preemption
+            growth=growth,
+            longest=len(request.tokens),
+            chunk=0 if request.source else self._chunk,
+            incoming=request.source is not None,
+        )
+
+    def _admit(self, request: Request, reservation: Reservation, step: Draft) -> None:
+        step.spare_spans -= 1
+        step.copy_partial_pages(reservation)
+        self._roster.seat(request, reservation)
+        if not request.was_admitted:
+            self._report_hit(request, reservation.cached)
+        request.was_admitted = True
+        if request.source:
+            request.reservation = reservation
+            self._pulls_after_rescues(step).append(request)
+        step.add_trusted([request])
+
+    def _report_hit(self, request: Request, cached: int) -> None:
+        output = self._effects.emit(request, cached_tokens=cached)
+        if self.host:
+            output.host_tokens, output.storage_tokens = request.cached_by_tier(cached)
+            if not request.is_fetch:
+                self.host.reused(request.tokens[:cached], request.salt, request.priority)
+
+    def _pulls_after_rescues(self, step: Draft) -> list[Request]:
+        """A pull writes outside the steps, perhaps into pages that one of them is yet to save."""
+        if self.host and self.host.has_rescues:
+            return step.pulls
+        for earlier in reversed(self._roster.in_flight):
+            if earlier.traffic and earlier.traffic.moves.before:
+                return earlier.pulls
+        return self._effects.pulls

@@ -1,0 +1,71 @@
+"""Where each request stands, and what it has there.
+
+    waiting ──seat──▶ running ──park──▶ parked
+    nothing ◀─requeue─ a slot, pages     pages, for a peer to pull
+
+It can `end` anywhere. Whenever it leaves the batch, what it computed goes to the tree.
+"""
+
+from collections import deque
+
+from baton.cache.kv import Reservation
+from baton.engine.draft import Draft
+from baton.engine.publisher import Publisher
+from baton.engine.queue import WaitingQueue
+from baton.engine.request import Request
+
+
+class Roster:
+    def __init__(self, waiting: WaitingQueue, publisher: Publisher, slots: int) -> None:
+        self.requests: dict[str, Request] = {}  # all of them
+        self.waiting = waiting
+        self.running: dict[str, Request] = {}  # in the order of admission
+        self.in_flight: deque[Draft] = deque()  # these may still have some that have ended
+        self.publisher = publisher
+        self._slots = list(reversed(range(slots)))
+
+    @property
+    def has_slot(self) -> bool:
+        return bool(self._slots)
+
+    def parked(self) -> list[Request]:
+        return [each for each in self.requests.values() if each.lease and each.slot < 0]
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        self.waiting.add(request)
+
+    def seat(self, request: Request, reservation: Reservation) -> None:
+        self.waiting.remove(request, admitted=True)
+        self.running[request.id] = request
+        request.slot, request.has_run = self._slots.pop(), False
+        request.lease = reservation.lease
+        request.scheduled, request.computed = reservation.cached, reservation.shared
+        self.publisher.admitted(request, reservation, self.waiting)
+
+    def park(self, request: Request) -> None:
+        del self.running[request.id]
+        self._slots.append(request.slot)
+        request.slot = -1
+        in_flight = any(request in step.requests for step in self.in_flight)
+        self.publisher.stopped(request, in_flight=in_flight)
+
+    def requeue(self, request: Request) -> None:
+        session, request.session = request.session, None  # its pages must really come back
+        self._release(request)
+        request.session, request.reservation = session, None
+        self.waiting.add(request)
+
+    def end(self, request: Request) -> None:
+        del self.requests[request.id]
+        if request.lease:
+            self._release(request)
+        else:
+            self.waiting.remove(request, admitted=False)
+
+    def _release(self, request: Request) -> None:
+        if request.id in self.running:
+            self.park(request)
+        assert request.lease
+        request.lease.release()
+        request.lease = None

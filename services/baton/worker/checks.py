@@ -1,0 +1,23 @@
+"""Checks a router's request once more, because kernels index memory with it."""
+
+import numpy as np
+
+from baton_proto.v1.worker_pb2 import Submit, WorkerInfo
+
+
+def fault_in(submit: Submit, info: WorkerInfo) -> str | None:
+    if not submit.tokens or len(submit.tokens) % 4:
+        return "the prompt is empty or malformed"
+    tokens = np.frombuffer(submit.tokens, "<i4")
+    if submit.answered >= len(tokens):
+        return "the answer so far is longer than the tokens that were sent"
+    if submit.scored_from and submit.HasField("source"):
+        return "a prompt that is pulled cannot be scored"
+    limit = min(info.context_length, info.pool_tokens)
+    if len(tokens) + submit.max_tokens > limit:
+        return f"{len(tokens) + submit.max_tokens} tokens were asked for, and {limit} fit"
+    sampling = submit.sampling
+    ids = [tokens.min(), tokens.max(), *sampling.logit_bias, *sampling.stop_tokens]
+    if min(ids) < 0 or max(ids) >= info.vocab_size:
+        return f"a token id is outside the vocabulary of {info.vocab_size}"
+    return None

@@ -97,6 +97,7 @@ def cache_path(target: Target, sources: Path = SOURCES, unit: str = "kernels") -
         repr((target, sys.platform, version("numba"), version("llvmlite"))).encode()
     )
     for source in [
+        sources / "cores.py",
         sources / "isa.py",
         sources / "records/__init__.py",
         *sorted(sources.glob("native/*.py")),

@@ -44,7 +44,8 @@ def bundle(pieces: Sequence[Piece], pages: Ints, group: StateGroup, threads: int
 def _common(pieces: Sequence[Piece], pages: Ints, page_size: int) -> list[int]:
     """The positions that each piece shares with the next, if both have one row."""
     spans, _, rows, positions = np.array(pieces).T
-    singles = np.flatnonzero((rows[:-1] == 1) & (rows[1:] == 1))
+    begin_alike = np.diff(pages[spans, 0]) == 0
+    singles = np.flatnonzero((rows[:-1] == 1) & (rows[1:] == 1) & begin_alike)
     same = np.logical_and.accumulate(pages[spans[singles]] == pages[spans[singles + 1]], axis=1)
     before_both = np.minimum(positions[singles], positions[singles + 1])
     common = np.zeros(len(pieces) - 1, np.int64)

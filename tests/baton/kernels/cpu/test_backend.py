@@ -160,10 +160,13 @@ def test_rows_that_share_prefixes_of_several_lengths_match_the_reference(
             pool.scatter(table[span], range(length - 1), known)
             shared = (0, 70, 130, 299, 299, 299)[span % 6] // page_size
             table[span, :shared] = table[span % 2, :shared]
+        pool.scatter(table[3], range(310, 311), torch.full_like(known[:, :, :, :1], torch.nan))
         layer = Attention(0, 0, 12, 4, 32, 0.2, rope(32))
         rows = rows_of(backend, 20 * 32)
         program = backend.compile(lambda step: step.attention(rows(step), layer, pool), limits)
-        return program(spans([1] * 38 + [17, 2], lengths, [table]))
+        out = program(spans([1] * 38 + [17, 2], lengths, [table]))
+        assert out[3].isnan().all()  # and it harms no other
+        return torch.cat([out[:3], out[4:]])
 
     assert_close(*map(run, backends), target.dtype)
 

@@ -54,6 +54,7 @@ def test_the_cache_key_follows_the_target_and_every_kernel_source(tmp_path):
     assert paths[0] == library.cache_path(target)
     for source in [
         sources / "records/__init__.py",
+        sources / "cores.py",
         sources / "isa.py",
         *sources.glob("native/*.py"),
     ]:

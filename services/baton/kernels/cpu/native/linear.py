@@ -14,11 +14,12 @@ from baton.kernels.cpu.records import Linear
 
 BLOCK_OPERANDS = 256 * 1024 // (2 if BF16_DOT else 4)  # a block of rows stays in the L2 cache
 PREFETCHES = max(1, PAIR * PANEL // LINE)  # in each step
+_FEWEST_ROWS = 2 * amx.ROWS if HAS_AMX else 4 * TILE_ROWS  # of a block, which needs a whole tile
 
 
 @kernel
 def row_blocks(op: Fields) -> int:
-    return ceil_div(op.rows[0], max(BLOCK_OPERANDS // op.depth, 4 * TILE_ROWS))
+    return ceil_div(op.rows[0], max(BLOCK_OPERANDS // op.depth, _FEWEST_ROWS))
 
 
 @kernel
@@ -164,8 +165,7 @@ def finish(
         left, right = (own[vector] + biases[vector].value for vector in range(2))
         target = out + out_stride * row
         with code.when(gated > 0):
-            power = left * -math.log2(math.e)
-            target.store(left * right / ((power.rough_exp2() if BF16_DOT else power.exp2()) + 1.0))
+            target.store(left * right / ((left * -math.log2(math.e)).exp2() + 1.0))
         with code.when(accumulate > 0):
             target.store(target.load() + left)
             (target + LANES).store((target + LANES).load() + right)

@@ -26,7 +26,7 @@ FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, 
 FOREIGN = "foreign."
 
 # A cubic that is within 1.2e-4 of 2^x from 0 to 1.
-_EXP2_FIT = Chebyshev.interpolate(np.exp2, 3, (0, 1)).convert(kind=Polynomial).coef.tolist()
+_EXP2_FIT = [float(c) for c in Chebyshev.interpolate(np.exp2, 3, (0, 1)).convert(kind=Polynomial)]
 
 
 @dataclass(frozen=True)

@@ -111,4 +111,6 @@ def test_the_roofline_is_physically_possible():
     """A probe that the optimiser had hollowed out would report far more."""
     sustained, peak = roofline.read_bandwidth(seconds=0.1)
     assert 1e8 < sustained <= peak < 2e11 * usable_cores()
-    assert 1e8 < roofline.matrix_rate() < 1.5e12 * usable_cores()
+    # AMX does 1,024 FLOP in a cycle, and no core reaches 5 GHz with it.
+    most = 1024 * 5e9 if choose_target(torch.bfloat16).has_amx else 1.5e12
+    assert 1e8 < roofline.matrix_rate() < most * usable_cores()

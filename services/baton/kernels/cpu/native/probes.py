@@ -47,6 +47,7 @@ def _multiply(code: Code, steps: Value, out: Pointer) -> None:
         for _ in code.range(steps):
             for register in range(4):
                 tiles.multiply(register, 4 + register // 2, 6 + register % 2)
+        out.store(code.constant(0.0))
         return
     factor = out.load()
     sums = [Variable(factor + float(index)) for index in range(2 * TILE_ROWS)]  # all different

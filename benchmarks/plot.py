@@ -33,6 +33,8 @@ def main(report: Path, image: Path) -> None:
     rates, gaps = {}, {}
     for name, endpoint in json.loads(report.read_text())["endpoints"].items():
         runs = endpoint["workloads"]
+        if "mixed" not in runs:
+            raise click.ClickException(f"{report} has no `mixed` workload")
         gaps[name] = {"mixed": [run["inter_token_ms"]["p99"] for run in runs.pop("mixed")]}
         rates[name] = {w: [run["output_tokens_per_second"] for run in runs[w]] for w in runs}
     figure = Figure(figsize=(9, 3.4), layout="constrained")

@@ -28,13 +28,11 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _UNPLACED = f"{_LOOPBACK}:1"  # where a worker's machines meet, until Ray has chosen them
-_BOARD_BYTES = 4096
 
 
 def plan(settings: ServeSettings, held: ExitStack) -> dict[str, RouterSettings | WorkerSettings]:
     """The settings of each process, by name. Their ports and core board last as long as `held`."""
     board = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    board.truncate(_BOARD_BYTES)
     seats = [(role, n) for role, count in settings.worker_counts.items() for n in range(count)]
     layouts = [settings.layout_of(role) for role, _ in seats]
     sizes = [layout.ranks for layout in layouts]

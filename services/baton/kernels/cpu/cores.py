@@ -45,6 +45,7 @@ class CoreBoard:
     def __init__(self, fd: int, seat: int) -> None:
         if not 0 <= seat < BOARD_BYTES:
             raise ValueError(f"seat {seat} is not on a board of {BOARD_BYTES}")
+        os.ftruncate(fd, BOARD_BYTES)  # it is empty until the first worker sits down
         self.seats = np.frombuffer(mmap.mmap(fd, BOARD_BYTES), np.uint8)
         self._seat = seat
 

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from baton.kernels.cpu.cores import BOARD_BYTES, CoreBoard, usable_cores
+from baton.kernels.cpu.cores import CoreBoard, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,6 @@ def test_usable_cores_keep_within_affinity_and_quotas(tmp_path, monkeypatch, fil
 
 def test_a_seat_shows_to_others_for_as_long_as_its_worker_computes():
     with tempfile.TemporaryFile() as file:
-        file.truncate(BOARD_BYTES)
         mine, theirs = CoreBoard(file.fileno(), 5), CoreBoard(file.fileno(), 0)
     with mine.computing():
         with mine.computing():

@@ -14,7 +14,7 @@ import torch
 from baton.cache.groups import Full, StateGroup
 from baton.kernels.cpu import records, roofline
 from baton.kernels.cpu.backend import CpuBackend, choose_target
-from baton.kernels.cpu.cores import BOARD_BYTES, CoreBoard, usable_cores
+from baton.kernels.cpu.cores import CoreBoard, usable_cores
 from baton.kernels.cpu.library import Library
 from baton.kernels.cpu.team import Team
 
@@ -51,7 +51,6 @@ def test_every_task_has_run_when_a_program_returns(library, threads):
 
 def test_followers_work_only_while_the_other_workers_are_idle(library):
     with tempfile.TemporaryFile() as file:
-        file.truncate(BOARD_BYTES)
         board = CoreBoard(file.fileno(), 0)
     team, followers = start(library, 2, board)
     others = slice(-max(2, usable_cores()), None)

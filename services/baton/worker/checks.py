@@ -1,7 +1,10 @@
 """Checks a router's request once more, because kernels index memory with it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from baton.engine.request import Request
 from baton_proto.v1.worker_pb2 import Submit, WorkerInfo
 
 
@@ -17,7 +20,16 @@ def fault_in(submit: Submit, info: WorkerInfo) -> str | None:
     if len(tokens) + submit.max_tokens > limit:
         return f"{len(tokens) + submit.max_tokens} tokens were asked for, and {limit} fit"
     sampling = submit.sampling
-    ids = [tokens.min(), tokens.max(), *sampling.logit_bias, *sampling.stop_tokens]
-    if min(ids) < 0 or max(ids) >= info.vocab_size:
+    return _stray([tokens.min(), tokens.max(), *sampling.logit_bias, *sampling.stop_tokens], info)
+
+
+def fault_in_resume(tokens: Sequence[int], request: Request, info: WorkerInfo) -> str | None:
+    if not request.awaits_resume or request.length + len(tokens) > len(request.tokens):
+        return "the request has no place for the tokens that it was to resume with"
+    return _stray(tokens, info)
+
+
+def _stray(ids: Sequence[int], info: WorkerInfo) -> str | None:
+    if not all(0 <= id < info.vocab_size for id in ids):
         return f"a token id is outside the vocabulary of {info.vocab_size}"
     return None

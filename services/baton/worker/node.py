@@ -5,13 +5,14 @@ makes it a prefill, `source` a decode, and neither both.
 """
 
 import asyncio
+from collections.abc import Sequence
 from itertools import count
 
 from baton.engine.effects import Effects
 from baton.engine.loop import Engine
 from baton.engine.request import Aborted, Flushed, Pulled, Request, Resumed, SessionClosed
 from baton.transfer.mover import Mover
-from baton.worker.checks import fault_in
+from baton.worker.checks import fault_in, fault_in_resume
 from baton.worker.journal import Journal
 from baton.worker.lobby import NO_ROUTER, Lobby
 from baton.worker.outbox import Outbox
@@ -156,10 +157,8 @@ class Node:
         match command.WhichOneof("kind"):
             case "submit":
                 self._submit(id, owner, command.submit)
-            case "resume" if id in self._lobby.requests:
-                self._lobby.requests[id].resume(command.resume.tokens)
             case "resume":
-                self.engine.handle(Resumed(id, command.resume.tokens))
+                self._resume(id, owner, command.resume.tokens)
             case "start_lease" if id not in self._errands:
                 if request := self.engine.scheduler.requests.get(id):
                     self._errands[id] = self._tasks.create_task(self._expire(request))
@@ -187,6 +186,18 @@ class Node:
         self._journal.received(request, submit)
         self.engine.tally.add_request(request.prompt_length)
         self._lobby.enter(request, submit)
+
+    def _resume(self, id: str, owner: int, tokens: Sequence[int]) -> None:
+        request = self._lobby.requests.get(id) or self.engine.scheduler.requests.get(id)
+        if request is None:
+            return
+        if error := fault_in_resume(tokens, request, self.info):
+            self._abort(id)
+            self._reply(owner, Output(request_id=id, finish=FINISH_ERROR, error=error))
+        elif id in self._lobby.requests:
+            request.resume(tokens)
+        else:
+            self.engine.handle(Resumed(id, tokens))
 
     def _reply(self, owner: int, output: Output) -> None:
         self._outboxes[owner].add(Report(outputs=[output]))

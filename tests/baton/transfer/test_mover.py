@@ -8,7 +8,9 @@ import pytest
 from baton.cache.groups import Recurrent
 from baton_loadtest.simulator.device import Kind
 from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
+from baton_proto.v1.worker_pb2 import Resume
 from baton_router.errors import RequestError
+from baton_router.fleet import attempt
 from tests.support.simulation import job, new_cluster, settings, simulated, words
 
 
@@ -79,6 +81,22 @@ async def test_when_decode_refuses_a_request_prefill_is_clean_at_once():
         load = prefill.engine.scheduler.load()
         assert (load.running, load.in_use_tokens) == (0, 0)
         assert prefill.mover.ranks[0].device.computed_tokens < 100
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fault"),
+    [([-1], "outside the vocabulary"), ([1 << 30], "outside the"), ([1] * 5, "has no place for")],
+)
+@simulated
+async def test_decode_refuses_bad_first_tokens_and_serves_on(monkeypatch, tokens, fault):
+    async with new_cluster() as cluster:
+        await pair(cluster)
+        with monkeypatch.context() as patch:
+            patch.setattr(attempt, "Resume", lambda **_: Resume(tokens=tokens))
+            with pytest.raises(RequestError, match=fault):
+                await ask(cluster, job(words(40, 0), 4))
+        assert (await ask(cluster, job(words(40, 1)))).transfer.tokens == 40
+        await check_clean(cluster)
 
 
 @simulated

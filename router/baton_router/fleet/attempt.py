@@ -51,7 +51,7 @@ class Attempt:
     def close(self) -> None:
         """Ends whatever the workers still do for it."""
         self._end_prefill()
-        for member in self._members:
+        for member in reversed(self._members):  # or decode would see its source fail
             self._abort(member)
 
     def on_output(self, member: Member, output: Output) -> None:

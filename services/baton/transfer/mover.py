@@ -35,6 +35,7 @@ from baton_proto.v1.worker_pb2 import Offer, Open, Peer, PullReply, PullRequest,
 log = logging.getLogger(__name__)
 
 ASK_SECONDS = 1  # a prefix is not worth a long wait
+_ABORT_SECONDS = 0.1  # by which a source may hear of a cancelled request before its reader
 
 PullStream = Stream[PullRequest, PullReply]
 Dial = Callable[[Peer], AbstractAsyncContextManager[PullStream]]
@@ -80,6 +81,7 @@ class Mover:
                         await self._take(request, chunk, offer, stream, done)
                         position = offer.end
         except (ConnectionError, TimeoutError) as error:
+            await asyncio.sleep(_ABORT_SECONDS)  # if an abort cancels this, nothing has failed
             if self.engine.scheduler.cache.tree.needs_checkpoints:
                 position = reserved.match.length  # no checkpoint came with what did
             done.recomputed_tokens = total - position

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -97,6 +98,21 @@ async def test_decode_refuses_bad_first_tokens_and_serves_on(monkeypatch, tokens
                 await ask(cluster, job(words(40, 0), 4))
         assert (await ask(cluster, job(words(40, 1)))).transfer.tokens == 40
         await check_clean(cluster)
+
+
+@simulated
+async def test_a_cancelled_request_is_no_failed_handoff_though_prefill_hears_first(caplog):
+    async with new_cluster() as cluster:
+        _, decode = await pair(cluster, chunked_prefill_size=8)
+        generation = cluster.fleet.start(job(words(900, 0)))
+        while not decode.engine.scheduler.is_busy:
+            await asyncio.sleep(0.001)
+        _, member = cluster.fleet.members
+        member.send = partial(asyncio.get_running_loop().call_later, 0.05, member.send)
+        generation.close()
+        await check_clean(cluster)
+        assert decode.mover.counts["recomputed"] == 0
+        assert "recomputing" not in caplog.text
 
 
 @simulated

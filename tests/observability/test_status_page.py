@@ -93,7 +93,7 @@ async def test_it_shows_what_happens_and_keeps_names_as_text(tmp_path):
         await expect(page.locator("#no-workers")).to_be_visible()
 
         await router.join()
-        router.fleet.members[0].info.id = MARKUP
+        router.fleet.members[0].worker = MARKUP
         load = Load(running=3, queued=12, in_use_tokens=128, cached_tokens=256, free_tokens=128)
         router.worker._reports.put_nowait(Report(load=load))
         await router.post(COMPLETIONS, max_tokens=5)

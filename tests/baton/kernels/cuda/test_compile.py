@@ -16,11 +16,13 @@ from baton.cache.moves import Move, Moves  # noqa: E402
 from baton.engine import warmup  # noqa: E402
 from baton.engine.plan import Extent, PageCopy, Plan  # noqa: E402
 from baton.kernels import cuda  # noqa: E402
-from baton.kernels.cuda import fp8, indexer, latent  # noqa: E402
+from baton.kernels.cuda import fp8, indexer, latent, routing  # noqa: E402
 from baton.kernels.cuda.attention import merge  # noqa: E402
 from baton.kernels.cuda.backend import CudaBackend  # noqa: E402
 from baton.kernels.cuda.sampling import sample  # noqa: E402
+from baton.kernels.dispatch import Routed  # noqa: E402
 from baton.kernels.interface import Limits  # noqa: E402
+from baton.kernels.operands import Held, Router  # noqa: E402
 from baton.models.families import find_family  # noqa: E402
 from baton.models.kv_scales import HeadScales  # noqa: E402
 from baton.models.tensors import RandomTensors  # noqa: E402
@@ -126,6 +128,9 @@ def compile_all(dtype, *shapes):
         late += [binary.name for key, binary in compiled.items() if key not in warm]
     parts = torch.empty(2, 3, 4, 128, dtype=backend.dtype, device="meta")
     merge(parts, parts[..., 0].float(), backend.dtype)  # as a cascade calls it
+    guests = Routed(parts, parts[0, 0].int(), parts[0, 0].float())  # as under expert parallelism
+    router = Router(256, 128, held=Held(range(64, 128), 128, has_output_rows=False))
+    routing.enqueue(guests, router, torch.empty(64, dtype=torch.int64, device="meta"))
 
     sources = "".join(binary.src.fn.src for binary in compiled.values())
     kernels = [

@@ -1,9 +1,10 @@
 """Predicts in seconds what a request would cost on a worker, from rates that workers measure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
+from baton_proto.v1.worker_pb2 import Rates
 from baton_router.fleet.member import Member
 
 # Until some worker has measured them. Only their proportions matter.
@@ -21,19 +22,22 @@ class Speed:
     token: float
     pull: float
     byte: float
+    _by_worker: dict[str, Rates] = field(default_factory=dict, compare=False)
 
     @classmethod
     def usual(cls, members: Sequence[Member]) -> "Speed":
-        def of(name: str) -> float:
-            return float(median([r for m in members if (r := getattr(m.rates, name))] or [0]))
-
-        step = of("step") or _TOKENS_PER_STEP * of("token") or _STEP_SECONDS
-        token = of("token") or step / _TOKENS_PER_STEP
-        return cls(step, token, of("pull") or step / 4, of("byte") or 1 / _BYTES_PER_SECOND)
+        seen = _median_rates(members)
+        step = seen.step or _TOKENS_PER_STEP * seen.token or _STEP_SECONDS
+        token = seen.token or step / _TOKENS_PER_STEP
+        return cls(step, token, seen.pull or step / 4, seen.byte or 1 / _BYTES_PER_SECOND)
 
     def on(self, member: Member) -> "Speed":
         """Noise between equal workers must not outweigh a prefix, but a slow one must show."""
         own = member.rates
+        if member.info.ep > 1:  # its groups wait for each other, so only noise tells them apart
+            if member.worker not in self._by_worker:
+                self._by_worker[member.worker] = _median_rates(member.groups)
+            own = self._by_worker[member.worker]
 
         def choose(measured: float, usual: float) -> float:
             return usual if not measured or 1 / _ALIKE < measured / usual < _ALIKE else measured
@@ -69,3 +73,12 @@ class Speed:
         )
         turns = 1 + max(0, excess) / max(1, member.info.pool_tokens - prompt)
         return answer * (self.step + 2 * batch * self.token) * turns
+
+
+def _median_rates(members: Sequence[Member]) -> Rates:
+    """Of those that have been measured."""
+
+    def of(name: str) -> float:
+        return float(median([r for m in members if (r := getattr(m.rates, name))] or [0]))
+
+    return Rates(step=of("step"), token=of("token"), pull=of("pull"), byte=of("byte"))

@@ -73,6 +73,7 @@ class Fleet:
             log.info("%s joined from %s", members[0].worker, address)
             try:
                 for member, group in zip(members, groups, strict=True):
+                    member.groups = members
                     self._hear(member, group.first)
                 self._set_members([*self.members, *members])
                 await self._follow(members, [each.stream for each in groups])

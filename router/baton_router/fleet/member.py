@@ -1,6 +1,7 @@
 """A worker, or one group of it, as the router sees it: its load, prefixes and commands."""
 
 import asyncio
+from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
@@ -40,6 +41,7 @@ class Member:
         self.index = PrefixIndex(most_prefixes)
         # As last reported.
         self.load, self.rates, self.others = Load(), Rates(), Share()
+        self.groups: Sequence[Member] = ()  # of its worker, once it has joined
         self.is_draining = False
         # This router's own, and current.
         self.listeners: dict[str, Listener] = {}  # from dispatch until the worker's part is done

@@ -10,7 +10,10 @@ import pytest
 from baton_loadtest.simulator import device
 from baton_loadtest.simulator.documents import hit_rate
 from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
+from baton_proto.v1.worker_pb2 import WorkerInfo
+from baton_router.fleet.costs import Speed
 from baton_router.fleet.fleet import Fleet, Rules
+from baton_router.fleet.member import Member
 from tests.router.fleet.test_fleet import add
 from tests.support.simulation import job, new_cluster, simulated, words
 
@@ -87,6 +90,15 @@ async def test_workers_measure_their_rates_and_a_slow_one_gets_less():
         assert (rates.step, rates.token) == pytest.approx((0.004, 0.0002), rel=0.4)
         traces = await asyncio.gather(*(ask(cluster, job(words(300, i))) for i in range(6, 30)))
         assert Counter(trace.prefill_worker for trace in traces)["unified-0"] <= 3
+
+
+@pytest.mark.parametrize(("ep", "steps"), [(3, [0.02] * 3), (1, [0.09, 0.02, 0.02])])
+def test_groups_that_share_experts_are_equally_fast_whatever_each_has_measured(ep, steps):
+    groups = [Member("", WorkerInfo(id=f"w/{n}", worker="w", dp=3, ep=ep)) for n in range(3)]
+    for member, step in zip(groups, (0.09, 0.02, 0.02), strict=True):
+        member.groups, member.rates.step = groups, step
+    speed = Speed.usual(groups)
+    assert [speed.on(member).step for member in groups] == steps
 
 
 @pytest.mark.parametrize(("token_bytes", "cached"), [(8, 400), (10**6, 0)])

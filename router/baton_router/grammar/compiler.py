@@ -22,6 +22,7 @@ _MAX_WAITING = 256
 _START_SECONDS = 60
 _LONGEST_LINE = 64 << 20
 _CACHE_BYTES = 32 << 20
+_MOST_VERDICTS = 512  # or small grammars that never recur would fill all those bytes
 
 
 class _Trials:
@@ -129,4 +130,4 @@ def _bytes_with_recipe(verdict: Verdict) -> int:
     """Roughly. A refused recipe leaves no source to go by, and counts as the largest."""
     if not verdict.source:
         return MAX_GRAMMAR_BYTES
-    return 1024 + 2 * len(verdict.source) + 8 * len(verdict.opening)
+    return max(2 * len(verdict.source) + 8 * len(verdict.opening), _CACHE_BYTES // _MOST_VERDICTS)

@@ -104,6 +104,19 @@ async def test_a_compiler_that_died_is_replaced(router):
     await router.post(COMPLETIONS, regex="b+")
 
 
+async def test_only_the_latest_grammars_are_remembered(router, monkeypatch):
+    monkeypatch.setattr("baton_router.grammar.compiler._MOST_VERDICTS", 2)
+    for regex in "a+", "b+", "c+":
+        await router.post(COMPLETIONS, regex=regex)
+    (process,) = trials()
+    process.kill()
+    await until(lambda: not process.is_running())
+    await router.post(COMPLETIONS, regex="b+")
+    assert not trials()
+    await router.post(COMPLETIONS, regex="a+")
+    assert trials()
+
+
 async def test_a_bad_whitespace_pattern_stops_the_start(tmp_path):
     with pytest.raises(Exception, match="--constrained-json-whitespace-pattern"):
         async with serving(tmp_path, constrained_json_whitespace_pattern="("):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from baton.cluster import ports, processes, readiness
+from baton.kernels.cpu.cores import CoreBoard
 from baton_proto.errors import StartupError
 from baton_proto.layout import Layout
 from baton_proto.settings import ServeSettings
@@ -36,7 +37,7 @@ def test_workers_share_one_empty_core_board_with_a_seat_each(held):
     [board] = {worker.core_board_fd for worker in workers}
 
     assert [worker.core_board_seat for worker in workers] == [0, 1, 2]
-    assert os.pread(board, 8192, 0) == bytes(4096)
+    assert not CoreBoard(board, 2).seats.any()
     assert os.fstat(board).st_nlink == 0
 
 

@@ -118,34 +118,38 @@ def test_redis_carries_a_prefix_between_workers_and_may_stop(tiny_model, tiny_or
 
 def test_damage_to_the_store_only_costs_hits(tiny_model, tiny_oracle, tmp_path):
     def entries():
-        whole = (p for p in tmp_path.glob("v1/??/*") if re.fullmatch(r"\w{64}", p.name))
-        return sorted(whole, key=lambda path: -path.stat().st_mtime_ns)
-
-    def swap(path):
-        other = next(each for each in entries() if each != path)
-        shutil.copy(other, path)
+        return [p for p in tmp_path.glob("v1/??/*") if re.fullmatch(r"\w{64}", p.name)]
 
     def read_again():
         cluster.post("/flush_cache", {})
         return sources(cluster, tiny_oracle, DOCUMENT)[-1]
 
+    def wait_until_mended():
+        """A write that is still due would undo the next damage. Writes keep their order."""
+        wait_for(lambda: read_again() == 320, 20)
+        count = len(entries())
+        cluster.generate(words(70, 10 + count), max_new_tokens=1)
+        wait_for(lambda: len(entries()) > count, 20)
+
     with Cluster(tiny_model, "--unified", 1, *flags(f"file://{tmp_path}")) as cluster:
+        wait_for(lambda: read_again() == 320, 20)
+        _, other, middle, _, _ = sorted(entries(), key=lambda path: path.stat().st_mtime_ns)
         for damage in (
-            lambda path: path.write_bytes(path.read_bytes()[:-9]),
-            lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x55"),
-            lambda path: path.write_bytes(b""),
-            swap,
+            lambda data: data[:-9],
+            lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+            lambda data: b"",
+            lambda data: other.read_bytes(),
         ):
-            wait_for(lambda: read_again() == 320, 20)  # it has been mended
+            wait_until_mended()
             before = storage_faults(cluster)
-            damage(entries()[2])
+            middle.write_bytes(damage(middle.read_bytes()))
             assert read_again() < 320
             assert storage_faults(cluster) == before + 1
 
-        wait_for(lambda: read_again() == 320, 20)
-        entries()[2].unlink()
+        wait_until_mended()
+        middle.unlink()
         assert read_again() < 320
-        wait_for(lambda: read_again() == 320, 20)
+        wait_until_mended()
         (usage := tmp_path / "v1/usage").unlink()
         usage.symlink_to("/dev/full")
         assert sources(cluster, tiny_oracle, words(200, 5)) == (0, 0, 0)

@@ -18,8 +18,7 @@ from baton.engine.plan import Checksums, Extent, Ints, Plan, Span, StepResult
 from baton.engine.sampling import SlotRules, download, step_result
 from baton.engine.scoring import Scores, score
 from baton.kernels.collectives import Collectives
-from baton.kernels.host_copies import HostCopies, select_copies
-from baton.kernels.interface import Backend, Batch, KvPool, Limits, Step
+from baton.kernels.interface import Backend, Batch, HostCopies, KvPool, Limits, Step
 from baton.kernels.sampling import Drawn, Draws, Sampler
 from baton.kernels.streams import Stream, upload
 
@@ -73,7 +72,8 @@ class ModelExecutor:
         """Also has the copies' kernels compiled, by moving no rows."""
         size, rank = (self._ranks.size, self._ranks.rank) if self._ranks else (1, 0)
         heads = [heads_of(group.heads, size, rank) for group in host.groups]
-        self._host, page = select_copies(self._pools, host, heads), np.zeros(1, np.int32)
+        self._host = self._backend.host_copies(self._pools, host, heads)
+        page = np.zeros(1, np.int32)
         idle = [Move(i, page, page, 0, way) for i in range(len(heads)) for way in (False, True)]
         self._host.begin(Moves(idle), by_layer=False)()
 

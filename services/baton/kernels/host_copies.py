@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -11,19 +10,6 @@ from torch import Tensor
 from baton.cache.host_pool import HostPool
 from baton.cache.moves import Move, Moves
 from baton.kernels.interface import KvPool
-
-
-class HostCopies(Protocol):
-    """One rank's heads, between its pools and the host's."""
-
-    def begin(self, moves: Moves, *, by_layer: bool) -> Callable[[], float]:
-        """The step may be launched next. With `by_layer`, it takes its layers one by one.
-
-        The result waits for all the moves, and returns the seconds that the loads took.
-        """
-
-    def end(self) -> None:
-        """The step has been launched."""
 
 
 def typed_arrays(host: HostPool) -> list[Tensor]:
@@ -75,11 +61,3 @@ class PlainCopies:
                     pool.gather(move.device_pages, rows, part := on_host.new_empty(on_host.shape))
                     on_host.view(torch.uint8).numpy()[...] = part.view(torch.uint8).numpy()
         return perf_counter() - began
-
-
-def select_copies(pools: Sequence[KvPool], host: HostPool, heads: Sequence[range]) -> HostCopies:
-    if type(pools[0]).__module__.startswith("baton.kernels.cuda"):  # the others need no Triton
-        from baton.kernels.cuda.host import CudaCopies
-
-        return CudaCopies(cast(Any, pools), host, heads)
-    return PlainCopies(pools, host, heads)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.cache.groups import StateGroup
+from baton.cache.host_pool import HostPool
+from baton.cache.moves import Moves
 from baton.cache.offload import Offload
 from baton.kernels.collectives import Collectives
 from baton.kernels.fp8 import Weight
@@ -251,10 +253,27 @@ class Step(Protocol):
         """`Collectives.all_gather`."""
 
 
+class HostCopies(Protocol):
+    """One rank's heads, between its pools and the host's."""
+
+    def begin(self, moves: Moves, *, by_layer: bool) -> Callable[[], float]:
+        """The step may be launched next. With `by_layer`, it takes its layers one by one.
+
+        The result waits for all the moves, and returns the seconds that the loads took.
+        """
+
+    def end(self) -> None:
+        """The step has been launched."""
+
+
 class Backend(Protocol):
     @property
     def description(self) -> str:
         """What runs, for the log and `baton doctor`: "cpu (AVX512-BF16, 2 threads)"."""
+
+    @property
+    def weight_layout(self) -> str:
+        """Backends that agree in this and in `dtype` can use each other's packed weights."""
 
     @property
     def device(self) -> torch.device: ...
@@ -284,6 +303,11 @@ class Backend(Protocol):
 
     def cold_pool(self, group: StateGroup, pages: int, offload: Offload, spans: int) -> ColdPool:
         """For batches of up to so many spans."""
+
+    def host_copies(
+        self, pools: Sequence[KvPool], host: HostPool, heads: Sequence[range]
+    ) -> HostCopies:
+        """For pools of its own, which have these of each group's heads."""
 
     def checksums(self, rows: Tensor) -> Tensor:
         """As `baton.kernels.checksum` defines them. Called like `KvPool.gather`."""

@@ -1,7 +1,6 @@
 """Names a rank's packed weights by all that they depend on, without reading a tensor."""
 
 import hashlib
-import re
 from pathlib import Path
 
 import torch
@@ -25,9 +24,9 @@ _CODE = code_digest(Path(__file__).parent.parent)
 
 def weights_key(folder: Path | None, config: ModelConfig, shard: Shard, backend: Backend) -> str:
     """Random weights have no `folder`."""
-    kernels = re.sub(r", \d+ threads?", "", backend.description)  # it names the instruction set
+    kernels = backend.weight_layout, backend.dtype, gpu_of(backend)
     files = _versions(folder) if folder else None
-    parts = (_CODE, files, config.model_dump_json(), shard, kernels, backend.dtype, gpu_of(backend))
+    parts = (_CODE, files, config.model_dump_json(), shard, kernels)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

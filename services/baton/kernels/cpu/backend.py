@@ -1,13 +1,14 @@
 """The `Backend` that runs on compiled CPU kernels."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from baton.cache.groups import FLOAT_BYTES, StateGroup
+from baton.cache.host_pool import HostPool
 from baton.cache.offload import Offload
 from baton.kernels.collectives import Collectives
 from baton.kernels.cpu import weights
@@ -21,7 +22,8 @@ from baton.kernels.cpu.pool import CpuPool, PackedPool, Pools, RowPool
 from baton.kernels.cpu.program import Program, Recorder
 from baton.kernels.cpu.team import Team
 from baton.kernels.fp8 import Weight
-from baton.kernels.interface import Batch, Limits, Step
+from baton.kernels.host_copies import PlainCopies
+from baton.kernels.interface import Batch, KvPool, Limits, Step
 from baton_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,10 @@ class CpuBackend:
     def description(self) -> str:
         return f"cpu ({self._target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
 
+    @property
+    def weight_layout(self) -> str:
+        return f"cpu {self._target.isa.name}"
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> weights.Matrix:
         return weights.pack(self._target, self._arena, (weight,), None if bias is None else (bias,))
 
@@ -94,6 +100,11 @@ class CpuBackend:
 
     def cold_pool(self, group: StateGroup, pages: int, offload: Offload, spans: int) -> CpuColdPool:
         return CpuColdPool(self.pool, group, pages, offload, spans, self.dtype)
+
+    def host_copies(
+        self, pools: Sequence[KvPool], host: HostPool, heads: Sequence[range]
+    ) -> PlainCopies:
+        return PlainCopies(pools, host, heads)
 
     def checksums(self, rows: Tensor) -> Tensor:
         return checksums(self._library, rows)

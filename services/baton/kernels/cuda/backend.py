@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.groups import StateGroup
+from baton.cache.host_pool import HostPool
 from baton.cache.offload import Offload
 from baton.kernels import fp8
 from baton.kernels.collectives import Collectives
@@ -19,6 +20,7 @@ from baton.kernels.cuda.experts import Experts
 from baton.kernels.cuda.experts import pack as pack_experts
 from baton.kernels.cuda.fp8 import Paired
 from baton.kernels.cuda.fp8 import pack as pack_fp8
+from baton.kernels.cuda.host import CudaCopies
 from baton.kernels.cuda.hot.pool import CudaColdPool
 from baton.kernels.cuda.hot.step import Cold
 from baton.kernels.cuda.inputs import Uploader
@@ -28,7 +30,7 @@ from baton.kernels.cuda.runner import Runner
 from baton.kernels.cuda.step import Matrix, Workspace
 from baton.kernels.cuda.survey import Survey
 from baton.kernels.fp8 import Fp8, Weight
-from baton.kernels.interface import Batch, Limits, Step
+from baton.kernels.interface import Batch, KvPool, Limits, Step
 from baton_proto.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,10 @@ class CudaBackend:
             return f"cuda ({where}, {decode}, Triton attention: {self._why_triton})"
         return f"cuda ({where}, {decode}, FlashInfer {flash.version()} attention)"
 
+    @property
+    def weight_layout(self) -> str:
+        return "cuda"
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return Matrix(self._weight([weight]), None if bias is None else self._stack([bias]))
 
@@ -88,6 +94,11 @@ class CudaBackend:
         self, group: StateGroup, pages: int, offload: Offload, spans: int
     ) -> CudaColdPool:
         return CudaColdPool(group, pages, self.device, offload, spans, self.dtype)
+
+    def host_copies(
+        self, pools: Sequence[KvPool], host: HostPool, heads: Sequence[range]
+    ) -> CudaCopies:
+        return CudaCopies(cast(Sequence[CudaPool], pools), host, heads)
 
     def checksums(self, rows: Tensor) -> Tensor:
         return checksum.checksums(rows)

@@ -1,18 +1,20 @@
 """The `Backend` that keeps weights as they come, and runs each operation when it is called."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from baton.cache.groups import StateGroup
+from baton.cache.host_pool import HostPool
 from baton.cache.offload import Offload
 from baton.kernels import checksum
 from baton.kernels.collectives import Collectives
 from baton.kernels.fp8 import Fp8, Weight
+from baton.kernels.host_copies import PlainCopies
 from baton.kernels.idle import serve_experts
-from baton.kernels.interface import Batch, ColdPool, Limits, Step
+from baton.kernels.interface import Batch, ColdPool, KvPool, Limits, Step
 from baton.kernels.reference.pool import ReferencePool
 from baton.kernels.reference.step import Expert, Matrix, ReferenceStep
 from baton_proto.errors import StartupError
@@ -26,6 +28,10 @@ class ReferenceBackend:
     @property
     def description(self) -> str:
         return f"reference (torch on {self.device})"
+
+    @property
+    def weight_layout(self) -> str:
+        return "reference"
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         # Copied, so that nothing keeps a checkpoint's file mapped.
@@ -53,6 +59,11 @@ class ReferenceBackend:
 
     def cold_pool(self, group: StateGroup, pages: int, offload: Offload, spans: int) -> ColdPool:
         raise StartupError("--enable-hisparse needs the cpu or cuda kernels, not the reference")
+
+    def host_copies(
+        self, pools: Sequence[KvPool], host: HostPool, heads: Sequence[range]
+    ) -> PlainCopies:
+        return PlainCopies(pools, host, heads)
 
     def checksums(self, rows: Tensor) -> Tensor:
         return checksum.checksums(rows)

@@ -287,6 +287,14 @@ OVERVIEW = {
 POOL = f"sum without (state) ({series('kv_tokens')})"
 BUFFERS = f"sum without (state) ({series('hisparse_buffers')})"
 IN_USE = 'state="in_use"'
+ROUTED = rate("expert_tokens_total")
+
+
+def skew(among: str) -> str:
+    """In each worker, the largest load over the mean."""
+    loads = total(ROUTED, f"{PROCESS}, {among}")
+    return f"max by ({PROCESS}) ({loads}) / (avg by ({PROCESS}) ({loads}) > 0)"
+
 
 WORKERS = {
     "Scheduling": [
@@ -437,6 +445,28 @@ WORKERS = {
                 "A running request has one, so they limit the batch.",
                 "percentunit",
                 each_worker(f"{series('hisparse_buffers', IN_USE)} / ignoring (state) {BUFFERS}"),
+            ),
+        ]
+    ],
+    "Experts (--decode-ep, --prefill-ep)": [
+        [
+            Panel(
+                "Routed tokens a second",
+                "That each rank's experts take, added over all layers.",
+                "short",
+                each_worker(total(ROUTED, f"{PROCESS}, rank"), "rank {{rank}}"),
+            ),
+            Panel(
+                "Skew among ranks",
+                "The busiest rank's load over the mean. Every step waits for that rank.",
+                "short",
+                each_worker(skew("rank")),
+            ),
+            Panel(
+                "Skew among experts",
+                "The busiest expert's load over the mean. Layers are added by expert number.",
+                "short",
+                each_worker(skew("expert")),
             ),
         ]
     ],

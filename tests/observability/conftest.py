@@ -1,4 +1,4 @@
-"""A small cluster with every feature that has metrics of its own."""
+"""Small clusters with every feature that has metrics of its own."""
 
 import json
 
@@ -7,6 +7,7 @@ import pytest
 from tests.support.answers import words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster
+from tests.support.families import family_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -31,5 +32,14 @@ def featured(tmp_path_factory):
 def watched(featured):
     """It has made a handoff."""
     with featured() as cluster:
+        cluster.generate(words(100, 0), max_new_tokens=4)
+        yield cluster
+
+
+@pytest.fixture
+def with_experts(tmp_path):
+    """Its decode worker has two ranks that share the experts."""
+    model = family_checkpoint(tmp_path / "experts", "qwen3_moe")
+    with Cluster(model, "--decode-dp", 2, "--decode-ep", 2) as cluster:
         cluster.generate(words(100, 0), max_new_tokens=4)
         yield cluster

@@ -90,9 +90,9 @@ def fail_over(cluster):
     cluster.wait_ready(3, without=[victim["id"]])
 
 
-def empty_panels(prometheus, start, **variables):
+def empty_panels(prometheus, start, *, of_experts=False, **variables):
     empty = []
-    for query in panel_queries():
+    for query in (each for each in panel_queries() if ("expert" in each.text) == of_experts):
         found = prometheus.between(query.filled(interval="5s", **variables), start, time.time())
         values = [each for _, values in found for each in values if math.isfinite(each)]
         if not (any(values) or (values and (query.panel, query.legend) in MAY_BE_ZERO)):
@@ -148,3 +148,20 @@ def test_every_panel_has_data_and_two_routers_count_each_worker_once(featured, t
                 match = {"match[]": selector.replace("$namespace", "ml")}
                 choices = prometheus.api(f"label/{label}/values", **match)
                 assert choices == [{"namespace": "ml", "job": "ml/baton"}[label]]
+
+
+def test_the_experts_panels_have_data_and_a_skew_within_its_bounds(with_experts, tmp_path):
+    job = {"job_name": "baton", "static_configs": with_experts.get("/metrics/targets")}
+    with Prometheus(tmp_path, [job]) as prometheus:
+        start = time.time()
+
+        def empty():
+            with_experts.generate(words(50, 1), max_new_tokens=20)
+            return empty_panels(prometheus, start, of_experts=True, job="baton")
+
+        wait_for(lambda: not empty(), 60, empty)
+        query = next(each for each in panel_queries() if each.panel == "Skew among ranks")
+        found = prometheus.between(query.filled(interval="5s", job="baton"), start, time.time())
+        ((labels, skews),) = found
+        assert labels["role"] == "decode"
+        assert 1 <= min(skews) <= max(skews) <= 2

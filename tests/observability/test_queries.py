@@ -50,8 +50,9 @@ def faults(query, legend, texts):
     return found + sorted(set(re.findall(r"\w+", " ".join(lists))) - labels)
 
 
-def test_each_dashboard_names_only_what_its_processes_export(scraped):
+def test_each_dashboard_names_only_what_its_processes_export(scraped, with_experts):
     router, workers = scraped
+    workers = [*workers, *map(scrape, with_experts.get("/metrics/targets")[0]["targets"])]
     sources = {"baton-overview": [router], "baton-workers": workers}
     assert {each.dashboard for each in panel_queries()} == sources.keys()
     for query in panel_queries():

@@ -130,7 +130,7 @@ class Mover:
                 chunk = wire.Chunk(self._groups, range(position, found.length), total, starts)
                 chunk = chunk.cut_to(self._slot, (opening.ranks, opening.slot_bytes))
                 if not chunk.positions or (held := _part(found.held, chunk)) is None:
-                    return
+                    raise Refused(f"it no longer holds the KV from position {position} on")
                 offer = await self._stage(chunk, held, slot, opening.ranks)
                 async with asyncio.timeout(self.timeout):
                     await stream.send(PullReply(offer=offer))

@@ -3,10 +3,13 @@
 import asyncio
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from baton.cache.groups import Recurrent
+from baton.transfer.mover import Refused
 from baton_loadtest.simulator.device import Kind
 from baton_loadtest.simulator.scenario import ask, check_clean, expected_answer
 from baton_proto.v1.worker_pb2 import Resume
@@ -121,6 +124,24 @@ async def test_another_worker_at_the_same_address_is_not_read_from():
         prefill, _ = await pair(cluster)
         prefill.mover.worker_id = "its successor"
         assert (await ask(cluster, job(words(40, 0)))).transfer.recomputed_tokens == 40
+
+
+@simulated
+async def test_a_source_that_has_lost_the_kv_says_so():
+    async with new_cluster() as cluster:
+        prefill, _ = await pair(cluster)
+        openings, serve = [], prefill.mover.serve
+
+        async def overhear(stream):
+            openings.append(await stream.receive())
+
+        prefill.mover.serve = overhear
+        await ask(cluster, job(words(40, 0)))
+        await check_clean(cluster)
+        await cluster.fleet.flush()
+        with pytest.raises(Refused, match="no longer holds the KV from position 0"):
+            await serve(SimpleNamespace(receive=AsyncMock(side_effect=openings)))
+        await check_clean(cluster)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
@@ -108,7 +109,8 @@ class Member:
             self.send(Command(resync=Resync()))
         for name in ("load", "rates", "others"):
             if report.HasField(name):
-                getattr(self, name).CopyFrom(getattr(report, name))
+                # Not into the old one, since a message frees nothing for as long as it lives.
+                setattr(self, name, deepcopy(getattr(report, name)))
         for output in report.outputs:
             if listener := self.listeners.get(output.request_id):
                 listener.on_output(self, output)

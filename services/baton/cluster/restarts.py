@@ -68,12 +68,13 @@ async def _keep(name: str, start: Callable[[], Awaitable[asyncio.subprocess.Proc
 
 async def _end_of(process: asyncio.subprocess.Process) -> str:
     """Kills it if it is frozen, or if this is cancelled."""
-    stops = 0
+    # Only one: the process would remember each wait that was given up.
+    ended, stops = asyncio.create_task(process.wait()), 0
     try:
         while stops < _FROZEN_PROBES:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PROBE_SECONDS):
-                    return f"ended with status {await process.wait()}"
+            await asyncio.wait([ended], timeout=_PROBE_SECONDS)
+            if ended.done():
+                return f"ended with status {ended.result()}"
             with suppress(psutil.Error):
                 is_stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
                 stops = stops + 1 if is_stopped else 0

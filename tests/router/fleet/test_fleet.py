@@ -2,10 +2,13 @@
 
 import asyncio
 
+import psutil
 import pytest
 
 from baton_loadtest.simulator.scenario import ask, check_clean
+from baton_proto.v1.worker_pb2 import Load, Rates, Report, Share, Work, WorkerInfo
 from baton_router.errors import RequestError
+from baton_router.fleet.member import Member
 from tests.support.simulation import job, new_cluster, settings, simulated, words
 
 
@@ -99,3 +102,14 @@ async def test_the_timings_add_up_and_one_token_needs_no_decode_worker():
         parts = generation.timings()
         assert min(parts) > 0
         assert sum(parts) == pytest.approx(clock() - began)
+
+
+def test_reports_leave_no_memory_behind():
+    """A protobuf message that is written again and again keeps all that it has ever held."""
+    member, process = Member("", WorkerInfo(id="w")), psutil.Process()
+    report = Report(load=Load(running=1), rates=Rates(work=Work(steps=7)), others=Share(tokens=3))
+    before = process.memory_info().rss
+    for _ in range(200_000):
+        member.apply(report)
+    assert process.memory_info().rss - before < 2**21
+    assert (member.load, member.rates, member.others) == (report.load, report.rates, report.others)

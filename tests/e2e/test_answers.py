@@ -13,6 +13,7 @@ from tests.e2e.conftest import SMOL
 from tests.support.answers import ask, ask_together, check, metric, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster, wait_for
+from tests.support.faults import Faults
 from tests.support.oracle import Oracle
 
 
@@ -53,8 +54,8 @@ def test_leaving_a_cached_prompt_inside_a_page_reuses_exactly_the_common_part(ti
     assert ask(tiny, tiny_oracle, prompt)["cached_tokens"] == 69  # and the first is unharmed
 
 
-def test_with_two_prefill_workers_a_prompt_goes_to_the_holder(tiny_model, tiny_oracle):
-    with Cluster(tiny_model, "--prefill", 2) as cluster:
+def test_with_two_prefill_workers_a_prompt_goes_to_the_holder(tmp_path, tiny_model, tiny_oracle):
+    with Cluster(tiny_model, "--prefill", 2, env=Faults(tmp_path, alike=True).env) as cluster:
         prompts = [words(90, seed) for seed in range(4)]
         holders = [ask(cluster, tiny_oracle, prompt)["prefill_worker"] for prompt in prompts]
         assert len(set(holders)) == 2

@@ -101,9 +101,8 @@ def test_groups_of_two_ranks_match_with_a_host_tier_and_a_grammar(tmp_path):
 def test_groups_that_share_nothing_match_and_outlive_a_failed_step(
     tmp_path, tiny_model, tiny_oracle
 ):
-    with Cluster(
-        tiny_model, "--unified", 1, "--dp", 2, *SMALL, env=Faults(tmp_path).env
-    ) as cluster:
+    env = Faults(tmp_path, alike=True).env
+    with Cluster(tiny_model, "--unified", 1, "--dp", 2, *SMALL, env=env) as cluster:
         with pytest.raises(urllib.error.HTTPError, match="500"):
             cluster.generate(RAISES_ON_RANK[0] + words(30, 0), max_new_tokens=8)
         check_groups(cluster, tiny_oracle, "unified")

@@ -11,6 +11,7 @@ import pytest
 from tests.support.answers import ask, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import BATON, Cluster, run_baton, wait_for
+from tests.support.faults import Faults
 from tests.support.oracle import Oracle
 from tests.support.redis import RedisServer, needs_redis
 
@@ -105,10 +106,11 @@ def redis(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first(model, redis):
+def first(model, redis, tmp_path_factory):
+    env = Faults(tmp_path_factory.mktemp("faults"), alike=True).env
     flags = ("--unified", 2, *POOL, *BY_LOAD)
     redis.stop()  # `baton serve` needs no Redis to reach its own workers
-    with Cluster(model, *flags, env={"BATON_DISCOVERY": redis.url}) as cluster:
+    with Cluster(model, *flags, env=env | {"BATON_DISCOVERY": redis.url}) as cluster:
         redis.start()
         yield cluster
 

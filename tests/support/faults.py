@@ -14,26 +14,34 @@ STEP_SECONDS = {tuple(PACED): 0.015, tuple(SLOW): 0.4}
 
 
 class Faults:
-    """For the processes that are started with `env`."""
+    """For the processes that are started with `env`.
 
-    def __init__(self, folder):
+    With `alike`, workers report no speeds. On shared cores one may measure several times another's
+    step, and the router then rightly prefers the faster one to a short prefix's holder.
+    """
+
+    def __init__(self, folder, *, alike=False):
         self.hold_loading = folder / "hold-loading"  # weights load only while this file is absent
         self.hang_once = folder / "hang-once"  # the step that removes this file never ends
-        self._folder = folder
+        self._folder, self._alike = folder, alike
 
     @property
     def env(self):
-        hook = f"from tests.support import faults\nfaults.install({str(self._folder)!r})\n"
+        arguments = str(self._folder), self._alike
+        hook = f"from tests.support import faults\nfaults.install{arguments!r}\n"
         (self._folder / "sitecustomize.py").write_text(hook)
         paths = self._folder, Path(__file__).parents[2], os.environ.get("PYTHONPATH")
         return {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
 
 
-def install(folder):
+def install(folder, alike=False):
     if not any(word == "worker" or word.startswith("baton.worker.") for word in sys.orig_argv):
         return
     from baton.engine import loading
+    from baton.engine.meter import Meter
 
+    if alike:
+        Meter.read = lambda _: (0.0, 0.0)
     faults, load = Faults(Path(folder)), loading.load
 
     def load_with_faults(settings, seat):

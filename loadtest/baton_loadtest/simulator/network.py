@@ -79,6 +79,7 @@ class Fabric:
     buffers: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     faults: Counter[str] = field(default_factory=Counter)
     reads: list[tuple[str, str]] = field(default_factory=list)  # from and to which rank
+    overlaps: int = 0  # reads into a place that an earlier read had yet to write
 
 
 @dataclass
@@ -95,6 +96,7 @@ class FabricTransport:
         If another read has the same target meanwhile, it lands just after: the worst moment.
         """
         fabric, (_, target, _) = self.fabric, spans[0]
+        fabric.overlaps += target in self._landings
         landing = self._landings.setdefault(target, asyncio.Event())
         delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
         if fabric.random.random() < fabric.stall_rate:

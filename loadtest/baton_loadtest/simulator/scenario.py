@@ -79,6 +79,7 @@ async def _check_answer(job: Job, generation: Generation) -> None:
 async def check_clean(cluster: Cluster) -> None:
     """Nothing is left over, and the router's picture of each worker is true."""
     await asyncio.sleep(cluster.fabric.stall_seconds + 1)
+    assert not cluster.fabric.overlaps, "a staging slot was reused while a read still had it"
     assert len(cluster.fleet.members) == len(cluster.nodes)
     for member in cluster.fleet.members:
         node = cluster.nodes[member.id]

@@ -26,11 +26,16 @@ def wheel(root, tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux only")
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "unlocked"])
 def test_an_installed_baton_chats_over_ucx(source, root, wheel, tmp_path):
-    package = wheel if source == "wheel" else f"baton-serve @ git+{root.as_uri()}"
+    package = f"baton-serve @ git+{root.as_uri()}" if source == "git" else wheel
     venv = tmp_path / "venv"
-    subprocess.run([sys.executable, root / "scripts/environment.py", venv, package], check=True)
+    locked = sys.executable, root / "scripts/environment.py", venv
+    if source == "unlocked":  # like `pip install .`, the newest that fits, but for a smaller torch
+        subprocess.run([*locked, "uv"], check=True)
+        subprocess.run([venv / "bin/uv", "pip", "install", "-p", venv, package], check=True)
+    else:
+        subprocess.run([*locked, package], check=True)
 
     outside = {"command": [venv / "bin/baton"], "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
     with Cluster(MODEL, "--max-total-tokens", 4096, **outside) as cluster:

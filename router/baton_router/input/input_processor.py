@@ -77,7 +77,7 @@ class InputProcessor:
     ) -> TokenizedRequest:
         """Does all the work for one prompt except compiling its grammar. It may run on a thread."""
         validation.check_options(request, limits)
-        tokenizer, adapter = self.tokenizer, self.template_adapter
+        tokenizer, adapter = self.tokenizer, self.template_adapter.output_format
         prompt, param = request.prompt, request.param_name("prompt")
         history = turn.prefix if turn else None
         has_history, tools = history is not None and len(history) > 0, None

@@ -12,6 +12,8 @@ from baton_router.input.tools import ToolConfig
 
 Message = Mapping[str, Any]  # one chat message, in the form that chat templates take
 
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 # The lowest and the highest value that each sampling option may have.
 SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -68,6 +70,15 @@ class SessionParams(Struct):
 
 
 @dataclass(frozen=True)
+class ReasoningControls:
+    """What a request says about reasoning, in any protocol. None leaves it to the defaults."""
+
+    enabled: bool | None = None
+    effort: str | None = None  # one of `REASONING_EFFORTS`
+    token_budget: int | None = None  # The reasoning is closed after this many tokens.
+
+
+@dataclass(frozen=True)
 class ChatPrompt:
     """A conversation, with everything else that its chat template needs."""
 
@@ -75,6 +86,9 @@ class ChatPrompt:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     tool_config: ToolConfig | None = None  # None if the model may not call tools
+    continue_final_message: bool = False  # The output continues the last, assistant message.
+    documents: Sequence[Mapping[str, Any]] = ()  # for templates that ground an answer in them
+    reasoning: ReasoningControls = ReasoningControls()
 
 
 Prompt = str | list[int] | ChatPrompt

@@ -10,17 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
-from baton_router.errors import RequestError, unsupported_parameter
+from baton_router.errors import RequestError
 from baton_router.input.chat_template import ChatTemplate, join_text_parts
-from baton_router.input.grammar.spec import Constraint, GrammarBuilder, GrammarSpec
 from baton_router.input.request import ChatPrompt, Message
-from baton_router.input.tools import ToolConfig, ToolDefinition
-from baton_router.output import tool_call_formats as formats
-from baton_router.output.reasoning import THINK_END, THINK_START, ReasoningState
+from baton_router.input.tools import ToolDefinition
+from baton_router.output.output_format import OutputFormat
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_REASONING_PARSERS = "deepseek-r1", "qwen3-thinking"  # These models omit `<think>`.
 _TOOL_ROLES = "tool", "function"  # `function` is OpenAI's older name for `tool`.
 _PROBE = "probe_5f2c"  # a word that no template contains
 
@@ -38,10 +35,6 @@ class ChatTemplateAdapter:
     ) -> None:
         self.template = template
         source = template.source if template else ""
-        self.has_reasoning = THINK_END in source or THINK_START in source
-        if reasoning != "auto":
-            self.has_reasoning = reasoning != "none"
-        self._always_reasons = reasoning in _ALWAYS_REASONING_PARSERS
 
         tool = ToolDefinition(_PROBE, description=None, parameters=None, strict=False, param="")
         self._renders_tools = _PROBE in self._probe([], [tool.for_template()])
@@ -56,13 +49,11 @@ class ChatTemplateAdapter:
         self._renders_results = _PROBE in self._probe([previous, result])
         self._renders_system = _PROBE in self._probe([], system=_PROBE)
 
-        # A model whose template has no tools at all is prompted to use the Hermes format.
-        known_format = formats.TOOL_CALL_FORMATS.get(tool_parser) or formats.detect_format(source)
-        self._format = known_format or formats.HERMES
-        self._has_unknown_format = not known_format and self._renders_tools
+        self.output_format = OutputFormat.detect(
+            source, tool_parser, reasoning, has_tools=self._renders_tools
+        )
+        self._format = self.output_format.tool_calls
         self._has_warned = False
-        names = (name for name, each in formats.TOOL_CALL_FORMATS.items() if each is self._format)
-        self.tool_call_parser = None if self._has_unknown_format else next(names)
 
     def log_findings(self) -> None:
         """Logs what the probes found, so that an operator can see why prompts look as they do."""
@@ -82,8 +73,8 @@ class ChatTemplateAdapter:
         log.info(
             "the chat template supports: %s. Tool-call parser: %s. Reasoning parser: %s",
             ", ".join(name for name, is_found in findings.items() if is_found) or "only plain text",
-            self.tool_call_parser or "none (unknown format)",
-            "on" if self.has_reasoning else "off",
+            self.output_format.tool_call_parser or "none (unknown format)",
+            "on" if self.output_format.has_reasoning else "off",
         )
 
     def render(self, chat: ChatPrompt) -> str:
@@ -98,56 +89,6 @@ class ChatTemplateAdapter:
         elif chat.tool_config:
             messages = self._add_tool_prompt(chat.tool_config.tools, messages)
         return self.template.render(messages, variables)
-
-    def tool_call_format(self, tools: ToolConfig) -> formats.ToolCallFormat:
-        """Returns the format in which the model will write its tool calls.
-
-        When a call is required, a grammar forces the model into a known format. Otherwise the
-        model uses the format that it was trained on, which Baton has to be able to parse.
-        """
-        if self._has_unknown_format and not tools.is_required:
-            message = (
-                "This model's tool-call format is not supported. Set `tool_choice` to `required`, "
-                "or start the server with a --tool-call-parser."
-            )
-            raise unsupported_parameter("tools", message)
-        return self._format
-
-    def reasoning_state(self, prompt_tail: str, is_chat: bool) -> ReasoningState:
-        """Returns a reasoning model's state after a prompt that ends with `prompt_tail`."""
-        prompt_tail = prompt_tail.rstrip()
-        if prompt_tail.endswith(THINK_END):
-            return ReasoningState.OFF
-        if prompt_tail.endswith(THINK_START):
-            return ReasoningState.STARTED
-        if not is_chat:
-            return ReasoningState.OFF
-        return ReasoningState.STARTED if self._always_reasons else ReasoningState.MAY_START
-
-    def grammar_spec(
-        self,
-        builder: GrammarBuilder,
-        reasoning: ReasoningState,
-        tools: ToolConfig | None,
-        content: Constraint | None,
-    ) -> GrammarSpec | None:
-        """Returns the grammar of the whole output, or None if nothing in it is constrained.
-
-        The grammar allows free reasoning first, and then tool calls or the constrained `content`.
-        """
-        if not (content or (tools and tools.is_enforced)):
-            return None
-        body = builder.reference(content) if content and not (tools and tools.is_required) else ""
-        if tools:
-            body = tools.grammar(builder, self._format, body or None)
-        if reasoning is ReasoningState.OFF:
-            return builder.build(body)
-        start = builder.literal(THINK_START)
-        if reasoning is ReasoningState.STARTED:
-            # The model may repeat `<think>`. Free text covers that, unless it is an added token.
-            start = f"{start}?" if start.startswith("<[") else ""
-        block = f"({start} {builder.text_until(THINK_END)} /\\n{{1,2}}/?)"
-        return builder.build(f"{block}{'?' * (reasoning is ReasoningState.MAY_START)} {body}")
 
     def _adapt_results(self, messages: Sequence[Message]) -> Iterator[Message]:
         """Turns tool results into user text if the template would drop them.

@@ -17,6 +17,7 @@ from baton_router.input.request import ChatPrompt
 from baton_router.input.tokenized_request import TokenizedRequest
 from baton_router.input.tokenizer import ModelTokenizer
 from baton_router.metrics.requests import RouterMetrics
+from baton_router.output.blocks import Block, BlockDelta, BlockKind
 from baton_router.output.detokenizer import make_detokenizer
 from baton_router.output.event_pacer import EventPacer
 from baton_router.output.output_parser import OutputParser, ToolCallDelta
@@ -45,6 +46,7 @@ class ChoiceDelta:
     logprobs: Sequence[Logprobs | None]  # The token at `logprob_start_len` has None.
     reasoning: str = ""
     tool_calls: Sequence[ToolCallDelta] = ()
+    blocks: Sequence[BlockDelta] = ()  # a chat's output, parsed
     is_prompt: bool = False  # These deltas echo the prompt or its logprobs, and come first.
 
 
@@ -70,6 +72,8 @@ class ChoiceStream:
         self.id = f"{request.id}_{sample_index}" if sample_index else request.id
         self.num_prompt_tokens = len(tokenized.gen_request.tokens)
         self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0  # a part of `num_output_tokens`
+        self._block: Block | None = None
         self.system_fingerprint = tokenized.system_fingerprint
         self.finish: Literal["stop", "length", "abort"] | None = None  # set with the last delta
         self.matched_stop: str | int | None = None  # the stop string or stop token that ended it
@@ -208,7 +212,33 @@ class ChoiceStream:
             parsed = self._parser.push(delta.text, is_last=self.finish is not None)
             delta.text, delta.reasoning = parsed.content, parsed.reasoning
             delta.tool_calls = parsed.tool_calls
+        if isinstance(self.request.prompt, ChatPrompt):
+            delta.blocks = self._as_blocks(delta)
         return delta
+
+    def _as_blocks(self, delta: ChoiceDelta) -> list[BlockDelta]:
+        texts = (BlockKind.REASONING, delta.reasoning), (BlockKind.TEXT, delta.text)
+        pieces: list[tuple[BlockKind, str, ToolCallDelta | None]]
+        pieces = [(kind, text, None) for kind, text in texts if text]
+        pieces += [(BlockKind.TOOL_CALL, call.arguments, call) for call in delta.tool_calls]
+        self.num_reasoning_tokens += len(delta.tokens) * bool(delta.reasoning)
+        blocks = []
+        for kind, text, call in pieces:
+            block = self._block
+            if block and block.kind is kind and not (call and call.name):
+                blocks.append(BlockDelta(block, text))
+                continue
+            if block:
+                blocks.append(BlockDelta(block, is_end=True))
+            self._block = block = Block(block.index + 1 if block else 0, kind)
+            if call:
+                block.call_index, block.call_id = call.index, call.id or ""
+                block.name = call.name or ""
+            blocks.append(BlockDelta(block, text, is_start=True))
+        if self.finish and (block := self._block):
+            block.is_cut_off = block.kind is BlockKind.TOOL_CALL and self.finish != "stop"
+            blocks.append(BlockDelta(block, is_end=True))
+        return blocks
 
     def _record_tokens(self, num_tokens: int) -> None:
         now, metrics = perf_counter(), self._metrics

@@ -100,7 +100,7 @@ class Model:
     def bind(self, tool_config, content=None, state=ReasoningState.OFF):
         builder = GrammarBuilder(ModelTokenizer(self._tokenizer).split_at_markers)
         result = compile_spec(
-            self._adapter.grammar_spec(builder, state, tool_config, content),
+            self._adapter.output_format.grammar_spec(builder, state, tool_config, content),
             self._grammar_tokenizer,
             None,
         )

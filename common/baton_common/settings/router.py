@@ -8,6 +8,19 @@ from pydantic.json_schema import SkipJsonSchema
 from baton_common.settings.field_types import Count, DrainSeconds, Origins, Seconds, Secret, Secrets
 from baton_common.settings.process import ProcessSettings
 
+ToolCallParser = Literal[
+    "auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "llama4_json", "qwen3_coder",
+    "qwen3_xml", "nemotron", "glm", "glm45", "glm47", "deepseekv3", "deepseek_v3", "deepseekv31",
+    "deepseek_v31", "deepseekv32", "deepseek_v32", "deepseekv4", "deepseek_v4", "deepseekv41",
+    "deepseek_v41", "minimax-m2", "minimax_m2", "kimi_k2", "mistral", "gemma4", "gpt-oss", "openai",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1", "deepseek-v3",
+    "deepseek_v3", "deepseek-v4", "deepseek_v4", "deepseek-v41", "deepseek_v41", "glm45", "glm47",
+    "kimi_k2", "minimax", "minimax_m2", "minimax-append-think", "minimax_m2_append_think",
+    "mistral", "gemma4", "gpt-oss", "openai_gptoss", "nemotron_3", "nemotron_v3", "nano_v3",
+]  # fmt: skip
+
 
 class FrontendSettings(ProcessSettings):
     """The settings of the API and of routing, which `baton serve` and `baton router` both take."""
@@ -33,14 +46,12 @@ class FrontendSettings(ProcessSettings):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file, or the name of one of the model's templates, to use in place of its default
     chat template."""
-    tool_call_parser: Literal[
-        "auto", "qwen", "qwen25", "hermes", "llama3", "deepseekv3", "deepseekv31"
-    ] = "auto"
-    """The model's tool-call format. `auto` detects it from the chat template."""
-    reasoning_parser: Literal[
-        "auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "glm45"
-    ] = "auto"
-    """The model's reasoning format. `auto` detects it from the chat template."""
+    tool_call_parser: ToolCallParser = "auto"
+    """The model's tool-call format, by vLLM's or SGLang's name. `auto` detects it from the chat
+    template."""
+    reasoning_parser: ReasoningParser = "auto"
+    """The model's reasoning format, by vLLM's or SGLang's name. `auto` detects it from the chat
+    template."""
     disable_jump_forward: bool = False
     """Run a decode step for every token, even one that a grammar forces."""
     constrained_json_whitespace_pattern: str | None = Field(None, min_length=1)

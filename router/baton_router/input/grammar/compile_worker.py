@@ -2,7 +2,8 @@
 
 Each message on its socket is JSON with a length prefix. The router first sends one
 `CompileWorkerConfig` and then `CompileRequest`s, and gets a `CompileResult` for each. An empty
-message interrupts the compilation that is running, if there is one.
+message interrupts the compilation that is running, if there is one. The check of a finished answer
+takes the same path as a compilation.
 
 Every compilation runs in a fork of this process. Killing a fork costs nothing, while a new process
 would take a second or more to load the tokenizer.
@@ -23,6 +24,7 @@ from msgspec import Struct
 
 from baton_common import grammar
 from baton_common.errors import StartupError
+from baton_router.input.grammar.answer_check import FinishedAnswer, find_violation
 from baton_router.input.grammar.spec import ANY_OBJECT, Constraint, GrammarSpec
 from baton_router.input.grammar.translation import translate
 
@@ -43,10 +45,11 @@ class CompileWorkerConfig(Struct, frozen=True):
 
 
 class CompileRequest(Struct, frozen=True):
-    """One grammar to compile, and its time limit."""
+    """One grammar to compile or one answer to check, and its time limit."""
 
-    spec: GrammarSpec
     cpu_seconds: float  # This is not wall time, so a busy machine rejects no grammar.
+    spec: GrammarSpec | None = None
+    answer: FinishedAnswer | None = None
 
 
 class CompileResult(Struct, frozen=True):
@@ -55,6 +58,10 @@ class CompileResult(Struct, frozen=True):
     source: str = ""  # the grammar in llguidance's format
     forced_prefix: tuple[int, ...] = ()  # the tokens that every output must start with
     compile_seconds: float = 0.0  # the CPU time from the source to its first mask
+    checked: tuple[
+        int, ...
+    ] = ()  # the indices of the constraints whose finished text needs a check
+    violation: str = ""  # the rule that a checked answer breaks
     error: str = ""
     param: str = ""  # the request field that caused the error, if that is known
     is_by_character: bool = False  # Each character is its own lexeme, so masks are slower.
@@ -89,6 +96,16 @@ def compile_spec(
     return next((result for result in results if result.error), CompileResult(error=error))
 
 
+def _run(request: CompileRequest, tokenizer: LLTokenizer, whitespace: str | None) -> CompileResult:
+    if request.spec:
+        return compile_spec(request.spec, tokenizer, whitespace)
+    assert request.answer
+    try:
+        return CompileResult(violation=find_violation(request.answer))
+    except grammar.GrammarError as error:
+        return CompileResult(error=str(error))
+
+
 def _forced_prefix(matcher: LLMatcher) -> tuple[int, ...]:
     grammar.check_matcher(matcher)
     tokens = grammar.consume_forced_tokens(matcher, _MAX_PREFIX_TOKENS, _MAX_PREFIX_WORK)
@@ -109,6 +126,8 @@ def main() -> None:
         except grammar.GrammarError as error:
             _send(router, msgspec.json.encode(CompileResult(error=str(error))))
             return
+        # The validator builds its metaschemas on first use, which each fork would otherwise repeat.
+        find_violation(FinishedAnswer(Constraint("json_schema", ANY_OBJECT, ""), "{}"))
         _send(router, msgspec.json.encode(CompileResult()))
         while (message := _receive(router)) is not None:
             if message:
@@ -127,7 +146,7 @@ def _compile_in_fork(
             router.close()
             # The timer's signal ends the fork even inside llguidance, and even without a parent.
             signal.setitimer(signal.ITIMER_PROF, request.cpu_seconds)
-            _send(theirs, msgspec.json.encode(compile_spec(request.spec, tokenizer, whitespace)))
+            _send(theirs, msgspec.json.encode(_run(request, tokenizer, whitespace)))
         except BrokenPipeError:
             pass  # The router has killed the parent.
         except Exception:

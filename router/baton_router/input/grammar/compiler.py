@@ -3,6 +3,7 @@
 There are two such processes. The *fast* one gives each small grammar `FAST_CPU_SECONDS`, which is
 enough for nearly all real grammars. The *slow* one takes the large grammars, and the small ones
 that ran out of that time. No grammar can therefore keep the fast process busy for long.
+The checks of finished answers share these processes and their queues.
 """
 
 import asyncio
@@ -21,8 +22,9 @@ from cachetools import LRUCache
 from baton_common.child_process import spawn
 from baton_router.errors import RequestError
 from baton_router.input.grammar import compile_worker
+from baton_router.input.grammar.answer_check import FinishedAnswer
 from baton_router.input.grammar.compile_worker import LENGTH_PREFIX, CompileRequest, CompileResult
-from baton_router.input.grammar.spec import MAX_GRAMMAR_BYTES, GrammarSpec
+from baton_router.input.grammar.spec import MAX_GRAMMAR_BYTES, Constraint, GrammarSpec
 from baton_router.routing.interface import WorkerLimits
 
 log = logging.getLogger(__name__)
@@ -41,9 +43,9 @@ _MIN_GRAMMAR_BYTES = 16 << 10
 
 @dataclass(eq=False)
 class PendingGrammar:
-    """A grammar that is queued or compiling. All requests with the same spec share one."""
+    """A grammar to compile or an answer to check. All requests with the same job share one."""
 
-    spec: GrammarSpec
+    job: GrammarSpec | FinishedAnswer
     limits: WorkerLimits
     caller: str  # the caller whose request first asked for this grammar
     size: int
@@ -171,7 +173,10 @@ class _CompileRunner:
                     return CompileResult(error=error, was_interrupted=True)
             if pending.result.done():  # It was canceled while the process started.
                 return CompileResult(was_interrupted=True)
-            request = CompileRequest(pending.spec, self._cpu_seconds)
+            if isinstance(pending.job, GrammarSpec):
+                request = CompileRequest(self._cpu_seconds, spec=pending.job)
+            else:
+                request = CompileRequest(self._cpu_seconds, answer=pending.job)
             return await self._call(request, self._hang_timeout)
         except TimeoutError:
             await self._kill_process()
@@ -225,7 +230,7 @@ class GrammarCompiler:
 
         self._timeout = timeout
         self._cache: LRUCache[GrammarSpec, CompileResult] = LRUCache(_CACHE_BYTES, _entry_bytes)
-        self._pending: dict[GrammarSpec, PendingGrammar] = {}
+        self._pending: dict[GrammarSpec | FinishedAnswer, PendingGrammar] = {}
         hang_timeout, fast_seconds = _HANG_TIMEOUT_FACTOR * timeout, min(FAST_CPU_SECONDS, timeout)
         self._fast = _CompileRunner(config, self._on_fast_result, fast_seconds, hang_timeout)
         self._slow = _CompileRunner(config, self._finish, timeout, hang_timeout)
@@ -235,15 +240,31 @@ class GrammarCompiler:
     ) -> CompileResult:
         """Returns the compiled grammar. Raises a 400 if it is bad, and a 429 if too many wait."""
         result = self._cache.get(spec) or await self._wait_for_result(spec, limits, caller)
-        if result is None:
-            message = "Too many grammars are waiting to be compiled. Try again later."
-            raise RequestError(429, "overloaded", message)
         if result.error:
             constraints = spec.constraints  # Only tools give a spec more than one.
             param = result.param or (constraints[0].param if len(constraints) == 1 else "tools")
             message = f"`{param}` cannot be enforced: {result.error}"
             raise RequestError(400, "invalid_grammar", message, param)
         return result
+
+    async def check(
+        self, constraint: Constraint, text: str, limits: WorkerLimits, *, caller: str
+    ) -> None:
+        """Raises `schema_violation` unless the JSON `text` is valid under a schema constraint.
+
+        The status is 400, because clients would repeat the whole generation unasked after a 5xx.
+        """
+        result = await self._wait_for_result(FinishedAnswer(constraint, text), limits, caller)
+        param = constraint.param
+        if result.error:
+            message = f"The answer cannot be checked against `{param}`: {result.error}"
+            raise RequestError(400, "invalid_grammar", message, param)
+        if result.violation:
+            message = (
+                f"The model's answer breaks `{param}`: {result.violation}. "
+                "State this rule in the prompt, or try again."
+            )
+            raise RequestError(400, "schema_violation", message, param)
 
     async def close(self) -> None:
         for pending in list(self._pending.values()):
@@ -252,25 +273,29 @@ class GrammarCompiler:
         await self._slow.close()
 
     async def _wait_for_result(
-        self, spec: GrammarSpec, limits: WorkerLimits, caller: str
-    ) -> CompileResult | None:
-        pending = self._pending.get(spec)
+        self, job: GrammarSpec | FinishedAnswer, limits: WorkerLimits, caller: str
+    ) -> CompileResult:
+        pending = self._pending.get(job)
         if pending is None or pending.result.done():
-            pending = self._pending[spec] = PendingGrammar(spec, limits, caller, spec.size)
+            pending = self._pending[job] = PendingGrammar(job, limits, caller, job.size)
             is_small = pending.size <= SMALL_GRAMMAR_BYTES
             (self._fast if is_small else self._slow).add(pending, is_protected=is_small)
         pending.num_waiters += 1
         try:
-            return await asyncio.shield(pending.result)
+            result = await asyncio.shield(pending.result)
         finally:
             pending.num_waiters -= 1
             if not pending.num_waiters:
                 self._cancel(pending)
+        if result is None:
+            message = "Too many grammars are waiting to be compiled. Try again later."
+            raise RequestError(429, "overloaded", message)
+        return result
 
     def _cancel(self, pending: PendingGrammar) -> None:
         """Forgets a grammar that nobody waits for, and stops compiling it if it is unfinished."""
-        if self._pending.get(pending.spec) is pending:
-            del self._pending[pending.spec]
+        if self._pending.get(pending.job) is pending:
+            del self._pending[pending.job]
         if pending.result.cancel():
             self._fast.cancel(pending)
             self._slow.cancel(pending)
@@ -283,14 +308,20 @@ class GrammarCompiler:
 
     def _finish(self, pending: PendingGrammar, result: CompileResult) -> None:
         """Delivers a result. A timeout or a crash is not cached, since it may not recur."""
+        job = pending.job
+        action = "compile" if isinstance(job, GrammarSpec) else "check"
         if result.timed_out:
-            error = f"the grammar takes over {self._timeout:g} s to compile. Simplify it."
+            error = f"the grammar takes over {self._timeout:g} s to {action}. Simplify it."
             result = CompileResult(error=error)
         elif result.was_interrupted and not result.error:
             log.warning("a grammar crashed the process that was compiling it")
-            result = CompileResult(error="the grammar is too complex to compile. Simplify it.")
-        elif not result.was_interrupted and _entry_bytes(result) < _CACHE_BYTES:
-            self._cache[pending.spec] = result
+            result = CompileResult(error=f"the grammar is too complex to {action}. Simplify it.")
+        elif (
+            isinstance(job, GrammarSpec)
+            and not result.was_interrupted
+            and _entry_bytes(result) < _CACHE_BYTES
+        ):
+            self._cache[job] = result
         if result.is_by_character:
             log.warning("a grammar is too large to split into lexemes, so its masks will be slower")
         pending.result.set_result(result)

@@ -23,6 +23,7 @@ MAX_SOURCE_CHARS = 2 << 20
 _LAZY_RULE = re.compile(r"^(\w+)\[lazy\]: .*\n.*", re.MULTILINE)
 _STRING_OR_REGEX = re.compile(r'"(?:[^"\\]|\\.)*"|(/(?:[^/\\]|\\.)+/)')  # captures only regexes
 _UNUSED_BYTE = 1 << 0xFE  # a byte set with one byte that starts neither text nor a token
+_JSON_FIRST_BYTES = sum(1 << byte for byte in b'{["-0123456789tfn')
 
 
 class TranslatedGrammar(NamedTuple):
@@ -87,9 +88,11 @@ def _merge_into_wrapper(spec: GrammarSpec, index: int) -> tuple[str, bool]:
             node.name = f"@{node.name}"
     rules = {f"@{name}": body for name, body in rules.items()}
 
-    # Every other constraint is the schema of a call's arguments, and so starts with a brace.
+    # Every other constraint is the schema of a call's arguments, or of one of them.
     names = (f"@part{each}" for each in range(len(spec.constraints)))
-    bindings: dict[str, ast.Expr] = {n: ast.Opaque(n, 1 << ord("{"), is_schema=True) for n in names}
+    bindings: dict[str, ast.Expr] = {
+        name: ast.Opaque(name, _JSON_FIRST_BYTES, is_schema=True) for name in names
+    }
     bindings[f"@part{index}"] = ast.Ref(f"@{ast.START}")
     # The reasoning's free text relies on the greedy lexer, so it stays opaque and is never split.
     # The newlines after the reasoning stay opaque too, unless a tool call may follow them. Without

@@ -129,3 +129,24 @@ async def test_a_grammar_that_times_out_in_the_fast_process_gets_the_full_timeou
     with pytest.raises(RequestError, match=r"over 0\.3 s"):
         await hasty.compile(costly(0), LIMITS)
     await hasty.close()
+
+
+@pytest.fixture
+async def check(tmp_path):
+    byte_level().save(str(tmp_path / "tokenizer.json"))
+    compiler = GrammarCompiler(tmp_path, timeout=0.3)
+    yield lambda schema, text: compiler.check(
+        Constraint.from_schema(schema, "response_format"), text, LIMITS, caller=""
+    )
+    await compiler.close()
+
+
+async def test_a_violation_names_its_keyword_and_its_place(check):
+    schema = {"properties": {"tags": {"uniqueItems": True}}}
+    await check(schema, '{"tags": [1, 2]}')
+    with pytest.raises(RequestError, match="`uniqueItems` fails at `/tags`") as caught:
+        await check(schema, '{"tags": [1, 1]}')
+    error = caught.value
+    assert (error.status, error.code, error.param) == (400, "schema_violation", "response_format")
+    with pytest.raises(RequestError, match="cannot be read as JSON"):
+        await check(schema, '{"tags": ')

@@ -1,0 +1,42 @@
+"""Checks a finished answer against its JSON schema, for the rules that no grammar can hold.
+
+A costly schema can make the validator slow, so this runs only in the compile process.
+"""
+
+import json
+
+import jsonschema_rs
+from msgspec import Struct
+
+from baton_common.grammar import GrammarError
+from baton_router.input.grammar.spec import Constraint
+
+_MAX_QUOTED_CHARS = 200
+
+
+class FinishedAnswer(Struct, frozen=True):
+    """A finished answer, or the arguments of a finished call, with the schema that it must meet."""
+
+    constraint: Constraint
+    text: str
+
+    @property
+    def size(self) -> int:
+        return len(self.constraint.source) + len(self.text)
+
+
+def find_violation(answer: FinishedAnswer) -> str:
+    """Describes the first rule that the answer breaks, or returns "" if it is valid."""
+    try:
+        validator = jsonschema_rs.validator_for(json.loads(answer.constraint.source), offline=True)
+    except ValueError as error:
+        raise GrammarError(str(error).partition("\n")[0]) from None
+    try:
+        validator.validate(json.loads(answer.text))
+    except jsonschema_rs.ValidationError as error:
+        place = "".join(f"/{each}" for each in error.instance_path)[:_MAX_QUOTED_CHARS]
+        where = f"`{place}`" if place else "the top level"
+        return f"`{error.kind.name}` fails at {where} ({error.message[:_MAX_QUOTED_CHARS]})"
+    except (ValueError, RecursionError) as error:
+        return f"it cannot be read as JSON ({error})"
+    return ""

@@ -166,6 +166,23 @@ async def events(response):
     return [json.loads(chunk.removeprefix(b"data: ")) for chunk in chunks]
 
 
+async def named_events(response):
+    """Reads the rest of a stream of named events, and returns the data of each.
+
+    Each event's name must be the `type` in its data. Comments are skipped.
+    """
+    assert (response.status, response.content_type) == (200, "text/event-stream")
+    *chunks, rest = (await response.content.read()).split(b"\n\n")
+    assert rest == b""
+    found = []
+    for chunk in chunks:
+        if not chunk.startswith(b":"):
+            name, data = chunk.decode().split("\n")
+            found.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {found[-1]['type']}"
+    return found
+
+
 async def expect_error(sending, status=400):
     async with sending as response:
         assert response.status == status, await response.text()

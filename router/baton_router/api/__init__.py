@@ -1,5 +1,5 @@
 """The client APIs. Each protocol's package converts to and from the one `RequestPipeline`.
 
-`app.py` has the table of HTTP routes. `openai/`, `sglang/` and `grpc/` hold the protocols, and the
-other modules are shared between them.
+An HTTP protocol declares its routes in its `routes.py`, and `app.py` joins them. The modules
+outside the packages are shared between the protocols.
 """

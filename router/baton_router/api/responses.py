@@ -16,6 +16,7 @@ from msgspec.json import encode
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.json_chunks import encode_chunks
+from baton_router.api.response_schemas import ErrorResponse
 from baton_router.errors import RequestError
 from baton_router.input.request import ParsedRequest
 from baton_router.memory_budget import current_claim
@@ -26,6 +27,7 @@ from baton_router.output.response_stream import ResponseStream
 log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 64 << 10  # A longer response or event is written in chunks of this size.
+STATUS_OK = {"status": "ok"}  # the response of a call that has no other result
 
 _JSON_HEADERS = {"Content-Type": "application/json"}
 _SSE_HEADERS = {
@@ -39,6 +41,7 @@ _ERROR_HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_DONE = b"data: [DONE]\n\n"
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot represent
 
 
@@ -48,10 +51,29 @@ class ResponseFormatter(Protocol):
     With streaming, `stream_events` gets each delta. Without streaming, `accumulate` gets each
     delta, and `full_response` runs last. A formatter must pass the size of whatever it buffers to
     `ResponseStream.charge_memory`.
+
+    A formatter names this protocol as its base. It then has OpenAI's events for the start, the end,
+    an error and a keep-alive, unless it defines its own.
     """
+
+    def start_events(self) -> bytes | Iterator[bytes]:
+        """Returns the events that open a stream, before the first delta."""
+        return b""
 
     def stream_events(self, delta: ChoiceDelta) -> bytes | Iterator[bytes]:
         """Returns the delta's server-sent events. A large event may come as chunks."""
+
+    def end_events(self) -> bytes | Iterator[bytes]:
+        """Returns the events that follow the last delta of a stream that has not failed."""
+        return _DONE
+
+    def error_events(self, error: RequestError) -> bytes | Iterator[bytes]:
+        """Returns the events that end a stream that has failed, in place of `end_events`."""
+        return sse_event(_encode_openai_error(error)[1]) + _DONE
+
+    def keep_alive_event(self) -> bytes:
+        """Returns the event that a stream sends when it has been silent for a while."""
+        return b": keep-alive\n\n"
 
     def accumulate(self, delta: ChoiceDelta) -> None: ...
 
@@ -67,6 +89,24 @@ class ParsedCall:
     requests: Sequence[ParsedRequest]
     stream: bool
     make_formatter: Callable[[ResponseStream], ResponseFormatter]
+
+
+@dataclass(frozen=True)
+class ErrorEncoder:
+    """How one protocol reports an error before its response has begun."""
+
+    encode: Callable[[RequestError], tuple[int, object]]  # It returns the status and the JSON body.
+    body_type: Any  # the type of that body, for the OpenAPI document
+
+
+def _encode_openai_error(error: RequestError) -> tuple[int, object]:
+    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, default_type)
+    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return error.status, {"error": details}
+
+
+OPENAI_ERRORS = ErrorEncoder(_encode_openai_error, ErrorResponse)
 
 
 async def send_response(
@@ -87,25 +127,36 @@ async def send_response(
 
     # `write` waits for a slow client. Meanwhile its tokens pile up in `stream`, as compact ids.
     response = web.StreamResponse(headers={**_SSE_HEADERS, **headers})
+    last = b""  # The last delta's events share one write with the events that end the stream.
     try:
         with stream:
             formatter = call.make_formatter(stream)
             await asyncio.sleep(0)  # Let the `Submit`s go to the workers before the HTTP headers.
             await response.prepare(request)
+            opening = formatter.start_events()
+            chunks = iter([opening]) if isinstance(opening, bytes) else opening
+            await _write_chunks(response, _rechunk(chunks))
             async for delta in stream:
-                events, last = formatter.stream_events(delta), b""
+                events = formatter.stream_events(delta)
                 if not isinstance(events, bytes):
                     await _write_chunks(response, _rechunk(events), stream)
                 elif stream.has_ended:
-                    last = events  # It shares one write with `[DONE]`.
+                    last = events
                 elif events:
                     await response.write(events)
+        ending = formatter.end_events()
     except ConnectionError:
         return response
-    except Exception as error:  # The status has been sent, so the error becomes the last event.
-        last = sse_event(_error_object(record_error(error, metrics)))
+    except Exception as error:
+        if not response.prepared:
+            raise
+        # The status has been sent, so the error becomes the last event.
+        ending = formatter.error_events(record_error(error, metrics))
+    if not isinstance(ending, bytes):
+        await _write_chunks(response, _rechunk(chain([last], ending)))
+        last = ending = b""
     current_claim.get().begin_client_wait()
-    await response.write_eof(last + b"data: [DONE]\n\n")
+    await response.write_eof(last + ending)
     return response
 
 
@@ -127,8 +178,17 @@ async def send_document(
     return response
 
 
-def sse_event(value: object) -> bytes:
+def sse_event(value: object, name: str = "") -> bytes:
+    """Returns one server-sent event with JSON data, and with an `event:` line if it has a name."""
+    if name:
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(value))
     return b"data: %b\n\n" % encode(value)
+
+
+def sse_event_chunks(value: object, name: str = "") -> Iterator[bytes]:
+    """Returns the same as `sse_event` in chunks, for a large value that `encode_chunks` takes."""
+    head = b"event: %b\ndata: " % name.encode() if name else b"data: "
+    return chain([head], encode_chunks(value), [b"\n\n"])
 
 
 def json_response(
@@ -139,8 +199,9 @@ def json_response(
     )
 
 
-def error_response(error: RequestError) -> web.Response:
-    return json_response(_error_object(error), _ERROR_HEADERS.get(error.status), error.status)
+def error_response(error: RequestError, encoder: ErrorEncoder = OPENAI_ERRORS) -> web.Response:
+    status, body = encoder.encode(error)
+    return json_response(body, _ERROR_HEADERS.get(error.status), status)
 
 
 def record_error(error: Exception, metrics: RouterMetrics) -> RequestError:
@@ -193,10 +254,3 @@ def _rechunk(chunks: Iterable[bytes]) -> Iterator[bytes]:
         buffer += view
     if buffer:
         yield bytes(buffer)
-
-
-def _error_object(error: RequestError) -> dict[str, Any]:
-    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, default_type)
-    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    return {"error": details}

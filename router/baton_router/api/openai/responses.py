@@ -1,7 +1,7 @@
 """Formats a `ResponseStream` as OpenAI's chat completion or completion, streamed or whole."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.json_chunks import LazyArray
-from baton_router.api.responses import clamp_logprobs, sse_event, token_logprobs
+from baton_router.api.responses import ResponseFormatter, clamp_logprobs, sse_event, token_logprobs
 from baton_router.api.token_buffer import ItemBuilder, TokenBuffer
 from baton_router.input.request import ChatPrompt
 from baton_router.output.choice_stream import ChoiceDelta, ChoiceStream
@@ -50,7 +50,7 @@ class _ChoiceState:
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
-class _OpenAIFormatter(ABC):
+class _OpenAIFormatter(ResponseFormatter):
     """The parts of a response that both routes share: the id, the model, the usage and buffering.
 
     A subclass supplies each choice's `logprobs`, and its `delta`, `message` or `text`.

@@ -4,15 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import msgspec
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.body import JsonBody, NeutralValues
-from baton_router.api.json_chunks import BLOCK_BYTES, EncodedArray, LazyArray, encode_chunks
-from baton_router.api.responses import ParsedCall, clamp_logprobs, sse_event, token_logprobs
+from baton_router.api.json_chunks import BLOCK_BYTES, EncodedArray, LazyArray
+from baton_router.api.responses import (
+    ParsedCall,
+    ResponseFormatter,
+    clamp_logprobs,
+    sse_event,
+    sse_event_chunks,
+    token_logprobs,
+)
 from baton_router.api.sglang.sessions import parse_session_params
 from baton_router.api.token_buffer import ItemBuilder, TokenBuffer
 from baton_router.errors import RequestError, invalid_value
@@ -153,7 +159,7 @@ class _StreamState:
     num_finished_samples: int = 0  # only for a prompt
 
 
-class GenerateFormatter:
+class GenerateFormatter(ResponseFormatter):
     """The `ResponseFormatter` of `/generate`. With `label_tokens`, logprobs include token text."""
 
     def __init__(
@@ -190,7 +196,7 @@ class GenerateFormatter:
             self._free(choice)
         if output.num_bytes + prompt.num_bytes < BLOCK_BYTES:  # Then none of its arrays is lazy.
             return sse_event(item)
-        return chain([b"data: "], encode_chunks(item), [b"\n\n"])
+        return sse_event_chunks(item)
 
     def accumulate(self, delta: ChoiceDelta) -> None:
         text = delta.text.encode()

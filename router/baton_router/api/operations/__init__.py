@@ -1,0 +1,1 @@
+"""The routes for operators: probes, metrics and the status page."""

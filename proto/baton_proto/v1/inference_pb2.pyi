@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "messages", "input_ids", "batch", "sampling_params", "model", "top_logprobs", "cache_salt", "priority", "chat_template_kwargs", "add_generation_prompt", "rid", "session_params", "session_id", "logprob_start_len", "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "separate_reasoning")
+    __slots__ = ("text", "messages", "input_ids", "batch", "sampling_params", "model", "top_logprobs", "cache_salt", "priority", "chat_template_kwargs", "add_generation_prompt", "rid", "session_params", "session_id", "logprob_start_len", "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "separate_reasoning", "reasoning_effort", "thinking_token_budget", "continue_final_message")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,9 @@ class GenerateRequest(_message.Message):
     ALLOWED_TOOLS_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
+    REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     text: str
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     input_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -49,7 +52,10 @@ class GenerateRequest(_message.Message):
     allowed_tools: _containers.RepeatedScalarFieldContainer[str]
     parallel_tool_calls: bool
     separate_reasoning: bool
-    def __init__(self, text: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., input_ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., top_logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., chat_template_kwargs: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., rid: _Optional[str] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., session_id: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., allowed_tools: _Optional[_Iterable[str]] = ..., parallel_tool_calls: _Optional[bool] = ..., separate_reasoning: _Optional[bool] = ...) -> None: ...
+    reasoning_effort: str
+    thinking_token_budget: int
+    continue_final_message: bool
+    def __init__(self, text: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., input_ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., top_logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., chat_template_kwargs: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., rid: _Optional[str] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., session_id: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., allowed_tools: _Optional[_Iterable[str]] = ..., parallel_tool_calls: _Optional[bool] = ..., separate_reasoning: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., continue_final_message: _Optional[bool] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("text", "input_ids")
@@ -301,7 +307,7 @@ class FinishReason(_message.Message):
     def __init__(self, type: _Optional[str] = ..., matched_text: _Optional[str] = ..., matched_token: _Optional[int] = ...) -> None: ...
 
 class MetaInfo(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse", "prefill_group", "decode_group")
+    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse", "prefill_group", "decode_group", "reasoning_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -318,6 +324,7 @@ class MetaInfo(_message.Message):
     HISPARSE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_GROUP_FIELD_NUMBER: _ClassVar[int]
     DECODE_GROUP_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_tokens: int
     completion_tokens: int
@@ -334,7 +341,8 @@ class MetaInfo(_message.Message):
     hisparse: HiSparse
     prefill_group: int
     decode_group: int
-    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ..., prefill_group: _Optional[int] = ..., decode_group: _Optional[int] = ...) -> None: ...
+    reasoning_tokens: int
+    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ..., prefill_group: _Optional[int] = ..., decode_group: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class HiSparse(_message.Message):
     __slots__ = ("hits", "misses")

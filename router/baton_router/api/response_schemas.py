@@ -31,13 +31,18 @@ class UsageInfo(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    # Only a chat has these two.
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int] | UnsetType = UNSET
+    reasoning_tokens: int | UnsetType = UNSET
 
 
-class _ChoiceBase(Struct):
+class _ChoiceBase(Struct, kw_only=True):
     index: int
     logprobs: dict[str, list[Any]] | None
     finish_reason: Literal["stop", "length", "tool_calls", "abort"]
     matched_stop: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class MessageToolCall(Struct):
@@ -54,6 +59,7 @@ class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str = ""
+    reasoning: str = ""  # It replaces `reasoning_content` if the request has `include_reasoning`.
     tool_calls: list[MessageToolCall] = []
 
 
@@ -61,6 +67,7 @@ class ChatChoice(_ChoiceBase):
     """One sample of a chat completion."""
 
     message: AssistantMessage
+    response_token_ids: list[int] | UnsetType = UNSET
 
 
 class CompletionChoice(_ChoiceBase):
@@ -83,6 +90,7 @@ class ChatCompletionResponse(_ResponseBase):
     """The response of `/v1/chat/completions`, when it is not streamed."""
 
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class CompletionResponse(_ResponseBase):

@@ -77,3 +77,6 @@ class TokenBuffer:
                 yield build(block.tokens, block.logprobs())
 
         return LazyArray(batches())
+
+    def output_ids(self, choice: ChoiceStream) -> LazyArray:
+        return LazyArray(block.tokens.tolist() for block in self._outputs[choice])

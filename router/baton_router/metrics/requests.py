@@ -33,7 +33,7 @@ _LANE_KINDS = {
     "rdma": r"\b((rc|dc|ud|gga)_\w+|srd)/",
     "cuda_ipc": r"\bcuda_ipc/",
 }
-_APIS = "chat", "completions", "generate", "grpc"
+_APIS = "chat", "completions", "responses", "messages", "generate", "grpc"
 _OUTCOMES = "stop", "length", "abort", "error"
 _SERVER_ERRORS = {
     429: ["overloaded"],

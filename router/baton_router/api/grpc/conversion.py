@@ -7,8 +7,10 @@ import msgspec
 
 from baton_proto.v1 import inference_pb2 as proto
 from baton_proto.v1.worker_pb2 import Logprobs
-from baton_router.api.body import BASE_MAX_VALUES
+from baton_router.api.body import BASE_MAX_VALUES, JsonBody
+from baton_router.api.flat_blocks import flatten_blocks
 from baton_router.api.openai.chat_messages import tool_call_dict
+from baton_router.api.reasoning_controls import parse_reasoning_controls
 from baton_router.api.sglang.generate import DEFAULT_MAX_TOKENS
 from baton_router.errors import RequestError, check_at_most, invalid_value
 from baton_router.input.request import (
@@ -22,6 +24,7 @@ from baton_router.input.request import (
 )
 from baton_router.input.tools import ToolDefinition, make_tool_config
 from baton_router.input.validation import MAX_CHOICES, check_id
+from baton_router.output.blocks import BlockDelta
 from baton_router.output.choice_stream import ChoiceDelta
 
 # These bound the JSON that a message carries in strings, since parsing it holds the GIL.
@@ -30,6 +33,7 @@ _MAX_SCHEMA_CHARS = 1 << 20
 _CHAT_ONLY_FIELDS = {
     *("chat_template_kwargs", "add_generation_prompt", "separate_reasoning"),
     *("tools", "tool_choice", "allowed_tools", "parallel_tool_calls"),
+    *("reasoning_effort", "thinking_token_budget", "continue_final_message"),
 }
 _PARAM_NAMES = {name: f"sampling_params.{name}" for name in SamplingOptions.__struct_fields__}
 
@@ -108,20 +112,26 @@ def to_generate_reply(delta: ChoiceDelta) -> proto.GenerateReply:
             matched_text=choice.matched_stop if isinstance(choice.matched_stop, str) else None,
             matched_token=choice.matched_stop if isinstance(choice.matched_stop, int) else None,
         )
+    text, reasoning, calls = flatten_blocks(delta.blocks)
+    meta_info.reasoning_tokens = choice.num_reasoning_tokens
     return proto.GenerateReply(
         index=choice.index,
-        text=delta.text,
-        reasoning_content=delta.reasoning,
-        tool_calls=[
-            proto.ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
-            for call in delta.tool_calls
-        ],
+        text=text if isinstance(choice.request.prompt, ChatPrompt) else delta.text,
+        reasoning_content=reasoning,
+        tool_calls=map(_to_tool_call, calls),
         output_ids=delta.tokens,
         logprobs=filter(None, logprobs),
         finish_reason=finish,
         system_fingerprint=choice.system_fingerprint if finish else None,
         meta_info=meta_info,
     )
+
+
+def _to_tool_call(piece: BlockDelta) -> proto.ToolCall:
+    call = proto.ToolCall(index=piece.block.call_index, arguments=piece.text)
+    if piece.is_start:
+        call.id, call.name = piece.block.call_id, piece.block.name
+    return call
 
 
 def _to_token_logprobs(entry: Logprobs) -> proto.TokenLogprobs:
@@ -170,10 +180,15 @@ def _parse_chat(message: proto.GenerateRequest) -> ChatPrompt:
         names=list(message.allowed_tools) or None,
         is_parallel=_optional(message, "parallel_tool_calls", True),
     )
+    names = "reasoning_effort", "thinking_token_budget"
+    controls = JsonBody({name: _optional(message, name, None) for name in names}, 0, {})
+    continues = message.continue_final_message
     return ChatPrompt(
         list(map(_parse_message, message.messages)),
         template_kwargs=_parse_object(kwargs, "chat_template_kwargs") or {},
-        add_generation_prompt=_optional(message, "add_generation_prompt", True),
+        add_generation_prompt=_optional(message, "add_generation_prompt", not continues),
+        continue_final_message=continues,
+        reasoning=parse_reasoning_controls(controls),
         tool_config=tool_config,
     )
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from baton_router.api.body import JsonBody, NeutralValues
+from baton_router.api.body import JsonBody
 from baton_router.api.openai.chat_messages import parse_chat_prompt
+from baton_router.api.openai.other_fields import CHAT_NEUTRAL, COMPLETION_NEUTRAL, UnusedFields
 from baton_router.api.openai.responses import (
     ChatFormatter,
     CompletionFormatter,
@@ -20,39 +21,9 @@ from baton_router.input.request import ParsedRequest, Prompt, SamplingOptions, n
 from baton_router.input.validation import check_id, split_prompts
 from baton_router.pipeline import RequestPipeline
 
-# Fields of OpenAI's, SGLang's and vLLM's APIs that Baton does not implement. Ignoring them would
-# change the output, so only their neutral values are accepted. Null always is, so `()` means
-# that only null is accepted.
-_NEUTRAL: NeutralValues = {
-    "use_beam_search": (False,),
-    "return_hidden_states": (False,),
-    "return_routed_experts": (False,),
-    "return_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "bad_words": ([],),
-    "stop_regex": ([],),
-    "lora_path": ("",),
-    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "prompt_logprobs"), ()),
-    **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("custom_logit_processor", "extra_key"), ()),
-}
-_COMPLETION_NEUTRAL = {**_NEUTRAL, "suffix": ("",), "prompt_embeds": (), "tools": ([],)}
-_CHAT_NEUTRAL: NeutralValues = {
-    **_NEUTRAL,
-    "echo": (False,),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "verbosity": ("medium",),
-    "prompt_cache_retention": ("in_memory",),
-    "continue_final_message": (False,),
-    "stream_reasoning": (True,),
-    "documents": ([],),
-    **dict.fromkeys(("audio", "moderation", "prediction", "prompt_cache_options"), ()),
-    **dict.fromkeys(("reasoning_effort", "web_search_options", "chat_template"), ()),
-}
+# The field that has a response's reasoning, by the value of vLLM's `include_reasoning`. SGLang's
+# name is the default. Only one is sent, since a client that reads both would show the text twice.
+_REASONING_FIELDS = {None: "reasoning_content", True: "reasoning", False: None}
 
 
 class _CommonBody(SamplingOptions, kw_only=True):
@@ -63,11 +34,14 @@ class _CommonBody(SamplingOptions, kw_only=True):
     cache_salt: str = ""
     priority: int = 0
     rid: str = ""
+    request_id: str = ""  # vLLM's name for `rid`
     session_params: dict[str, Any] | None = None
     session_id: str = ""
     no_stop_trim: bool = False  # SGLang's name for `include_stop_str_in_output`
     return_cached_tokens_details: bool = False
-    user: str = ""  # accepted and not used, since it does not affect the output
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class CompletionBody(_CommonBody, kw_only=True):
@@ -86,15 +60,13 @@ class ChatBody(_CommonBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     separate_reasoning: bool = True
-    # These three are accepted and not used.
-    metadata: dict[str, Any] | None = None
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
+    include_reasoning: bool | None = None
 
 
 def parse_completion(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
     constraints = parse_constraints(body)
-    fields = body.parse(CompletionBody, _COMPLETION_NEUTRAL)
+    body.extract(UnusedFields)
+    fields = body.parse(CompletionBody, COMPLETION_NEUTRAL)
     prompts = split_prompts(fields.prompt, "prompt")
     pipeline.check_model(fields.model)
     first = replace(
@@ -114,7 +86,8 @@ def parse_completion(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
 
 def parse_chat(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
     chat, constraints = parse_chat_prompt(body), parse_constraints(body)
-    fields = body.parse(ChatBody, _CHAT_NEUTRAL)
+    body.extract(UnusedFields)
+    fields = body.parse(ChatBody, CHAT_NEUTRAL)
     limit_param = "max_tokens"
     if fields.max_completion_tokens is not None:
         limit_param, fields.max_tokens = "max_completion_tokens", fields.max_completion_tokens
@@ -128,9 +101,11 @@ def parse_chat(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
         top_logprobs=fields.top_logprobs if fields.logprobs else None,
         param_names={"prompt": "messages", "max_tokens": limit_param},
         constraints=constraints,
-        separate_reasoning=fields.separate_reasoning,
+        separate_reasoning=fields.separate_reasoning or fields.include_reasoning is False,
     )
-    make_formatter = partial(ChatFormatter, pipeline, _parse_response_options(body, fields))
+    reasoning_field = _REASONING_FIELDS[fields.include_reasoning]
+    options = _parse_response_options(body, fields, reasoning_field)
+    make_formatter = partial(ChatFormatter, pipeline, options)
     return ParsedCall(request.id, [request], fields.stream, make_formatter)
 
 
@@ -147,15 +122,27 @@ def _parse_common(
         body_bytes=body.num_bytes,
         cache_salt=fields.cache_salt,
         priority=fields.priority,
-        id=check_id("rid", fields.rid or new_id(id_prefix)),
+        id=check_id(
+            "rid" if fields.rid else "request_id",
+            fields.rid or fields.request_id or new_id(id_prefix),
+        ),
         session_params=parse_session_params(body, fields.session_params),
         session_id=fields.session_id,
     )
 
 
-def _parse_response_options(body: JsonBody, fields: _CommonBody) -> ResponseOptions:
+def _parse_response_options(
+    body: JsonBody, fields: _CommonBody, reasoning_field: str | None = None
+) -> ResponseOptions:
     if fields.stream_options and not fields.stream:
         raise invalid_value("stream_options", "requires `stream` to be true")
-    neutral = {"include_obfuscation": (False,)}
+    neutral = {"include_internal_content": (False,)}
     stream = body.parse_field(StreamOptions, fields.stream_options or {}, "stream_options", neutral)
-    return ResponseOptions(stream, fields.return_cached_tokens_details)
+    return ResponseOptions(
+        stream=stream,
+        cached_tokens_details=fields.return_cached_tokens_details,
+        token_ids=fields.return_token_ids,
+        prompt_token_ids=fields.return_token_ids or fields.return_prompt_token_ids,
+        label_by_id=fields.return_tokens_as_token_ids,
+        reasoning_field=reasoning_field,
+    )

@@ -7,6 +7,7 @@ from aiohttp import web
 from baton_router.api import response_schemas as schemas
 from baton_router.api.openai import chat_messages, structured_outputs
 from baton_router.api.openai.chat_messages import ChatFields
+from baton_router.api.openai.other_fields import UnusedFields
 from baton_router.api.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
 from baton_router.api.openai.responses import StreamOptions
 from baton_router.api.openai.structured_outputs import ConstraintFields
@@ -76,7 +77,7 @@ ROUTES = (
         "POST /v1/chat/completions",
         chat,
         schemas.ChatCompletionResponse,
-        (ChatFields, ChatBody, ConstraintFields),
+        (ChatFields, ChatBody, ConstraintFields, UnusedFields),
         nested_types=_NESTED_TYPES,
         enums=_ENUMS,
     ),
@@ -84,7 +85,7 @@ ROUTES = (
         "POST /v1/completions",
         complete,
         schemas.CompletionResponse,
-        (CompletionBody, ConstraintFields),
+        (CompletionBody, ConstraintFields, UnusedFields),
         nested_types=_NESTED_TYPES,
         enums=_ENUMS,
     ),

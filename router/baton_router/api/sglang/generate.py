@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from baton_proto.v1.worker_pb2 import Logprobs
-from baton_router.api.body import JsonBody, NeutralValues
+from baton_router.api.body import JsonBody
 from baton_router.api.json_chunks import BLOCK_BYTES, EncodedArray, LazyArray
 from baton_router.api.responses import (
     ParsedCall,
@@ -18,6 +18,11 @@ from baton_router.api.responses import (
     sse_event,
     sse_event_chunks,
     token_logprobs,
+)
+from baton_router.api.sglang.other_fields import (
+    GENERATE_NEUTRAL,
+    SAMPLING_NEUTRAL,
+    UnusedSglangFields,
 )
 from baton_router.api.sglang.sessions import parse_session_params
 from baton_router.api.token_buffer import ItemBuilder, TokenBuffer
@@ -31,22 +36,6 @@ from baton_router.pipeline import RequestPipeline
 
 DEFAULT_MAX_TOKENS = 128
 
-# SGLang's fields that Baton does not implement, with the values that are accepted for them.
-_NEUTRAL: NeutralValues = {
-    "token_ids_logprob": ([],),
-    "return_hidden_states": (False,),
-    "return_routed_experts": (False,),
-    "lora_path": ("",),
-    **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
-    **dict.fromkeys(("custom_logit_processor", "extra_key"), ()),
-    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
-}
-_SAMPLING_NEUTRAL: NeutralValues = {
-    "stop_regex": ([],),
-    "spaces_between_special_tokens": (True,),
-    **dict.fromkeys(("structural_tag", "custom_params"), ()),
-}
-
 
 class SglangSamplingParams(SamplingOptions, kw_only=True):
     """The sampling parameters of `/generate`, under SGLang's names."""
@@ -55,6 +44,7 @@ class SglangSamplingParams(SamplingOptions, kw_only=True):
     min_tokens: int = msgspec.field(default=0, name="min_new_tokens")
     seed: int | None = msgspec.field(default=None, name="sampling_seed")
     include_stop_str_in_output: bool = msgspec.field(default=False, name="no_stop_trim")
+    stream_interval: int = 1  # accepted and not used, since the router paces its events itself
 
 
 _PARAM_NAMES = {
@@ -90,7 +80,8 @@ class AbortBody(msgspec.Struct):
 
 
 def parse_generate(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
-    fields = body.parse(GenerateBody, _NEUTRAL)
+    body.extract(UnusedSglangFields)
+    fields = body.parse(GenerateBody, GENERATE_NEUTRAL)
     pipeline.check_model(fields.model)
     if (fields.text is None) == (fields.input_ids is None):
         message = "Give exactly one of `text` and `input_ids`."
@@ -144,7 +135,7 @@ def parse_generate(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
 
 
 def _parse_sampling_params(body: JsonBody, value: dict[str, Any]) -> SglangSamplingParams:
-    return body.parse_field(SglangSamplingParams, value, "sampling_params", _SAMPLING_NEUTRAL)
+    return body.parse_field(SglangSamplingParams, value, "sampling_params", SAMPLING_NEUTRAL)
 
 
 @dataclass
@@ -232,7 +223,7 @@ class GenerateFormatter(ResponseFormatter):
         for name, build in self._logprob_builders(choice).items():
             logprobs[f"input_{name}"] = array(build, output=False)
             logprobs[f"output_{name}"] = array(build, prompt=False)
-        ids = array(lambda tokens, _: list(tokens), prompt=False)
+        ids = self._tokens.output_ids(choice)
         return _choice_dict(choice, self._texts[choice].decode(), ids, logprobs)
 
     def _logprob_builders(self, choice: ChoiceStream) -> dict[str, ItemBuilder]:

@@ -21,6 +21,14 @@ Content = str | Sequence[Mapping[str, str]]
 # Renders messages with the given tools, and returns "" if the template rejects them.
 RenderFn = Callable[[Sequence[Message], list[dict[str, Any]] | None], str]
 
+# DeepSeek publishes these models with a Python encoder in place of a template. Each `model_type`
+# has the files in `templates/` that make up Baton's own template for it.
+BUILT_IN_TEMPLATES = {
+    "deepseek_v32": ("deepseek_v32.jinja",),
+    "deepseek_v4": ("deepseek_v4.jinja", "deepseek_v4_messages.jinja"),
+    "deepseek_v41": ("deepseek_v41.jinja", "deepseek_v4_messages.jinja"),
+}
+
 _FIRST, _SECOND = "probe_7d1a", "probe_7d1b"  # words that no template contains
 _PARAMETERS = {"type": "object", "properties": {}}
 _FUNCTION = {"name": "f", "description": "d", "parameters": _PARAMETERS}
@@ -105,7 +113,7 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, in_order_of=_in_order_of)
         environment.globals.update(
             special_tokens,
             raise_exception=_raise_exception,
@@ -126,7 +134,7 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, folder: Path, override: str | None = None) -> "ChatTemplate | None":
-        """Loads the checkpoint's template, or returns None if it has none.
+        """Loads the checkpoint's template, or else Baton's own for the model, or returns None.
 
         `override` is the value of `--chat-template`: the name of another of the checkpoint's
         templates, a Jinja file, a JSON file with a `chat_template` key, or the template itself.
@@ -136,9 +144,12 @@ class ChatTemplate:
         special_tokens = tokenizer.special_tokens if tokenizer else {}
         if override:
             return cls(templates.get(override) or _read_override(override), special_tokens)
-        if not templates.get("default"):
-            return None
-        return cls(templates["default"], special_tokens, templates.get("tool_use", ""))
+        if templates.get("default"):
+            return cls(templates["default"], special_tokens, templates.get("tool_use", ""))
+        model_type = str(read_json_object(folder / "config.json").get("model_type"))
+        if model_type in BUILT_IN_TEMPLATES:
+            return cls(built_in_source(model_type), special_tokens)
+        return None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Returns the prompt text. Raises a 400 if the template rejects the messages."""
@@ -182,8 +193,22 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _in_order_of(results: Sequence[Message], calls: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """A filter for the built-in templates, which sorts tool results into their calls' order."""
+    positions = {call.get("id"): position for position, call in enumerate(calls)}
+    return sorted(results, key=lambda result: positions.get(result.get("tool_call_id"), len(calls)))
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def built_in_source(model_type: str) -> str:
+    """Returns the source of one of the `BUILT_IN_TEMPLATES`."""
+    paths = (
+        Path(__file__).with_name("templates") / name for name in BUILT_IN_TEMPLATES[model_type]
+    )
+    return "".join(path.read_text(encoding="utf-8") for path in paths)
 
 
 def _read_override(setting: str) -> str:

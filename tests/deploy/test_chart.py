@@ -496,7 +496,14 @@ def test_the_ingress_publishes_the_api_and_nothing_without_a_key_but_two_probes(
         )
 
     routes = set(openapi_document(ROUTES, "any")["paths"])
-    private = {"/live", "/metrics", "/metrics/targets", "/status", "/status.json"}
+    private = {
+        "/live",
+        "/health_generate",
+        "/metrics",
+        "/metrics/targets",
+        "/status",
+        "/status.json",
+    }
     assert set(filter(is_published, routes)) == routes - private
     assert set(filter(is_published, OPEN_PATHS)) == {"/health", "/ready"}
 

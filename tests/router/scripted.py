@@ -43,7 +43,7 @@ class ScriptedWorker:
     def __init__(self, id, script, context_length=CONTEXT, max_queued_requests=64):
         self.script, self.batch = script, 1
         self.submits, self.aborts, self.flushed = [], [], []
-        self.closed_sessions = []
+        self.closed_sessions, self._attempt_ids = [], []
         self._reports = asyncio.Queue()
         info = WorkerInfo(
             id=id,
@@ -60,9 +60,11 @@ class ScriptedWorker:
     def prompt(self):
         return np.frombuffer(self.submits[-1].tokens, "<i4").tolist()
 
-    def finish(self, token):
-        """Ends the latest request, which its script has left running."""
-        output = RequestOutput(attempt_id=self._latest, tokens=[token], finish=FINISH_LENGTH)
+    def finish(self, token, index=-1):
+        """Ends a request that its script has left running, by default the latest."""
+        output = RequestOutput(
+            attempt_id=self._attempt_ids[index], tokens=[token], finish=FINISH_LENGTH
+        )
         self._reports.put_nowait(WorkerReport(outputs=[output]))
 
     def die(self):
@@ -80,7 +82,7 @@ class ScriptedWorker:
         for command in commands.commands:
             if command.HasField("submit"):
                 self.submits.append(command.submit)
-                self._latest = command.attempt_id
+                self._attempt_ids.append(command.attempt_id)
                 self._answer(command.attempt_id, command.submit)
             elif command.HasField("release"):
                 self.aborts.append(command.attempt_id)

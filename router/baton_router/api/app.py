@@ -44,7 +44,10 @@ OPEN_PATHS = {route.path for route in ROUTES if not route.needs_key}
 # Health checks are not charged to the memory budget, so they are served even when it is full.
 _PROBE_PATHS = {"/live", "/ready", "/health"}
 # These calls monitor the router or free its memory, so they may exceed the budget a little.
-_URGENT_PATHS = {"/metrics", "/workers", "/abort_request", "/close_session", "/flush_cache"}
+_URGENT_PATHS = {
+    *("/metrics", "/workers", "/health_generate"),
+    *("/abort_request", "/close_session", "/flush_cache"),
+}
 
 
 def make_app(state: ApiState) -> web.Application:

@@ -16,6 +16,7 @@ from msgspec.json import encode
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.json_chunks import encode_chunks
+from baton_router.api.keep_alive import KeepAlive
 from baton_router.api.response_schemas import ErrorResponse
 from baton_router.errors import RequestError
 from baton_router.input.request import ParsedRequest
@@ -136,14 +137,16 @@ async def send_response(
             opening = formatter.start_events()
             chunks = iter([opening]) if isinstance(opening, bytes) else opening
             await _write_chunks(response, _rechunk(chunks))
-            async for delta in stream:
-                events = formatter.stream_events(delta)
-                if not isinstance(events, bytes):
-                    await _write_chunks(response, _rechunk(events), stream)
-                elif stream.has_ended:
-                    last = events
-                elif events:
-                    await response.write(events)
+            with KeepAlive(request, response, formatter.keep_alive_event) as keep_alive:
+                async for delta in stream:
+                    events = formatter.stream_events(delta)
+                    if not isinstance(events, bytes):
+                        with keep_alive.paused():
+                            await _write_chunks(response, _rechunk(events), stream)
+                    elif stream.has_ended:
+                        last = events
+                    elif events:
+                        await response.write(events)
         ending = formatter.end_events()
     except ConnectionError:
         return response

@@ -1,7 +1,10 @@
 """A web page can call the router only from an origin that is allowed."""
 
+import re
+
 import pytest
 
+from baton_router.api.app import ROUTES
 from tests.router.scripted import CHAT, PROMPTS, expect_error, serving
 
 PAGE = "http://localhost:34090"
@@ -74,3 +77,18 @@ async def test_an_allowed_page_gets_its_preflight_its_stream_and_its_errors(tmp_
         other = PREFLIGHT | {"Origin": "https://other.example"}
         async with router.http.options(CHAT, headers=other) as response:
             assert response.status == (200 if allowed == "*" else 403)
+
+
+async def test_the_preflight_of_every_api_route_allows_the_headers_of_both_browser_sdks(tmp_path):
+    names = {"authorization", "content-type", "openai-organization", "x-stainless-retry-count"}
+    names |= {"x-api-key", "anthropic-version", "anthropic-beta"}
+    names |= {"anthropic-dangerous-direct-browser-access"}
+    asked = {"Origin": PAGE, "Access-Control-Request-Headers": ",".join(names)}
+    async with serving(tmp_path, api_key="k", allowed_origins=PAGE) as router:
+        for route in (route for route in ROUTES if route.path.startswith("/v1/")):
+            path = re.sub(r"\{.*?\}", "x", route.path)
+            headers = asked | {"Access-Control-Request-Method": route.method}
+            async with router.http.options(path, headers=headers) as response:
+                assert response.status == 200, route.endpoint
+                allowed = response.headers["Access-Control-Allow-Headers"]
+                assert set(allowed.lower().split(",")) == names

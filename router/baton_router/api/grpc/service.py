@@ -32,6 +32,9 @@ _GRPC_OPTIONS = {
     "grpc.max_connection_idle_ms": 60_000,
     # With this probe on, gRPC grows each call's window to megabytes, and buffers unread messages.
     "grpc.http2.bdp_probe": 0,
+    # A client may ping every 10 s, with or without calls. The limit leaves room for delayed pings.
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+    "grpc.keepalive_permit_without_calls": 1,
 }
 
 

@@ -6,6 +6,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from baton_router.api import response_schemas as schemas
+from baton_router.api.operations.generation_probe import GenerationProbe
 from baton_router.api.responses import (
     STATUS_OK,
     error_response,
@@ -32,6 +33,12 @@ async def workers(context: HttpContext, _: web.Request) -> web.Response:
 async def health(context: HttpContext, _: web.Request) -> web.Response:
     """Check that the router and its workers can serve a request"""
     return _probe_response(context, context.state.health.is_healthy())
+
+
+async def health_generate(context: HttpContext, _: web.Request) -> web.Response:
+    """Check that the workers generate tokens"""
+    error = await context.protocol_state(GenerationProbe).check()
+    return error_response(error) if error else json_response(STATUS_OK)
 
 
 async def ready(context: HttpContext, _: web.Request) -> web.Response:
@@ -84,6 +91,7 @@ ROUTES = (
     HttpRoute("GET /sessions", sessions, dict[str, Any]),
     HttpRoute("GET /workers", workers, schemas.WorkerList),
     HttpRoute("GET /health", health, schemas.StatusResponse, needs_key=False),
+    HttpRoute("GET /health_generate", health_generate, schemas.StatusResponse, needs_key=False),
     HttpRoute("GET /ready", ready, schemas.StatusResponse, needs_key=False),
     HttpRoute("GET /live", live, schemas.StatusResponse, needs_key=False),
     HttpRoute("GET /metrics", metrics, None, needs_key=False),

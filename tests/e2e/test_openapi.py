@@ -18,6 +18,17 @@ def test_every_route_is_described():
     assert served == openapi_document(ROUTES, "0")["paths"].keys()
 
 
+def test_each_operation_declares_its_path_parameters_and_its_protocols_error():
+    document = openapi_document(ROUTES, "0")
+    assert document["components"]["securitySchemes"]["x-api-key"]["name"] == "x-api-key"
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            names = [parameter["name"] for parameter in operation.get("parameters", [])]
+            assert names == re.findall(r"\{(\w+)\}", path)
+            error = operation["responses"]["default"]["content"]["application/json"]["schema"]
+            assert error["$ref"].endswith("/ErrorResponse") != path.startswith("/v1/messages")
+
+
 @pytest.mark.parametrize("phases", ["fuzzing", pytest.param("coverage", marks=pytest.mark.full)])
 def test_schemathesis_finds_no_server_error_and_no_other_shape(tiny_model, tmp_path, phases):
     with Cluster(tiny_model, "--context-length", 128) as cluster:

@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton_common.http_server import header_bytes, is_server_full
+from baton_router.api.anthropic.routes import ROUTES as ANTHROPIC_ROUTES
 from baton_router.api.body import MAX_REQUEST_BYTES
 from baton_router.api.cors import add_cors, check_origin
 from baton_router.api.openai.routes import ROUTES as OPENAI_ROUTES
@@ -36,6 +37,7 @@ async def openapi(context: HttpContext, _: web.Request) -> web.Response:
 # Both `make_app` and `/openapi.json` are built from this table.
 ROUTES = (
     *OPENAI_ROUTES,
+    *ANTHROPIC_ROUTES,
     *SGLANG_ROUTES,
     *OPERATIONS_ROUTES,
     HttpRoute("GET /openapi.json", openapi, dict[str, Any]),

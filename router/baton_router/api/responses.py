@@ -134,9 +134,9 @@ async def send_response(
             formatter = call.make_formatter(stream)
             await asyncio.sleep(0)  # Let the `Submit`s go to the workers before the HTTP headers.
             await response.prepare(request)
-            opening = formatter.start_events()
-            chunks = iter([opening]) if isinstance(opening, bytes) else opening
-            await _write_chunks(response, _rechunk(chunks))
+            if opening := formatter.start_events():
+                chunks = iter([opening]) if isinstance(opening, bytes) else opening
+                await _write_chunks(response, _rechunk(chunks))
             with KeepAlive(request, response, formatter.keep_alive_event) as keep_alive:
                 async for delta in stream:
                     events = formatter.stream_events(delta)

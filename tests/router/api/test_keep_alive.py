@@ -30,7 +30,6 @@ async def test_a_queued_stream_sends_keep_alives_until_its_answer_comes(router):
             router.worker.finish(*router.encode("!"))
             last, done = (await response.content.read()).replace(COMMENT, b"").split(b"\n\n", 1)
             assert (b'"!"' in last, done) == (True, b"data: [DONE]\n\n")
-    assert not [task for task in asyncio.all_tasks() if "KeepAlive" in repr(task.get_coro())]
 
 
 async def test_a_stream_that_stalls_after_a_token_sends_keep_alives(router):

@@ -24,7 +24,7 @@ from baton_router.api.responses import (
 from baton_router.api.token_buffer import ItemBuilder, TokenBuffer
 from baton_router.errors import RequestError
 from baton_router.input.request import ChatPrompt
-from baton_router.output.blocks import Block, BlockDelta, BlockKind
+from baton_router.output.blocks import Block, BlockDelta
 from baton_router.output.choice_stream import ChoiceDelta, ChoiceStream
 from baton_router.output.response_stream import MAX_REPEATED_ITEMS, ResponseStream
 from baton_router.pipeline import RequestPipeline
@@ -191,10 +191,9 @@ class ChatFormatter(_OpenAIFormatter):
     is_chat = True
 
     def _delta_fields(self, delta: ChoiceDelta) -> dict[str, Any]:
-        state, prompt = self._states[delta.choice], self._request.prompt
-        has_tools = isinstance(prompt, ChatPrompt) and prompt.tool_config is not None
+        state = self._states[delta.choice]
         text, reasoning, calls = flatten_blocks(delta.blocks)
-        message: dict[str, Any] = {"content": text or (None if has_tools else "")}
+        message: dict[str, Any] = {"content": text or self._empty_content()}
         if not state.has_sent_role:
             state.has_sent_role = True
             message = {"role": "assistant", **message}
@@ -223,16 +222,21 @@ class ChatFormatter(_OpenAIFormatter):
         return {"message": message, "logprobs": logprobs}
 
     def _buffer_text(self, delta: ChoiceDelta) -> int:
-        state, num_bytes = self._states[delta.choice], 0
-        for piece in delta.blocks:
-            if (kind := piece.block.kind) is BlockKind.TOOL_CALL:
-                buffer = state.arguments.setdefault(piece.block, bytearray())
-            else:
-                buffer = state.text if kind is BlockKind.TEXT else state.reasoning
-            data = piece.text.encode()
-            buffer += data
+        state = self._states[delta.choice]
+        text, reasoning, calls = flatten_blocks(delta.blocks)
+        state.text += (data := text.encode())
+        num_bytes = len(data)
+        if reasoning:
+            state.reasoning += (data := reasoning.encode())
+            num_bytes += len(data)
+        for piece in calls:
+            state.arguments.setdefault(piece.block, bytearray()).extend(data := piece.text.encode())
             num_bytes += len(data)
         return num_bytes
+
+    def _empty_content(self) -> str | None:
+        prompt = self._request.prompt
+        return None if isinstance(prompt, ChatPrompt) and prompt.tool_config else ""
 
     def _build_items(self, tokens: Sequence[int], entries: Sequence[Logprobs | None]) -> list[Any]:
         items = []

@@ -11,6 +11,7 @@ from baton_router.api.anthropic.routes import ROUTES as ANTHROPIC_ROUTES
 from baton_router.api.body import MAX_REQUEST_BYTES
 from baton_router.api.cors import add_cors, check_origin
 from baton_router.api.openai.routes import ROUTES as OPENAI_ROUTES
+from baton_router.api.openai_responses.routes import ROUTES as RESPONSES_ROUTES
 from baton_router.api.openapi import openapi_document
 from baton_router.api.operations.routes import ROUTES as OPERATIONS_ROUTES
 from baton_router.api.responses import (
@@ -38,6 +39,7 @@ async def openapi(context: HttpContext, _: web.Request) -> web.Response:
 ROUTES = (
     *OPENAI_ROUTES,
     *ANTHROPIC_ROUTES,
+    *RESPONSES_ROUTES,
     *SGLANG_ROUTES,
     *OPERATIONS_ROUTES,
     HttpRoute("GET /openapi.json", openapi, dict[str, Any]),

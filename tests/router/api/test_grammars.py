@@ -32,11 +32,10 @@ def compile_processes():
 
 async def test_what_cannot_be_enforced_is_named(router):
     for word, schema in [
-        ("uniqueItems", {"type": "array", "uniqueItems": True}),
-        ("not", {"properties": {"a": {"not": {"type": "string"}}}}),
-        ("if", {"if": {"type": "string"}, "then": {"minLength": 2}}),
-        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
-        ("color", {"type": "string", "format": "color"}),
+        ("required", {"required": "name"}),
+        ("text", {"type": "text"}),
+        ("(a", {"type": "string", "pattern": "(a"}),
+        ("leads back", {"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
         ("$defs/gone", {"$ref": "#/$defs/gone"}),
         ("file:///schema.json", {"$ref": "file:///schema.json"}),
         ("minimum", {"type": "integer", "minimum": 5, "maximum": 4}),

@@ -9,6 +9,7 @@ import jsonschema_rs
 from msgspec import Struct
 
 from baton_common.grammar import GrammarError
+from baton_router.input.grammar.schema_drafts import Keywords, read_schema
 from baton_router.input.grammar.spec import Constraint
 
 _MAX_QUOTED_CHARS = 200
@@ -25,12 +26,22 @@ class FinishedAnswer(Struct, frozen=True):
         return len(self.constraint.source) + len(self.text)
 
 
+def make_validator(schema: Keywords) -> jsonschema_rs.Draft202012Validator:
+    """Returns the validator for a result of `read_schema`. It never fetches a document."""
+    try:
+        return jsonschema_rs.Draft202012Validator(
+            schema, validate_formats=True, offline=True, mask="the value"
+        )
+    except ValueError as error:
+        raise GrammarError(str(error).partition("\n")[0]) from None
+
+
 def find_violation(answer: FinishedAnswer) -> str:
     """Describes the first rule that the answer breaks, or returns "" if it is valid."""
     try:
-        validator = jsonschema_rs.validator_for(json.loads(answer.constraint.source), offline=True)
-    except ValueError as error:
-        raise GrammarError(str(error).partition("\n")[0]) from None
+        validator = make_validator(read_schema(answer.constraint.source))
+    except RecursionError:
+        raise GrammarError("the schema is nested too deeply. Flatten it with `$ref`.") from None
     try:
         validator.validate(json.loads(answer.text))
     except jsonschema_rs.ValidationError as error:

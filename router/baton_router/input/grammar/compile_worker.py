@@ -82,10 +82,11 @@ def compile_spec(
 ) -> CompileResult:
     """Translates and compiles a spec in this process, with no time limit."""
     try:
-        source, is_by_character = translate(spec, whitespace)
+        source, is_by_character, checked = translate(spec, whitespace)
         start = thread_time()
         prefix = _forced_prefix(grammar.compile_grammar(tokenizer, source))
-        return CompileResult(source, prefix, thread_time() - start, is_by_character=is_by_character)
+        seconds = thread_time() - start
+        return CompileResult(source, prefix, seconds, checked, is_by_character=is_by_character)
     except grammar.GrammarError as cause:
         error = str(cause).partition(_ERROR_CONTEXT)[0].strip()[:500]
     if len(spec.constraints) == 1:

@@ -1,6 +1,4 @@
-"""Corrects the string formats of JSON Schema for which llguidance's own regex is not exact."""
-
-from typing import Any
+"""The string formats of JSON Schema that Baton knows. Any other format is only an annotation."""
 
 # The year 0000 and the leap second :60 are left out. RFC 3339 allows them, but the date types of
 # most languages reject them, and so do most validators.
@@ -46,41 +44,18 @@ def _ipv6() -> str:
     return "|".join(forms)
 
 
-def _pattern_schema(regex: str) -> dict[str, Any]:
-    return {"pattern": f"^(?:{regex})$"}
-
-
-_CONSTRAINTS = {
-    "date": _pattern_schema(_DATE),
-    "time": _pattern_schema(_TIME),
-    "date-time": _pattern_schema(f"{_DATE}[tT]{_TIME}"),
-    "ipv6": _pattern_schema(_ipv6()),
-    "hostname": _pattern_schema(_HOSTNAME),
+# These replace llguidance's own regexes, most of which are not exact.
+FORMAT_REGEXES = {
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}[tT]{_TIME}$",
+    "ipv6": f"^(?:{_ipv6()})$",
+    "hostname": f"^{_HOSTNAME}$",
+    "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
 }
-_SCHEMA_MAPS = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
-_LITERAL_KEYWORDS = "const", "enum"
-
-
-def correct_formats(schema: Any) -> None:
-    """Replaces each inexact `format` with an exact pattern, in place and at any depth.
-
-    Unknown keywords are searched too, because a `$ref` can point into them.
-    """
-    pending = [schema]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending += node
-        elif isinstance(node, dict):
-            for keyword, value in node.items():
-                if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                    pending += value.values()
-                elif keyword not in _LITERAL_KEYWORDS:
-                    pending.append(value)
-            name, others = node.get("format"), node.get("allOf", [])
-            if isinstance(name, str) and name in _CONSTRAINTS and isinstance(others, list):
-                del node["format"]
-                node["allOf"] = [*others, _CONSTRAINTS[name]]
-                # llguidance hits its limits if it combines this length with two patterns.
-                if name == "hostname" and "pattern" not in node:
-                    node["allOf"].append({"maxLength": 253})
+MAX_HOSTNAME_CHARS = 253
+ENFORCED_FORMATS = {*FORMAT_REGEXES, "duration", "email", "ipv4", "uri"}
+CHECKED_FORMATS = {
+    *("uri-reference", "uri-template", "iri", "iri-reference", "idn-email", "idn-hostname"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+}

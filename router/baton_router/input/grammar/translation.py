@@ -12,8 +12,8 @@ from llguidance import regex_to_lark
 from baton_common.grammar import GrammarError
 from baton_router.input.grammar import ast
 from baton_router.input.grammar.lexemes import to_lark
+from baton_router.input.grammar.schema_rewriting import rewrite_schema
 from baton_router.input.grammar.spec import ANY_TEXT, Constraint, GrammarSpec
-from baton_router.input.grammar.string_formats import correct_formats
 from baton_router.input.grammar.syntax import is_gbnf, is_lark, parse_gbnf, parse_lark
 
 # The source is limited because each of a request's `n` choices sends a copy to the workers.
@@ -33,6 +33,7 @@ class TranslatedGrammar(NamedTuple):
     # Whether the search for lexemes gave up, so that each character is a lexeme of its own. The
     # grammar is then still exact, but its masks are slower.
     is_by_character: bool
+    checked: tuple[int, ...]  # the indices of the schemas that the grammar does not hold in full
 
 
 def translate(spec: GrammarSpec, whitespace: str | None) -> TranslatedGrammar:
@@ -42,12 +43,15 @@ def translate(spec: GrammarSpec, whitespace: str | None) -> TranslatedGrammar:
     """
     wrapper, is_by_character = spec.wrapper, False
     subgrammars: list[dict[str, Any]] = []
+    checked = []
     try:
         for index, constraint in enumerate(spec.constraints):
             name = f"part{index}"
             if constraint.kind == "json_schema":
-                schema = _prepare_schema(constraint.source, whitespace)
-                subgrammars.append({"name": name, "json_schema": schema})
+                schema, needs_check = rewrite_schema(constraint.source)
+                subgrammars.append({"name": name, "json_schema": _with_options(schema, whitespace)})
+                if needs_check:
+                    checked.append(index)
                 continue
             try:
                 wrapper, is_by_character = _merge_into_wrapper(spec, index)
@@ -60,15 +64,10 @@ def translate(spec: GrammarSpec, whitespace: str | None) -> TranslatedGrammar:
         raise GrammarError("the grammar is nested too deeply. Split it into more rules.") from None
     if len(source) > MAX_SOURCE_CHARS:
         raise GrammarError(f"the grammar expands beyond {MAX_SOURCE_CHARS} characters. Shorten it.")
-    return TranslatedGrammar(source, is_by_character)
+    return TranslatedGrammar(source, is_by_character, tuple(checked))
 
 
-def _prepare_schema(source: str, whitespace: str | None) -> dict[str, Any]:
-    try:
-        schema: dict[str, Any] = json.loads(source)
-    except ValueError as error:
-        raise GrammarError(str(error)) from None
-    correct_formats(schema)
+def _with_options(schema: dict[str, Any], whitespace: str | None) -> dict[str, Any]:
     # White space is fixed by default. If it is free, no key can be jumped over, and a small model
     # may never stop writing white space.
     fixed = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

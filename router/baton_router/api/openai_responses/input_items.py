@@ -130,8 +130,9 @@ def _parse_item(body: JsonBody, value: Any, path: str, tools: ToolParser) -> Ite
             item = _message("user", [heading + "".join(_texts(agent.content, f"{path}.content"))])
         case "reasoning":
             param = reasoning = body.parse_field(ReasoningItemParam, value, path)
-            content = [text_part("reasoning_text", _reasoning_text(body, reasoning, path))]
-            item = {"type": kind, "summary": [], "content": content}
+            if not (text := _reasoning_text(body, reasoning, path)):
+                return None
+            item = {"type": kind, "summary": [], "content": [text_part("reasoning_text", text)]}
         case "function_call" | "custom_tool_call":
             param = call = body.parse_field(CallItemParam, value, path)
             item = _call(call)

@@ -34,6 +34,7 @@ from baton_router.input.request import ChatPrompt, Message, ParsedRequest, Sampl
 from baton_router.pipeline import RequestPipeline
 
 IGNORED_TOOLS_HEADER = "X-Baton-Ignored-Tools"
+MAX_ITEMS = 16384  # in a conversation, with its stored history
 MAX_ITEM_REFERENCES = 4096
 _MAX_IGNORED_TOOLS_LISTED = 16
 _MAX_METADATA_KEYS, _MAX_METADATA_KEY_CHARS, _MAX_METADATA_VALUE_CHARS = 16, 64, 512
@@ -183,7 +184,7 @@ def _parse_body(pipeline: RequestPipeline, body: JsonBody) -> ParsedResponsesBod
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         constraints=constraints,
-        param_names={"prompt": "input", "messages": "input", "max_tokens": limit_param},
+        param_names={"prompt": "input", "max_tokens": limit_param},
     )
     effort = "none" if reasoning.enabled is False else reasoning.effort
     return ParsedResponsesBody(
@@ -200,6 +201,8 @@ def _parse_body(pipeline: RequestPipeline, body: JsonBody) -> ParsedResponsesBod
 
 
 def _check_options(fields: ResponsesBody) -> None:
+    if isinstance(fields.input, list):
+        check_at_most("input", len(fields.input), MAX_ITEMS, "items")
     if fields.n != 1:
         raise unsupported_parameter("n", "A response has one output. Remove `n`.")
     check_at_most("metadata", len(fields.metadata), _MAX_METADATA_KEYS, "keys")
@@ -226,6 +229,9 @@ def _echo(
 ) -> dict[str, object]:
     """Encodes the settings that a response repeats, once for all the events that have them."""
     sampling = pipeline.input_processor.sampling_defaults.overridden_by(fields)
+    tool_choice = fields.tool_choice
+    if isinstance(tool_choice, dict) and tool_choice["type"] == "allowed_tools":
+        tool_choice = tool_choice | {"mode": tool_choice.get("mode") or "auto"}
     has_schema = text_format.type == "json_schema"
     echo = {
         "model": pipeline.model_name,
@@ -234,7 +240,7 @@ def _echo(
         "store": fields.store,
         "background": False,
         "tools": tools,
-        "tool_choice": fields.tool_choice,
+        "tool_choice": tool_choice,
         "parallel_tool_calls": fields.parallel_tool_calls,
         "text": {"format": text_format if has_schema else {"type": text_format.type}},
         "reasoning": {"effort": effort, "summary": None},
@@ -255,7 +261,10 @@ def _join_history(
     parsed: ParsedResponsesBody, previous: StoredTurn | None, referenced: Mapping[str, bytes]
 ) -> ResponsesCall:
     fields, request = parsed.fields, parsed.request
-    history: list[Item] = [decode(item) for item in previous.history()] if previous else []
+    stored = previous.history() if previous else []
+    unit = "items, with those of the previous responses"
+    check_at_most("input", len(stored) + len(parsed.items), MAX_ITEMS, unit)
+    history: list[Item] = [decode(item) for item in stored]
     inputs: list[Item] = [
         decode(referenced[item["id"]]) if item["type"] == "item_reference" else item
         for item in parsed.items

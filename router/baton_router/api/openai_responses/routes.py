@@ -1,6 +1,7 @@
 """The routes of the Responses API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +46,7 @@ _DEFAULT_PAGE_ITEMS, _MAX_PAGE_ITEMS = 20, 100
 async def create(context: HttpContext, request: web.Request) -> web.StreamResponse:
     """Create a response"""
     pipeline, caller = context.pipeline, context.identify(request)
-    with context.state.health.track_request():
+    with context.state.health.track_request(), _errors_about_input():
         call, fields, headers = await _read_call(context, request)
         id = call.request.id
         store = partial(_store(context).put, caller, id) if fields.store else None
@@ -58,7 +59,7 @@ async def create(context: HttpContext, request: web.Request) -> web.StreamRespon
 async def count_input_tokens(context: HttpContext, request: web.Request) -> web.Response:
     """Count the input tokens of a request for a response"""
     pipeline = context.pipeline
-    with context.state.health.track_request():
+    with context.state.health.track_request(), _errors_about_input():
         call, _, headers = await _read_call(context, request)
         prompt, size = call.request.prompt, call.request.body_bytes
         assert isinstance(prompt, ChatPrompt)
@@ -90,6 +91,18 @@ async def list_input_items(context: HttpContext, request: web.Request) -> web.Re
     current_claim.get().grow(turn.history_bytes)
     list_page = partial(_input_item_page, turn, request.query)
     return await context.pipeline.text_pool.run(turn.history_bytes // PARSE_SPEEDUP, list_page)
+
+
+@contextmanager
+def _errors_about_input() -> Iterator[None]:
+    """Renames the field in an error about the chat's `messages`, which the client calls `input`."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param != "messages":
+            raise
+        message = error.message.replace("`messages`", "`input`")
+        raise RequestError(error.status, error.code, message, "input") from error
 
 
 def _create_store(_: ApiState) -> ResponseStore:

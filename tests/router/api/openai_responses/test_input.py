@@ -12,7 +12,7 @@ from tests.router.api.openai_responses.client import (
     say,
     stream,
 )
-from tests.router.scripted import CHAT, expect_error
+from tests.router.scripted import CHAT, expect_error, serving
 
 
 def message(role, *texts):
@@ -150,7 +150,7 @@ async def test_tool_choice_and_strict_decide_what_the_grammar_allows(router):
         ("required", {"weather", "apply_patch", "maps__route"}),
         ({"type": "custom", "name": "apply_patch"}, {"apply_patch"}),
         ({"type": "function", "name": "route"}, {"maps__route"}),
-        ({"type": "allowed_tools", "mode": "auto", "tools": allowed}, {"weather"}),
+        ({"type": "allowed_tools", "tools": allowed}, {"weather"}),
     ]:
         assert await named_in_grammar(tool_choice=choice) == expected
     assert await named_in_grammar(tools=[WEATHER | {"strict": True}]) == {"weather"}
@@ -200,6 +200,7 @@ async def test_a_bad_request_is_refused_by_the_name_of_its_field(router):
         ("n", {"n": 2}),
         ("input", {"input": []}),
         ("input", {"input": 3}),
+        ("input", {"input": [{}] * 16385}),
         ("input[0]", {"input": ["Hi"]}),
         ("input[0].type", {"input": [{"type": ["message"]}]}),
         ("input[0].type", {"input": [{"type": "compaction", "encrypted_content": "x"}]}),
@@ -233,3 +234,13 @@ async def test_a_bad_request_is_refused_by_the_name_of_its_field(router):
         error = await expect_error(router.send(RESPONSES, **{"input": "Hi"} | fields))
         assert error["param"] == param, error
     assert not router.worker.submits
+
+
+async def test_a_template_that_rejects_the_conversation_blames_the_input(tmp_path):
+    template = (
+        "{% for m in messages %}{{ raise_exception('No.') if m.content == 'Bad' }}{% endfor %}"
+    )
+    async with serving(tmp_path, template=template) as router:
+        await router.join()
+        for path in (RESPONSES, f"{RESPONSES}/input_tokens"):
+            assert (await expect_error(router.send(path, input="Bad")))["param"] == "input"

@@ -22,7 +22,6 @@ from baton_router.api.app import make_app
 from baton_router.api.grpc.service import make_grpc_server
 from baton_router.api.state import ApiState, version
 from baton_router.health import RouterHealth
-from baton_router.input.chat_template import ChatTemplate
 from baton_router.input.grammar.compile_worker import check_whitespace_pattern
 from baton_router.input.grammar.compiler import GrammarCompiler
 from baton_router.input.input_processor import InputProcessor
@@ -93,8 +92,7 @@ async def serve_api(
 
 
 def _make_input_processor(settings: RouterSettings, folder: Path) -> InputProcessor:
-    template = ChatTemplate.load(folder, settings.chat_template)
-    adapter = ChatTemplateAdapter(template, settings.tool_call_parser, settings.reasoning_parser)
+    adapter = ChatTemplateAdapter.load(folder, settings)
     adapter.log_findings()
     whitespace = check_whitespace_pattern(settings.constrained_json_whitespace_pattern)
     defaults = SamplingDefaults()

@@ -103,6 +103,8 @@ HISPARSE_KEYS = (
     "dense_layers",
     "swap_in_block_size",
 )
+# Baton gives a chat template these variables itself, so no template kwargs may have them.
+RESERVED_TEMPLATE_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -114,8 +116,8 @@ def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]
     return found
 
 
-def _json_object(given: object, known: list[str], example: str) -> dict[str, Any]:
-    """Parses a JSON string or a mapping, checks its keys, and drops those whose value is null."""
+def _parse_object(given: object, example: str) -> dict[str, Any]:
+    """Parses a JSON string, or takes a mapping."""
     if isinstance(given, str):
         try:
             given = json.loads(given, object_pairs_hook=_reject_duplicate_keys)
@@ -123,6 +125,12 @@ def _json_object(given: object, known: list[str], example: str) -> dict[str, Any
             raise ValueError(f"not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise ValueError(f"must be a JSON object, such as {example}")
+    return given
+
+
+def _json_object(given: object, known: list[str], example: str) -> dict[str, Any]:
+    """Parses a JSON string or a mapping, checks its keys, and drops those whose value is null."""
+    given = _parse_object(given, example)
     for key in given:
         if key not in known:
             nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
@@ -160,5 +168,15 @@ def parse_hisparse_config(given: object) -> dict[str, float]:
     return config
 
 
+def parse_template_kwargs(given: object) -> dict[str, Any]:
+    """Parses `--default-chat-template-kwargs`."""
+    kwargs = _parse_object(given, '{"enable_thinking": false}')
+    for name in RESERVED_TEMPLATE_VARIABLES:
+        if name in kwargs:
+            raise ValueError(f"cannot set {name}, which comes from each request")
+    return kwargs
+
+
+TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(parse_template_kwargs)]
 EvictionOptions = Annotated[dict[str, int], BeforeValidator(parse_eviction_config)]
 HiSparseOptions = Annotated[dict[str, int | float], BeforeValidator(parse_hisparse_config)]

@@ -5,7 +5,15 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from baton_common.settings.field_types import Count, DrainSeconds, Origins, Seconds, Secret, Secrets
+from baton_common.settings.field_types import (
+    Count,
+    DrainSeconds,
+    Origins,
+    Seconds,
+    Secret,
+    Secrets,
+    TemplateKwargs,
+)
 from baton_common.settings.process import ProcessSettings
 
 ToolCallParser = Literal[
@@ -46,6 +54,9 @@ class FrontendSettings(ProcessSettings):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file, or the name of one of the model's templates, to use in place of its default
     chat template."""
+    default_chat_template_kwargs: TemplateKwargs | None = None
+    """Variables for the chat template, such as `{"enable_thinking": false}`. A request's own
+    `chat_template_kwargs` and reasoning fields override them."""
     tool_call_parser: ToolCallParser = "auto"
     """The model's tool-call format, by vLLM's or SGLang's name. `auto` detects it from the chat
     template."""

@@ -41,6 +41,7 @@ class ThinkingParam(Struct):
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     budget_tokens: int | None = None
+    effort: str | None = None
 
 
 def parse_reasoning_controls(body: JsonBody) -> ReasoningControls:
@@ -61,6 +62,7 @@ def parse_reasoning_controls(body: JsonBody) -> ReasoningControls:
     if isinstance(fields.thinking, dict):
         thinking = body.parse_field(ThinkingParam, fields.thinking, "thinking")
         switches["thinking.type"] = thinking.type != "disabled"
+        efforts["thinking.effort"] = thinking.effort
         budgets["thinking.budget_tokens"] = thinking.budget_tokens
     else:
         switches["thinking"] = fields.thinking

@@ -56,29 +56,29 @@ class ContentFormat:
     """
 
     def __init__(self, render: RenderFn) -> None:
-        self.roles_accepting_lists: set[str] = set()
+        self._roles_accepting_lists: set[str] = set()
         self._roles_requiring_lists: set[str] = set()
         # The user is probed first, because the probes for other roles contain a user message.
         for role in ("user", "assistant", "system", "developer", "tool"):
             strings_shown = [_FIRST in text for text in self._probe(render, role, _FIRST)]
             parts = text_parts(_FIRST, _SECOND)
-            lists_shown = [_shows_parts(text) for text in self._probe(render, role, parts)]
+            with_lists = list(self._probe(render, role, parts))
+            lists_shown = [_shows_parts(text) for text in with_lists]
             # A list must be rendered in every position in which a string is.
             pairs = zip(lists_shown, strings_shown, strict=True)
             if any(lists_shown) and all(as_list or not as_string for as_list, as_string in pairs):
-                self.roles_accepting_lists.add(role)
-                if not any(strings_shown):
-                    self._roles_requiring_lists.add(role)
+                self._roles_accepting_lists.add(role)
+            if not any(strings_shown) and any(_FIRST in text for text in with_lists):
+                self._roles_requiring_lists.add(role)
 
     def adapt(self, message: Message) -> Message:
         """Returns the message with its content in a form that the template renders."""
         role, content = message["role"], message["content"]
-        if isinstance(content, str):
-            if role in self._roles_requiring_lists:
-                return {**message, "content": text_parts(content)}
-        elif role not in self.roles_accepting_lists:
-            return {**message, "content": join_text_parts(content)}
-        return message
+        if content is not None and role not in self._roles_accepting_lists:
+            content = join_text_parts(content)
+        if isinstance(content, str) and role in self._roles_requiring_lists:
+            content = text_parts(content)
+        return message if content is message["content"] else {**message, "content": content}
 
     def _probe(self, render: RenderFn, role: str, content: Content) -> Iterator[str]:
         """Renders `content` in each position that a message of this role commonly has."""

@@ -1,178 +1,226 @@
-"""Makes tools and reasoning work with any chat template, whatever the template itself supports.
-
-Chat templates do not declare what they support. So `ChatTemplateAdapter` renders a few probe
-conversations at start-up, as llama.cpp does, and looks for the probe word in each result.
-"""
+"""Renders any chat with any chat template, whatever the template itself supports."""
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, takewhile
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
-from baton_router.errors import RequestError
-from baton_router.input.chat_template import ChatTemplate, join_text_parts
+from baton_common.settings.router import FrontendSettings
+from baton_router.errors import RequestError, invalid_value
+from baton_router.input.chat_template import ChatTemplate
+from baton_router.input.conversation import adapt_conversation
 from baton_router.input.request import ChatPrompt, Message
+from baton_router.input.template_probes import TemplateCapabilities, probe_capabilities
+from baton_router.input.template_variables import TemplateVariables
 from baton_router.input.tools import ToolDefinition
 from baton_router.output.output_format import OutputFormat
 
 log = logging.getLogger(__name__)
 
-_TOOL_ROLES = "tool", "function"  # `function` is OpenAI's older name for `tool`.
-_PROBE = "probe_5f2c"  # a word that no template contains
+# The prompt of a continued message ends where this is rendered. Its space shows whether the
+# template trims the message, in which case the prompt is trimmed too, as in transformers.
+_CONTINUE_MARKER = "CONTINUE_FINAL_MESSAGE_TAG "
+
+
+@dataclass(frozen=True)
+class ChatWithDisabledTools(ChatPrompt):
+    """A chat whose prompt describes tools that the model may not call in this turn."""
+
+    disabled_tools: Sequence[ToolDefinition] = ()
+
+
+def with_disabled_tools(chat: ChatPrompt, tools: Sequence[ToolDefinition]) -> ChatPrompt:
+    """Keeps a request's tools in the prompt under `tool_choice: none`, if its history has calls.
+
+    The earlier turns were rendered with the tools, so removing them would change every token.
+    """
+    if chat.tool_config or not (tools and any(each.get("tool_calls") for each in chat.messages)):
+        return chat
+    return ChatWithDisabledTools(**vars(chat), disabled_tools=tools)
 
 
 class ChatTemplateAdapter:
     """A chat template, together with the model's formats for tool calls and reasoning.
 
-    If the template would drop tool definitions, earlier tool calls or tool results, the adapter
-    writes them into the messages as text. `tool_parser` and `reasoning` are the values of
-    `--tool-call-parser` and `--reasoning-parser`.
+    `tool_parser`, `reasoning` and `default_kwargs` are the values of `--tool-call-parser`,
+    `--reasoning-parser` and `--default-chat-template-kwargs`.
     """
 
     def __init__(
-        self, template: ChatTemplate | None, tool_parser: str = "auto", reasoning: str = "auto"
+        self,
+        template: ChatTemplate | None,
+        tool_parser: str = "auto",
+        reasoning: str = "auto",
+        default_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.template = template
-        source = template.source if template else ""
-
-        tool = ToolDefinition(_PROBE, description=None, parameters=None, strict=False, param="")
-        self._renders_tools = _PROBE in self._probe([], [tool.for_template()])
-        # Most templates take a call's arguments as an object, and some take them as a JSON string.
-        self._takes_objects = self._renders_call({_PROBE: 1})
-        self._renders_calls = self._takes_objects or self._renders_call(json.dumps({_PROBE: 1}))
-        arguments = {} if self._takes_objects else "{}"
-        self._renders_parallel_calls = _PROBE in self._probe([_probe_call(arguments, "f", _PROBE)])
-        result = {"role": "tool", "content": _PROBE, "tool_call_id": "a" * 9}
-        plain: Message = {"role": "assistant", "content": "a"}
-        previous = _probe_call(arguments, "f") if self._renders_calls else plain
-        self._renders_results = _PROBE in self._probe([previous, result])
-        self._renders_system = _PROBE in self._probe([], system=_PROBE)
-
+        source, self._renders_tools = "", False
+        if template:
+            self._variables = TemplateVariables(template, default_kwargs or {})
+            self._caps_without_tools = probe_capabilities(template, with_tools=False)
+            self._caps_with_tools = probe_capabilities(template, with_tools=True)
+            source, self._renders_tools = template.source, self._caps_with_tools.tools
         self.output_format = OutputFormat.detect(
             source, tool_parser, reasoning, has_tools=self._renders_tools
         )
-        self._format = self.output_format.tool_calls
-        self._has_warned = False
+
+    @classmethod
+    def load(cls, folder: Path, settings: FrontendSettings) -> Self:
+        """Returns the adapter for the checkpoint in `folder`."""
+        template = ChatTemplate.load(folder, settings.chat_template)
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        return cls(template, *parsers, settings.default_chat_template_kwargs)
+
+    def problem(self) -> str | None:
+        """Says that the model cannot chat or cannot call tools, and what to do about it."""
+        if self.template is None:
+            return "The model has no chat template, so it cannot chat. Give it --chat-template."
+        try:
+            self.render(ChatPrompt([{"role": "user", "content": "Hello"}]))
+        except RequestError as error:
+            return (
+                f"The model cannot chat. {error.message.rstrip('.')}. "
+                "Check --chat-template and --default-chat-template-kwargs."
+            )
+        if self.output_format.tool_call_parser is None:
+            return (
+                "The model's tool-call format is not supported, so it can call tools only when "
+                "`tool_choice` requires a call. If a --tool-call-parser has its format, give that."
+            )
+        return None
+
+    def describe(self) -> dict[str, str]:
+        """Says in which formats the model calls tools and reasons, if it can chat."""
+        if self.template is None:
+            return {}
+        calls = self.output_format.tool_call_parser or "unknown format"
+        if not self._renders_tools:
+            calls += ", with the tools described in the messages, since the template takes none"
+        reasoning = ["parsed" if self.output_format.has_reasoning else "not parsed"]
+        if self._variables.has_switch:
+            reasoning.append("a request can turn it on or off")
+        if self._variables.efforts:
+            reasoning.append(f"the efforts are {', '.join(self._variables.efforts)}")
+        return {"tool calls": calls, "reasoning": "; ".join(reasoning)}
 
     def log_findings(self) -> None:
-        """Logs what the probes found, so that an operator can see why prompts look as they do."""
-        if self.template is None:
-            log.info("the model has no chat template, so chat requests need --chat-template")
-            return
-        findings = {
-            "tool definitions": self._renders_tools,
-            "tool calls": self._renders_calls,
-            "parallel tool calls": self._renders_parallel_calls,
-            "tool arguments as objects": self._takes_objects,
-            "tool results": self._renders_results,
-            "system messages": self._renders_system,
-            "developer messages": self.template.has_developer_role,
-            "user content as a list": "user" in self.template.content_format.roles_accepting_lists,
-        }
-        log.info(
-            "the chat template supports: %s. Tool-call parser: %s. Reasoning parser: %s",
-            ", ".join(name for name, is_found in findings.items() if is_found) or "only plain text",
-            self.output_format.tool_call_parser or "none (unknown format)",
-            "on" if self.output_format.has_reasoning else "off",
-        )
+        """Logs what the model can do, and warns of what it cannot."""
+        if self.template:
+            caps = self._caps_with_tools
+            findings = {
+                "tool definitions": caps.tools,
+                "tool calls": caps.calls,
+                "parallel tool calls": caps.parallel_calls,
+                "tool results": caps.results,
+                "system messages": caps.system,
+                "system messages in mid-conversation": caps.late_system_after,
+                "developer messages": self.template.has_developer_role,
+                "documents": caps.documents,
+            }
+            log.info(
+                "the chat template supports: %s. Tool-call parser: %s. Reasoning parser: %s",
+                ", ".join(name for name, found in findings.items() if found) or "only plain text",
+                self.output_format.tool_call_parser or "none (unknown format)",
+                "on" if self.output_format.has_reasoning else "off",
+            )
+        if problem := self.problem():
+            log.warning("%s", problem)
 
     def render(self, chat: ChatPrompt) -> str:
         """Returns the prompt text for a chat."""
         if self.template is None:
             reason = "This model has no chat template. Send a text prompt, or set --chat-template."
             raise RequestError(400, "invalid_value", reason, "messages")
-        messages = [self._adapt_calls(message) for message in self._adapt_results(chat.messages)]
-        variables = {**chat.template_kwargs, "add_generation_prompt": chat.add_generation_prompt}
-        if chat.tool_config and self._renders_tools:
-            variables["tools"] = [tool.for_template() for tool in chat.tool_config.tools]
-        elif chat.tool_config:
-            messages = self._add_tool_prompt(chat.tool_config.tools, messages)
-        return self.template.render(messages, variables)
-
-    def _adapt_results(self, messages: Sequence[Message]) -> Iterator[Message]:
-        """Turns tool results into user text if the template would drop them.
-
-        Adjacent results and user messages become one message, since some templates require the
-        roles to alternate.
-        """
-        for is_input, group in groupby(messages, lambda m: m["role"] in ("user", *_TOOL_ROLES)):
-            run = [{**m, "role": "tool"} if m["role"] in _TOOL_ROLES else m for m in group]
-            if self._renders_results or not (is_input and any(m["role"] == "tool" for m in run)):
-                yield from run
-            else:
-                yield {"role": "user", "content": "\n".join(map(_as_user_text, run))}
-
-    def _adapt_calls(self, message: Message) -> Message:
-        """Gives a message's tool calls the form that the template takes, or writes them as text."""
-        if not (calls := message.get("tool_calls")):
-            return message
-        if not (self._renders_calls and (len(calls) == 1 or self._renders_parallel_calls)):
-            functions = (call["function"] for call in calls)
-            text = self._format.render([(f["name"], f["arguments"] or "{}") for f in functions])
-            parts = filter(None, [join_text_parts(message["content"]), text])
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            return rest | {"content": "\n".join(parts)}
-        if self._takes_objects:
-            return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
-        return message
-
-    def _add_tool_prompt(
-        self, tools: Sequence[ToolDefinition], messages: Sequence[Message]
-    ) -> list[Message]:
-        """Describes the tools in the system message, or else in the first message."""
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("the chat template does not render tools, so they go into the messages")
-        schemas = (json.dumps(t.for_template()["function"], ensure_ascii=False) for t in tools)
-        example = self._format.render([("NAME", '{"PARAMETER": "VALUE"}')])
-        text = "You can use these tools:\n{}\n\nTo call one, write:\n{}"
-        text = text.format("\n".join(schemas), example)
-        # Append to the last leading system message, since some templates keep only that one.
-        if systems := list(takewhile(lambda m: m["role"] in ("system", "developer"), messages)):
-            content = f"{join_text_parts(systems[-1]['content'])}\n\n{text}"
-            return [*systems[:-1], {**systems[-1], "content": content}, *messages[len(systems) :]]
-        if self._renders_system:
-            return [{"role": "system", "content": text}, *messages]
-        first, *others = messages
-        return [{**first, "content": f"{text}\n\n{join_text_parts(first['content'])}"}, *others]
-
-    def _renders_call(self, arguments: object) -> bool:
-        """Whether the template renders these arguments of an earlier call, as JSON or as XML."""
-        text = self._probe([_probe_call(arguments, "f")])
-        return f'"{_PROBE}"' in text or f"={_PROBE}>" in text
-
-    def _probe(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None = None, system: str = ""
-    ) -> str:
-        """Renders `messages` after a user message. Returns "" if the template rejects them."""
+        tools = [tool.for_template() for tool in _tools_in_prompt(chat)]
+        passes_tools = bool(tools) and self._renders_tools
+        caps = self._caps_with_tools if passes_tools else self._caps_without_tools
+        messages = _with_marker(chat.messages) if chat.continue_final_message else chat.messages
+        preamble = self._preamble(() if passes_tools else tools, chat.documents, caps)
+        write_calls = self.output_format.tool_calls.render
+        messages = adapt_conversation(messages, caps, write_calls, preamble)
+        variables = self._variables.for_chat(chat) | {
+            "tools": tools if passes_tools else None,
+            "documents": list(chat.documents) or None,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
         try:
-            systems = [{"role": "system", "content": system}] if system else []
-            conversation = [*systems, {"role": "user", "content": "a"}, *messages]
-            return self.template.render(conversation, {"tools": tools}) if self.template else ""
+            text = self.template.render(messages, variables)
         except RequestError:
-            return ""
+            if not passes_tools:
+                raise
+            # Templates that rewrite schemas in a notation of their own fail on some valid ones.
+            variables["tools"] = [_with_flat_schema(tool) for tool in tools]
+            text = self.template.render(messages, variables)
+        return _cut_at_marker(text) if chat.continue_final_message else text
+
+    def _preamble(
+        self,
+        tools: Sequence[Mapping[str, Any]],
+        documents: Sequence[Mapping[str, Any]],
+        caps: TemplateCapabilities,
+    ) -> str:
+        """Returns text that presents the tools and documents that the template would drop."""
+        sections = []
+        if tools:
+            schemas = "\n".join(_to_json(tool["function"]) for tool in tools)
+            example = self.output_format.tool_calls.render([("NAME", '{"PARAMETER": "VALUE"}')])
+            sections += [f"You can use these tools:\n{schemas}", f"To call one, write:\n{example}"]
+        if documents and not caps.documents:
+            sections.append("You can use these documents:\n" + "\n".join(map(_to_json, documents)))
+        return "\n\n".join(sections)
 
 
-def _probe_call(arguments: object, *names: str) -> Message:
-    """Returns an assistant message that calls each of the named tools."""
-    functions = ({"name": name, "arguments": arguments} for name in names)
-    calls = [{"id": "a" * 9, "type": "function", "function": each} for each in functions]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+def _tools_in_prompt(chat: ChatPrompt) -> Sequence[ToolDefinition]:
+    if chat.tool_config:
+        return chat.tool_config.tools
+    return chat.disabled_tools if isinstance(chat, ChatWithDisabledTools) else ()
 
 
-def _as_user_text(message: Message) -> str:
-    text = join_text_parts(message["content"])
-    return f"<tool_response>\n{text}\n</tool_response>" if message["role"] == "tool" else text
+def _with_flat_schema(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves each parameter only a type and a description, which has the rest of its schema."""
+    function = tool["function"]
+    rest = dict(function["parameters"])
+    rest.pop("type", None)
+    properties = rest.pop("properties") if isinstance(rest.get("properties"), dict) else {}
+    required = rest.pop("required") if isinstance(rest.get("required"), list) else []
+    parameters = {
+        "type": "object",
+        "properties": {name: _flat_property(schema) for name, schema in properties.items()},
+        "required": [name for name in required if isinstance(name, str)],
+    }
+    description = _described(function["description"], rest)
+    return {**tool, "function": {**function, "description": description, "parameters": parameters}}
 
 
-def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Parses a call's arguments into an object. They stay a string if they are no JSON object."""
-    try:
-        arguments = json.loads(call["function"]["arguments"] or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # This rejects unpaired surrogates.
-    except (ValueError, RecursionError):
-        return call
-    if not isinstance(arguments, dict):
-        return call
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+def _flat_property(schema: object) -> dict[str, str]:
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    kind = rest.pop("type") if isinstance(rest.get("type"), str) else "any"
+    description = rest.pop("description") if isinstance(rest.get("description"), str) else ""
+    return {"type": kind, "description": _described(description, rest)}
+
+
+def _described(description: str, keywords: Mapping[str, Any]) -> str:
+    return f"{description} Schema: {_to_json(keywords)}".lstrip() if keywords else description
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _with_marker(messages: Sequence[Message]) -> list[Message]:
+    *earlier, last = messages
+    content = last.get("content") or ""
+    if isinstance(content, str):
+        return [*earlier, {**last, "content": content + _CONTINUE_MARKER}]
+    part = {**content[-1], "text": content[-1]["text"] + _CONTINUE_MARKER}
+    return [*earlier, {**last, "content": [*content[:-1], part]}]
+
+
+def _cut_at_marker(text: str) -> str:
+    before, found, after = text.rpartition(_CONTINUE_MARKER.strip())
+    if not found:
+        rule = "cannot be used, because the chat template does not render the last message's text"
+        raise invalid_value("continue_final_message", rule)
+    return before if after.startswith(" ") else before.rstrip()

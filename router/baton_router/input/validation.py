@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton_common.cache_namespace import MAX_CACHE_SALT
+from baton_common.settings.field_types import RESERVED_TEMPLATE_VARIABLES
 from baton_proto.v1.worker_pb2 import Sampling
 from baton_router.errors import RequestError, check_at_most, invalid_value, unsupported_parameter
 from baton_router.input.grammar.spec import MAX_GRAMMAR_BYTES, Constraint
@@ -115,7 +116,10 @@ def check_chat(chat: ChatPrompt) -> None:
             raise invalid_value(f"messages[{index}].role", f"must be one of {', '.join(ROLES)}")
         if message.get("tool_calls") and message["role"] != "assistant":
             raise invalid_value(f"messages[{index}].tool_calls", "requires the role `assistant`")
-    for name in ("messages", "tools", "documents", "add_generation_prompt"):
+    if chat.continue_final_message and chat.messages[-1].get("tool_calls"):
+        rule = "cannot continue a message with tool calls. Send their results instead"
+        raise invalid_value("continue_final_message", rule)
+    for name in RESERVED_TEMPLATE_VARIABLES:
         if name in chat.template_kwargs:
             reason = f"`chat_template_kwargs` cannot set `{name}`. Remove that key."
             raise unsupported_parameter("chat_template_kwargs", reason)

@@ -46,7 +46,7 @@ test-full: $(VENV)/.dev ## Run all tests, or with SHARD=i/n the i-th of n parts 
 chaos: $(VENV)/.dev ## Kill, freeze, cut off and drain real workers under 500 streams (SEED=n)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py --capture=no $(ARGS)
 
-clients: $(VENV)/.dev ## Run lm-eval, guidellm and SGLang's clients against a real server, offline
+clients: $(VENV)/.dev ## Run agent frameworks, evaluators and benchmark clients against a real server, offline
 	$(BIN)/python scripts/clients.py $(ARGS)
 
 gpu-check: $(VENV)/.dev ## Run the GPU tests and benchmarks (ARGS names parts; --list shows them)

@@ -2,7 +2,7 @@
 
 Usage: clients.py [arguments of pytest]
 
-The clients and the model are fetched first. The clients then run in a network namespace.
+The clients and the models are fetched first. The clients then run in a network namespace.
 """
 
 import fcntl
@@ -20,7 +20,8 @@ from baton_common.checkpoint import locate_checkpoint
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECKS = ROOT / "tests/clients"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WITHOUT_TORCH = {"agents"}
 INSIDE = "--inside-namespace"
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1  # netdevice(7)
@@ -41,18 +42,20 @@ def find_unshare() -> list[str]:
 
 
 def install(pins: Path) -> None:
-    """Installs the CPU build of torch and the packages of `NAME.txt` in `.venv-NAME`."""
+    """Installs the packages of `NAME.txt` in `.venv-NAME`, with torch if they need it."""
     folder = ROOT / f".venv-{pins.stem}"
     python, stamp = folder / "bin/python", folder / ".installed"
-    wanted = pins.read_text() + locked("torch")
+    needs_torch = pins.stem not in WITHOUT_TORCH
+    wanted = pins.read_text() + (locked("torch") if needs_torch else "")
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing {pins.stem} in {folder.name}", flush=True)
     uv = Path(sys.executable).with_name("uv")
     run(sys.executable, "-m", "venv", "--clear", folder)
-    install_cpu_torch(python, uv)
-    if not succeeds(python, "-m", "pip", "show", "torch"):
-        run(uv, "pip", "install", "--quiet", "--python", python, locked("torch"))
+    if needs_torch:
+        install_cpu_torch(python, uv)
+        if not succeeds(python, "-m", "pip", "show", "torch"):
+            run(uv, "pip", "install", "--quiet", "--python", python, locked("torch"))
     run(uv, "pip", "install", "--quiet", "--python", python, "--no-deps", "--requirements", pins)
     stamp.write_text(wanted)
 
@@ -71,7 +74,8 @@ def main(arguments: list[str]) -> None:
     unshare = find_unshare()
     for pins in sorted(CHECKS.glob("requirements/*.txt")):
         install(pins)
-    locate_checkpoint(MODEL, weights=True)
+    for model in MODELS:
+        locate_checkpoint(model, weights=True)
     os.execvp(unshare[0], [*unshare, sys.executable, __file__, INSIDE, *arguments])
 
 

@@ -1,19 +1,25 @@
 """Turns `ParsedRequest`s into `TokenizedRequest`s, which are ready to be sent to the workers."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from baton_router.input import validation
+from baton_router.input.chat_template import join_text_parts
 from baton_router.input.grammar.compiler import GrammarCompiler
-from baton_router.input.grammar.spec import GrammarBuilder
-from baton_router.input.request import ChatPrompt, ParsedRequest
+from baton_router.input.grammar.spec import Constraint, GrammarBuilder
+from baton_router.input.output_grammar import output_grammar
+from baton_router.input.request import ChatPrompt, ParsedRequest, Prompt
 from baton_router.input.sampling_defaults import SamplingDefaults
 from baton_router.input.template_adapter import ChatTemplateAdapter
 from baton_router.input.text_pool import PARSE_SPEEDUP, TextThreadPool
 from baton_router.input.tokenized_request import TokenizedRequest
 from baton_router.input.tokenizer import ModelTokenizer
+from baton_router.output.output_format import OutputLayout
 from baton_router.output.reasoning import ReasoningState
+from baton_router.output.schema_check import find_checked_schemas
+from baton_router.output.thinking_budget import ThinkingBudget
 from baton_router.routing.interface import WorkerLimits
 from baton_router.sessions.history import Tokens
 from baton_router.sessions.manager import SessionTurn
@@ -22,7 +28,7 @@ from baton_router.sessions.next_turn import render_next_turn
 # Text up to this length is always tokenized whole, so that an error can give its exact length.
 _ALWAYS_TOKENIZED_CHARS = 512 << 10
 _MIN_PREFIX_CHARS = 32 << 10  # Of longer text, a prefix of at least this length is tried first.
-_NUM_TAIL_TOKENS = 12  # enough to hold `<think>` or `</think>` at the end of a prompt
+_NUM_TAIL_TOKENS = 32  # enough to hold a marker of the reasoning at the end of a prompt
 _COST_PER_PROMPT = 256  # to validate one prompt, in the `TextThreadPool`'s unit of characters
 
 Turns = Sequence[SessionTurn | None]  # each prompt's session turn, if it has one
@@ -56,6 +62,10 @@ class InputProcessor:
             if spec := prompt.grammar_spec:
                 compiled = await self.grammar_compiler.compile(spec, limits, caller=caller)
                 prompt.set_grammar(compiled, limits.eos_tokens, jump_forward=self.jump_forward)
+                check = partial(self.grammar_compiler.check, limits=limits, caller=caller)
+                prompt.checked_schemas = find_checked_schemas(
+                    spec, compiled.checked, prompt.layout, check
+                )
                 if count % 64 == 0:  # `compile` does not yield when its result is cached.
                     await asyncio.sleep(0)
         return prompts
@@ -77,13 +87,11 @@ class InputProcessor:
     ) -> TokenizedRequest:
         """Does all the work for one prompt except compiling its grammar. It may run on a thread."""
         validation.check_options(request, limits)
-        tokenizer, adapter = self.tokenizer, self.template_adapter.output_format
-        prompt, param = request.prompt, request.param_name("prompt")
+        tokenizer, prompt, param = self.tokenizer, request.prompt, request.param_name("prompt")
         history = turn.prefix if turn else None
-        has_history, tools = history is not None and len(history) > 0, None
+        has_history = history is not None and len(history) > 0
         if isinstance(prompt, ChatPrompt):
             tokens = self._encode(self.render_chat(prompt, history), False, param, limits)
-            tools = prompt.tool_config
         elif isinstance(prompt, str):
             add_special_tokens = request.add_special_tokens and not has_history
             tokens = self._encode(prompt, add_special_tokens, param, limits)
@@ -95,15 +103,16 @@ class InputProcessor:
             request, tokens, limits, self.sampling_defaults, history
         )
 
-        is_chat, constraint = isinstance(prompt, ChatPrompt), validation.get_constraint(request)
-        reasoning, spec, echo = ReasoningState.OFF, None, None
-        if adapter.has_reasoning and (is_chat or constraint):
-            tail = tokenizer.decode(gen_request.tokens[-_NUM_TAIL_TOKENS:].tolist(), False)
-            reasoning = adapter.reasoning_state(tail, is_chat)
-        tool_call_format = adapter.tool_call_format(tools) if tools else None
-        if tools or constraint:
-            builder = GrammarBuilder(tokenizer.split_at_markers)
-            spec = adapter.grammar_spec(builder, reasoning, tools, constraint)
+        constraint, spec, echo = validation.get_constraint(request), None, None
+        layout = self._output_layout(prompt, gen_request.tokens, constraint)
+        if layout.tools or constraint:
+            spec = output_grammar(GrammarBuilder(tokenizer.markers), layout, constraint)
+        if layout.stop_marker and not (spec or request.options.ignore_eos):
+            # Not every checkpoint lists this token among those that end a turn.
+            gen_request.sampling.stop_tokens.extend(
+                {*tokenizer.markers.find(layout.stop_marker).values()}
+                - {*gen_request.sampling.stop_tokens}
+            )
         if request.echo and isinstance(prompt, str) and not has_history:
             echo = prompt
         elif request.echo:
@@ -113,11 +122,44 @@ class InputProcessor:
             parsed=request,
             gen_request=gen_request,
             turn=turn,
-            reasoning=reasoning,
-            tool_call_format=tool_call_format,
+            layout=layout,
             grammar_spec=spec,
             echo=echo,
+            make_forcer=self._thinking_budget(prompt, layout),
         )
+
+    def _output_layout(
+        self, prompt: Prompt, tokens: Tokens, constraint: Constraint | None
+    ) -> OutputLayout:
+        """Finds out from the prompt's end whether the output may have reasoning."""
+        output_format = self.template_adapter.output_format
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        if tools := chat.tool_config if chat else None:
+            output_format.check_tools(tools)
+        if not (reasoning := output_format.reasoning) or not (chat or constraint):
+            return OutputLayout(output_format, ReasoningState.OFF, tools)
+        if chat and chat.continue_final_message:
+            # The message has no more tokens than bytes, so this has all of it, in any template.
+            message = chat.messages[-1]
+            text = join_text_parts(message["content"]) + message.get("reasoning_content", "")
+            tail = self.tokenizer.decode(
+                tokens[-_NUM_TAIL_TOKENS - len(text.encode()) :].tolist(), False
+            )
+            state = reasoning.state_inside(tail[-_NUM_TAIL_TOKENS - len(text) :])
+        else:
+            tail = self.tokenizer.decode(tokens[-_NUM_TAIL_TOKENS:].tolist(), False)
+            state = reasoning.state_after(tail, is_new_turn=chat is not None)
+        return OutputLayout(output_format, state, tools)
+
+    def _thinking_budget(
+        self, prompt: Prompt, layout: OutputLayout
+    ) -> Callable[[], ThinkingBudget] | None:
+        """Returns what makes each sample's `ThinkingBudget`, if the request has one to enforce."""
+        budget = prompt.reasoning.token_budget if isinstance(prompt, ChatPrompt) else None
+        if budget is None or not layout.reasoning:
+            return None
+        closing = self.tokenizer.encode_markup(layout.reasoning_closing)
+        return partial(ThinkingBudget, layout, self.tokenizer.token_bytes, budget, closing)
 
     def _encode(self, text: str, add_special: bool, param: str, limits: WorkerLimits) -> list[int]:
         # Megabytes of text take seconds to tokenize. Try prefixes of doubling length first, and

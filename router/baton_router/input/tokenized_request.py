@@ -1,5 +1,6 @@
 """`TokenizedRequest`: one validated and tokenized prompt that is ready for the workers."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -7,9 +8,9 @@ from baton_proto.v1.worker_pb2 import Grammar
 from baton_router.input.grammar.compile_worker import CompileResult
 from baton_router.input.grammar.spec import GrammarSpec
 from baton_router.input.request import ParsedRequest
-from baton_router.output.reasoning import ReasoningState
-from baton_router.output.tool_call_formats import ToolCallFormat
-from baton_router.routing.interface import GenerationRequest
+from baton_router.output.output_format import OutputLayout
+from baton_router.output.schema_check import CheckedSchemas
+from baton_router.routing.interface import GenerationRequest, OutputForcer
 from baton_router.sessions.manager import SessionTurn
 
 _LIST_TOKEN_BYTES = 32  # the least that a Python integer and its entry in a list take
@@ -22,10 +23,11 @@ class TokenizedRequest:
     parsed: ParsedRequest
     gen_request: GenerationRequest  # shared by all samples; see `sample_requests`
     turn: SessionTurn | None
-    reasoning: ReasoningState  # at the end of the prompt
-    tool_call_format: ToolCallFormat | None  # None if the model may not call tools
+    layout: OutputLayout
     grammar_spec: GrammarSpec | None
     echo: str | None  # the prompt's text, if the response is to repeat it
+    make_forcer: Callable[[], OutputForcer] | None = None  # for a thinking budget
+    checked_schemas: CheckedSchemas | None = None
     # The pipeline sets these three, which depend on the whole API call.
     first_choice_index: int = 0  # the index of its first sample among all choices of the call
     arrival_time: float = 0.0  # by `perf_counter`
@@ -86,4 +88,6 @@ class TokenizedRequest:
             sampling = deepcopy(first.sampling)
             sampling.sample_index = index
             samples.append(replace(samples[0], sampling=sampling, prompt_logprobs_start=0))
+        if make_forcer := self.make_forcer:
+            return [replace(sample, forcer=make_forcer()) for sample in samples]
         return samples

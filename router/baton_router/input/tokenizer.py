@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from baton_common.errors import StartupError
 from baton_common.tokenizer import read_tokenizer
+from baton_router.input.grammar.spec import MarkerTokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -64,14 +65,13 @@ class ModelTokenizer:
 
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        # A marker is an added token that llguidance matches only by its id, never as text.
-        self._marker_ids = {
-            entry.content: token
-            for token, entry in added.items()
-            if entry.special or (entry.content[0], entry.content[-1]) == ("<", ">")
-        }
-        longest_first = sorted(self._marker_ids, key=len, reverse=True)
-        self._marker_regex = "({})".format("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.markers = MarkerTokens(
+            {
+                entry.content: token
+                for token, entry in added.items()
+                if entry.special or (entry.content[0], entry.content[-1]) == ("<", ">")
+            }
+        )
         self._has_byte_fallback = "ByteFallback" in decoder_types
         self._anchor_token = next(
             token
@@ -128,10 +128,12 @@ class ModelTokenizer:
         texts: list[str] = self._tokenizer.decode_batch([tokens], skip_special_tokens)
         return texts[0]
 
-    def split_at_markers(self, text: str) -> list[str | int]:
-        """Splits `text` into runs of plain text and the ids of markers, such as `<tool_call>`."""
-        pieces = re.split(self._marker_regex, text)
-        return [self._marker_ids.get(piece, piece) for piece in pieces if piece]
+    def encode_markup(self, text: str) -> list[int]:
+        """Tokenizes text that a model writes, with each marker as its own token."""
+        runs = (
+            [p] if isinstance(p, int) else self.encode(p, False) for p in self.markers.split(text)
+        )
+        return [token for run in runs for token in run]
 
     def has_token(self, token: int) -> bool:
         """Whether the id is in the vocabulary. A model's embedding is often padded beyond it."""

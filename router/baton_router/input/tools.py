@@ -1,4 +1,4 @@
-"""A request's `tools` and `tool_choice`, and the grammar that constrains the model's tool calls."""
+"""A request's `tools` and `tool_choice`."""
 
 import re
 from collections.abc import Sequence
@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton_router.errors import check_at_most, invalid_value
-from baton_router.input.grammar.spec import ANY_OBJECT, ANY_TEXT, Constraint, GrammarBuilder
-from baton_router.output.tool_call_formats import ToolCallFormat
+from baton_router.input.grammar.spec import Constraint
 
 MAX_TOOLS = 512
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
-_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -50,62 +48,12 @@ class ToolConfig:
         is_limited = not self.is_parallel or len(self.allowed) < len(self.tools)
         return self.is_required or is_limited or any(tool.strict for tool in self.allowed)
 
-    def grammar(self, builder: GrammarBuilder, fmt: ToolCallFormat, content: str | None) -> str:
-        """Returns a Lark expression for an output that has, or may have, tool calls.
-
-        `content` is the expression for an output without calls. None allows any text.
-        """
-        if fmt.is_bare:
-            return self._bare_grammar(builder, fmt, content)
-        call = builder.rule(" | ".join(self._call(builder, fmt, tool) for tool in self.allowed))
-        head = fmt.opening + fmt.start
-        more = f"({builder.literal(fmt.separator + fmt.start)} {call})*" * self.is_parallel
-        rest = builder.rule(f"{call} {more} {builder.literal(fmt.closing)}")
-        calls = f"{builder.literal(head)} {rest}"
-        if self.is_required:
-            return calls
-        if content:
-            return f"({calls} | {content})"
-        # Free text ends with the trigger, so the first call continues from there.
-        after_trigger = builder.literal(head[len(fmt.trigger) :])
-        return f"({builder.text_until(fmt.trigger)} {after_trigger} {rest} | {ANY_TEXT})"
-
-    def _bare_grammar(
-        self, builder: GrammarBuilder, fmt: ToolCallFormat, content: str | None
-    ) -> str:
-        """Returns the expression for a format whose calls are plain JSON objects, as in Llama 3.
-
-        llguidance takes the longest lexeme and never backtracks. So a call must be split into the
-        same lexemes as any other JSON, or `content` could not start with an object of its own.
-        """
-
-        def lexemes(text: str) -> str:
-            return " ".join(map(builder.literal, _JSON_LEXEME.findall(text)))
-
-        heads = (lexemes(fmt.start + tool.name + fmt.middle) for tool in self.allowed)
-        bodies = (f"{self._arguments(builder, tool)} {lexemes(fmt.end)}" for tool in self.allowed)
-        call = builder.rule(" | ".join(map("{} {}".format, heads, bodies)))
-        more = f" ({builder.literal(fmt.separator)} {call})*" * self.is_parallel
-        calls = builder.rule(call + more)
-        is_token = (trigger := builder.literal(fmt.trigger)).startswith("<[")
-        triggered_calls = f"{trigger}? {calls}" if is_token else calls
-        if self.is_required:
-            return triggered_calls
-        if content:
-            return f"({triggered_calls} | {content})"
-        text = r"/\s*([^{\s](?s:.*))?/"  # any text that does not start with a brace
-        return f"({calls} | {builder.text_until(fmt.trigger, text)} {calls} | {text})"
-
-    def _call(self, builder: GrammarBuilder, fmt: ToolCallFormat, tool: ToolDefinition) -> str:
-        name, end = builder.literal(tool.name + fmt.middle), builder.literal(fmt.end)
-        return f"{name} {self._arguments(builder, tool)} {end}"
-
-    def _arguments(self, builder: GrammarBuilder, tool: ToolDefinition) -> str:
-        """Returns the expression for a call's arguments: the tool's schema, or any JSON object."""
+    def schema_of(self, tool: ToolDefinition) -> Constraint | None:
+        """Returns the schema that the tool's arguments must meet, or None if any will do."""
         if not (self.is_required or tool.strict):
-            return builder.reference(Constraint("json_schema", ANY_OBJECT, "tools"))
+            return None
         schema = {"type": "object", **(tool.parameters or _NO_PARAMETERS)}
-        return builder.reference(Constraint.from_schema(schema, f"{tool.param}.parameters"))
+        return Constraint.from_schema(schema, f"{tool.param}.parameters")
 
 
 def make_tool_config(

@@ -5,6 +5,7 @@ starts also ends, even if the output is cut off. The blocks and their texts do n
 tokens were batched. Only their division into deltas does.
 """
 
+import secrets
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -38,3 +39,47 @@ class BlockDelta:
     text: str = ""
     is_start: bool = False  # whether this is the block's first piece
     is_end: bool = False  # whether this is its last piece
+
+
+class BlockWriter:
+    """Collects what a parser finds as `BlockDelta`s, and starts and ends the blocks."""
+
+    def __init__(self) -> None:
+        self.num_tool_calls = 0
+        self._num_blocks = 0
+        self._open: Block | None = None
+        self._deltas: list[BlockDelta] = []
+
+    def write(self, kind: BlockKind, text: str) -> None:
+        """Adds text to the open block, or to a new one if that is of another kind."""
+        if not text:
+            return
+        if not (self._open and self._open.kind is kind):
+            self._start(Block(self._num_blocks, kind), text)
+        elif self._deltas:
+            self._deltas[-1].text += text
+        else:
+            self._deltas.append(BlockDelta(self._open, text))
+
+    def start_call(self, name: str) -> None:
+        id = f"call_{secrets.token_hex(12)}"
+        self._start(Block(self._num_blocks, BlockKind.TOOL_CALL, self.num_tool_calls, id, name), "")
+        self.num_tool_calls += 1
+
+    def end(self, *, is_cut_off: bool = False) -> None:
+        """Ends the open block, if there is one."""
+        if block := self._open:
+            if not self._deltas:
+                self._deltas.append(BlockDelta(block))
+            self._deltas[-1].is_end, block.is_cut_off, self._open = True, is_cut_off, None
+
+    def take(self) -> list[BlockDelta]:
+        """Returns the deltas since the last call. Each block has at most one of them."""
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _start(self, block: Block, text: str) -> None:
+        self.end()
+        self._open = block
+        self._num_blocks += 1
+        self._deltas.append(BlockDelta(block, text, is_start=True))

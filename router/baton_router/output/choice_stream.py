@@ -17,11 +17,11 @@ from baton_router.input.request import ChatPrompt
 from baton_router.input.tokenized_request import TokenizedRequest
 from baton_router.input.tokenizer import ModelTokenizer
 from baton_router.metrics.requests import RouterMetrics
-from baton_router.output.blocks import Block, BlockDelta, BlockKind
+from baton_router.output.blocks import BlockDelta
 from baton_router.output.detokenizer import make_detokenizer
 from baton_router.output.event_pacer import EventPacer
-from baton_router.output.output_parser import OutputParser, ToolCallDelta
-from baton_router.output.reasoning import THINK_END, THINK_START, ReasoningState
+from baton_router.output.output_parser import OutputParser
+from baton_router.output.schema_check import SchemaCheck
 from baton_router.output.stop_strings import StopAwareDetokenizer
 from baton_router.routing.generation import Generation
 from baton_router.routing.interface import GenerationOutput
@@ -44,9 +44,7 @@ class ChoiceDelta:
     text: str
     tokens: list[int]
     logprobs: Sequence[Logprobs | None]  # The token at `logprob_start_len` has None.
-    reasoning: str = ""
-    tool_calls: Sequence[ToolCallDelta] = ()
-    blocks: Sequence[BlockDelta] = ()  # a chat's output, parsed
+    blocks: Sequence[BlockDelta] = ()  # A chat has its output in these, and no `text`.
     is_prompt: bool = False  # These deltas echo the prompt or its logprobs, and come first.
 
 
@@ -72,14 +70,14 @@ class ChoiceStream:
         self.id = f"{request.id}_{sample_index}" if sample_index else request.id
         self.num_prompt_tokens = len(tokenized.gen_request.tokens)
         self.num_output_tokens = 0
-        self.num_reasoning_tokens = 0  # a part of `num_output_tokens`
-        self._block: Block | None = None
         self.system_fingerprint = tokenized.system_fingerprint
         self.finish: Literal["stop", "length", "abort"] | None = None  # set with the last delta
         self.matched_stop: str | int | None = None  # the stop string or stop token that ended it
         self._tokenized, self._parser = tokenized, _make_parser(tokenized)
         self.generation, self._first_generation = generations[sample_index], generations[0]
         self._detokenizer = factory.create_detokenizer(tokenized)
+        self.schema_check = _make_schema_check(tokenized)
+        self._tokenizer = factory.tokenizer
         self._metrics, self._pacer = factory.metrics, factory.pacer
         self._turn = None if sample_index else tokenized.turn
         self._output_tokens: list[int] = []  # kept only in a session, for its history
@@ -125,6 +123,19 @@ class ChoiceStream:
                 self._turn.end(self._output_tokens)
         return delta
 
+    async def check_schemas(self, delta: ChoiceDelta) -> None:
+        """Raises if the delta completes JSON that breaks its schema. It needs a `schema_check`."""
+        assert self.schema_check
+        finish, self.finish = self.finish, None  # If the check fails, the choice has not finished.
+        if not delta.is_prompt:
+            await self.schema_check.push(delta.text, delta.blocks)
+        if finish == "stop" and isinstance(token := self.matched_stop, int):
+            stop_text = self._tokenizer.decode([token], self.request.options.skip_special_tokens)
+            await self.schema_check.finish(
+                stop_text * self.request.options.include_stop_str_in_output
+            )
+        self.finish = finish
+
     def close(self, *, has_failed: bool = False) -> None:
         """Stops the workers if they still run, and records the choice's final metrics and log."""
         self.generation.close()
@@ -143,6 +154,11 @@ class ChoiceStream:
             logs.request_event("finished", self.request.id, **fields)
 
     @property
+    def num_reasoning_tokens(self) -> int:
+        """The part of `num_output_tokens` that is reasoning, without its markers."""
+        return tracker.num_tokens if (tracker := self._detokenizer.reasoning) else 0
+
+    @property
     def num_buffered_tokens(self) -> int:
         """The tokens held for the client: unread output tokens, and prompt tokens with logprobs."""
         backlog = len(self._backlog.tokens) if self._backlog else 0
@@ -155,7 +171,7 @@ class ChoiceStream:
         It is `tool_calls` if the output has tool calls and ended normally, rather than at a length
         limit or a stop string.
         """
-        has_tool_calls = self._parser and self._parser.num_tool_calls
+        has_tool_calls = self._parser and self._parser.blocks.num_tool_calls
         is_complete = self.finish == "stop" and not isinstance(self.matched_stop, str)
         return "tool_calls" if has_tool_calls and is_complete else self.finish
 
@@ -207,38 +223,13 @@ class ChoiceStream:
         return ChoiceDelta(self, text, tokens, output.logprobs)
 
     def _parse(self, delta: ChoiceDelta) -> ChoiceDelta:
-        """Moves the reasoning and the tool calls out of the delta's text."""
+        """Turns a chat's text into blocks."""
         if self._parser:
-            parsed = self._parser.push(delta.text, is_last=self.finish is not None)
-            delta.text, delta.reasoning = parsed.content, parsed.reasoning
-            delta.tool_calls = parsed.tool_calls
-        if isinstance(self.request.prompt, ChatPrompt):
-            delta.blocks = self._as_blocks(delta)
+            is_last = self.finish is not None
+            is_cut_off = is_last and self.finish != "stop"
+            blocks = self._parser.push(delta.text, is_last=is_last, is_cut_off=is_cut_off)
+            delta.text, delta.blocks = "", blocks
         return delta
-
-    def _as_blocks(self, delta: ChoiceDelta) -> list[BlockDelta]:
-        texts = (BlockKind.REASONING, delta.reasoning), (BlockKind.TEXT, delta.text)
-        pieces: list[tuple[BlockKind, str, ToolCallDelta | None]]
-        pieces = [(kind, text, None) for kind, text in texts if text]
-        pieces += [(BlockKind.TOOL_CALL, call.arguments, call) for call in delta.tool_calls]
-        self.num_reasoning_tokens += len(delta.tokens) * bool(delta.reasoning)
-        blocks = []
-        for kind, text, call in pieces:
-            block = self._block
-            if block and block.kind is kind and not (call and call.name):
-                blocks.append(BlockDelta(block, text))
-                continue
-            if block:
-                blocks.append(BlockDelta(block, is_end=True))
-            self._block = block = Block(block.index + 1 if block else 0, kind)
-            if call:
-                block.call_index, block.call_id = call.index, call.id or ""
-                block.name = call.name or ""
-            blocks.append(BlockDelta(block, text, is_start=True))
-        if self.finish and (block := self._block):
-            block.is_cut_off = block.kind is BlockKind.TOOL_CALL and self.finish != "stop"
-            blocks.append(BlockDelta(block, is_end=True))
-        return blocks
 
     def _record_tokens(self, num_tokens: int) -> None:
         now, metrics = perf_counter(), self._metrics
@@ -268,7 +259,7 @@ class ChoiceStreamFactory:
     """Creates each choice's `ChoiceStream`, and holds what all streams share."""
 
     def __init__(self, tokenizer: ModelTokenizer, metrics: RouterMetrics) -> None:
-        self._tokenizer, self.metrics, self.pacer = tokenizer, metrics, EventPacer()
+        self.tokenizer, self.metrics, self.pacer = tokenizer, metrics, EventPacer()
 
     def create_choices(
         self, tokenized: TokenizedRequest, generations: Sequence[Generation]
@@ -278,19 +269,16 @@ class ChoiceStreamFactory:
 
     def create_detokenizer(self, tokenized: TokenizedRequest) -> StopAwareDetokenizer:
         """Returns the `StopAwareDetokenizer` for one choice."""
-        tokenizer, options = self._tokenizer, tokenized.parsed.options
+        tokenizer, options = self.tokenizer, tokenized.parsed.options
+        layout, prompt = tokenized.layout, tokenized.parsed.prompt
         # Reasoning and tool-call markers stay in the text even if they are special tokens.
-        markers = [] if tokenized.reasoning is ReasoningState.OFF else [THINK_START, THINK_END]
-        if fmt := tokenized.tool_call_format:
-            # Render a dummy tool call, to find every marker of the format.
-            markers += fmt.trigger, fmt.render([("a", "{}")])
-        keep_ids = [p for m in markers for p in tokenizer.split_at_markers(m) if isinstance(p, int)]
+        keep_ids = set(tokenizer.markers.find(layout.markup).values())
         # A completion continues its prompt, and a grammar may require the leading space.
-        is_chat = isinstance(tokenized.parsed.prompt, ChatPrompt)
+        is_new_turn = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
         detokenizer = make_detokenizer(
             tokenizer,
             skip_special=options.skip_special_tokens,
-            keep_leading_space=not is_chat or tokenized.grammar_spec is not None,
+            keep_leading_space=not is_new_turn or tokenized.grammar_spec is not None,
             keep_ids=keep_ids,
         )
         skipped: dict[int, str] = {}
@@ -303,18 +291,21 @@ class ChoiceStreamFactory:
             options.stop_strings,
             keep_stop=options.include_stop_str_in_output,
             min_tokens=options.min_tokens,
-            reasoning=tokenized.reasoning,
+            reasoning=layout.make_tracker(tokenizer.token_bytes) if layout.reasoning else None,
             skipped=skipped,
         )
 
 
 def _make_parser(tokenized: TokenizedRequest) -> OutputParser | None:
-    """Returns a parser if the output may have tool calls, or reasoning that is to be separated."""
-    chat, separate = tokenized.parsed.prompt, tokenized.parsed.separate_reasoning
-    if not isinstance(chat, ChatPrompt):
+    if not isinstance(tokenized.parsed.prompt, ChatPrompt):
         return None
-    if chat.tool_config:
-        fmt, names = tokenized.tool_call_format, {tool.name for tool in chat.tool_config.allowed}
-        return OutputParser(tokenized.reasoning, fmt, names, separate_reasoning=separate)
-    has_reasoning = tokenized.reasoning is not ReasoningState.OFF
-    return OutputParser(tokenized.reasoning) if separate and has_reasoning else None
+    return OutputParser(tokenized.layout, separate_reasoning=tokenized.parsed.separate_reasoning)
+
+
+def _make_schema_check(tokenized: TokenizedRequest) -> SchemaCheck | None:
+    if not tokenized.checked_schemas:
+        return None
+    request, layout = tokenized.parsed, tokenized.layout
+    is_separate = isinstance(request.prompt, ChatPrompt) and request.separate_reasoning
+    inline_reasoning = None if is_separate else layout.reasoning
+    return SchemaCheck(tokenized.checked_schemas, inline_reasoning, layout.state)

@@ -1,46 +1,48 @@
-"""`OutputFormat`: how one model writes its reasoning and its tool calls."""
+"""How a model writes its reasoning and its tool calls, and what that means for one request."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from baton_router.errors import unsupported_parameter
-from baton_router.input.grammar.spec import Constraint, GrammarBuilder, GrammarSpec
 from baton_router.input.tools import ToolConfig
-from baton_router.output import tool_call_formats as formats
-from baton_router.output.reasoning import THINK_END, THINK_START, ReasoningState
-
-_ALWAYS_REASONING_PARSERS = "deepseek-r1", "qwen3-thinking"  # These models omit `<think>`.
+from baton_router.output import harmony, reasoning, tool_call_formats
+from baton_router.output.reasoning import ReasoningFormat, ReasoningState, ReasoningTracker
+from baton_router.output.tool_call_formats import ToolCallFormat
 
 
 @dataclass(frozen=True)
 class OutputFormat:
     """A model's formats for tool calls and for reasoning."""
 
-    tool_calls: formats.ToolCallFormat
+    tool_calls: ToolCallFormat
     tool_call_parser: str | None  # the format's name, or None if the model's own is unknown
-    has_reasoning: bool
-    always_reasons: bool
+    reasoning: ReasoningFormat | None
 
     @classmethod
-    def detect(cls, template: str, tool_parser: str, reasoning: str, *, has_tools: bool) -> Self:
+    def detect(
+        cls, template: str, tool_parser: str, reasoning_parser: str, *, has_tools: bool
+    ) -> Self:
         """Chooses the formats from a chat template's source, unless the two flags name them.
 
-        `has_tools` is whether the template renders tool definitions.
+        `has_tools` is whether the template renders tool definitions. If it does not, the prompt
+        asks the model for the Hermes format.
         """
-        has_reasoning = THINK_END in template or THINK_START in template
-        if reasoning != "auto":
-            has_reasoning = reasoning != "none"
-        known = formats.TOOL_CALL_FORMATS.get(tool_parser) or formats.detect_format(template)
-        fmt = known or formats.HERMES
-        names = (name for name, each in formats.TOOL_CALL_FORMATS.items() if each is fmt)
-        name = None if not known and has_tools else next(names)
-        return cls(fmt, name, has_reasoning, reasoning in _ALWAYS_REASONING_PARSERS)
+        reasoning_format = reasoning.find_reasoning_format(template, reasoning_parser)
+        default = None if has_tools else "qwen", tool_call_formats.HERMES
+        name, calls = tool_call_formats.find_format(template, tool_parser) or default
+        if calls is tool_call_formats.HARMONY or reasoning_format is reasoning.HARMONY:
+            return cls(tool_call_formats.HARMONY, "gpt-oss", reasoning.HARMONY)  # It is one format.
+        return cls(calls, name, reasoning_format)
 
-    def tool_call_format(self, tools: ToolConfig) -> formats.ToolCallFormat:
-        """Returns the format in which the model will write its tool calls.
+    @property
+    def has_reasoning(self) -> bool:
+        return self.reasoning is not None
 
-        When a call is required, a grammar forces the model into a known format. Otherwise the
-        model uses the format that it was trained on, which Baton has to be able to parse.
+    def check_tools(self, tools: ToolConfig) -> None:
+        """Raises a 400 if the model would write calls that Baton cannot parse.
+
+        When a call is required, a grammar forces the model into a known format.
         """
         if self.tool_call_parser is None and not tools.is_required:
             message = (
@@ -48,40 +50,55 @@ class OutputFormat:
                 "or start the server with a --tool-call-parser."
             )
             raise unsupported_parameter("tools", message)
-        return self.tool_calls
 
-    def reasoning_state(self, prompt_tail: str, is_chat: bool) -> ReasoningState:
-        """Returns a reasoning model's state after a prompt that ends with `prompt_tail`."""
-        prompt_tail = prompt_tail.rstrip()
-        if prompt_tail.endswith(THINK_END):
-            return ReasoningState.OFF
-        if prompt_tail.endswith(THINK_START):
-            return ReasoningState.STARTED
-        if not is_chat:
-            return ReasoningState.OFF
-        return ReasoningState.STARTED if self.always_reasons else ReasoningState.MAY_START
 
-    def grammar_spec(
-        self,
-        builder: GrammarBuilder,
-        reasoning: ReasoningState,
-        tools: ToolConfig | None,
-        content: Constraint | None,
-    ) -> GrammarSpec | None:
-        """Returns the grammar of the whole output, or None if nothing in it is constrained.
+@dataclass(frozen=True)
+class OutputLayout:
+    """What one request's output may have besides content: reasoning first, and then tool calls."""
 
-        The grammar allows free reasoning first, and then tool calls or the constrained `content`.
+    format: OutputFormat
+    state: ReasoningState = ReasoningState.OFF  # at the end of the prompt
+    tools: ToolConfig | None = None  # None if the model may not call tools
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        """The format of the reasoning, or None if this output can have none."""
+        return None if self.state is ReasoningState.OFF else self.format.reasoning
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.format.reasoning is reasoning.HARMONY
+
+    @property
+    def calls_end_reasoning(self) -> bool:
+        """Whether a call ends reasoning that is still open.
+
+        A grammar makes the model close its reasoning first, and does not constrain what is in it.
         """
-        if not (content or (tools and tools.is_enforced)):
-            return None
-        body = builder.reference(content) if content and not (tools and tools.is_required) else ""
-        if tools:
-            body = tools.grammar(builder, self.tool_calls, body or None)
-        if reasoning is ReasoningState.OFF:
-            return builder.build(body)
-        start = builder.literal(THINK_START)
-        if reasoning is ReasoningState.STARTED:
-            # The model may repeat `<think>`. Free text covers that, unless it is an added token.
-            start = f"{start}?" if start.startswith("<[") else ""
-        block = f"({start} {builder.text_until(THINK_END)} /\\n{{1,2}}/?)"
-        return builder.build(f"{block}{'?' * (reasoning is ReasoningState.MAY_START)} {body}")
+        return self.tools is not None and not (self.tools.is_enforced or self.is_harmony)
+
+    @property
+    def markup(self) -> str:
+        """A text that has every marker that the parser looks for."""
+        if self.is_harmony:
+            return harmony.MARKUP if self.reasoning or self.tools else ""
+        tags = f"{self.reasoning.start} {self.reasoning.end} " if self.reasoning else ""
+        return tags + self.format.tool_calls.markup if self.tools else tags
+
+    @property
+    def stop_marker(self) -> str:
+        """The token that ends the model's turn after its calls, if the format has one."""
+        return self.format.tool_calls.stop_token if self.tools else ""
+
+    @property
+    def reasoning_closing(self) -> str:
+        """The text that ends the reasoning when its budget is spent."""
+        if self.is_harmony:  # Without the next header, gpt-oss could begin to reason again.
+            return harmony.END + harmony.START + ("" if self.tools else harmony.FINAL_HEADER)
+        return self.reasoning.end if self.reasoning else ""
+
+    def make_tracker(self, token_bytes: Mapping[int, bytes]) -> ReasoningTracker:
+        """Returns a tracker for one output's reasoning. The output must be able to have some."""
+        assert self.reasoning
+        call_start = self.format.tool_calls.call_start if self.calls_end_reasoning else ""
+        return ReasoningTracker(self.reasoning, self.state, token_bytes, call_start)

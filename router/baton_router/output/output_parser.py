@@ -1,323 +1,166 @@
-"""The reasoning and tool-call parser: it splits streamed text into reasoning, content and calls.
+"""The reasoning and tool-call parser, which splits a chat's streamed text into ordered blocks."""
 
-The parser is written as if it had the whole text. It is a generator that yields whenever its
-`StreamScanner` needs more. It never acts on a partial match, so its result does not depend on how
-the text was split.
-"""
-
-import json
 import re
-import secrets
-from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
 
-from baton_router.output.reasoning import THINK_END, THINK_START, ReasoningState
-from baton_router.output.tool_call_formats import ToolCallFormat
-
-T = TypeVar("T")
-
-Parse = Generator[None, None, T]  # a parsing step that returns a `T`; call it with `yield from`
-Sink = Callable[[str], None]  # receives text as soon as it is consumed
-
-_STRING_DELIMITERS = re.compile(r'["\\]')
-_JSON_DELIMITERS = re.compile(r'["{}\[\]]')
-_SCALAR_END = re.compile(r"[^\w.+-]")
-
-
-class StreamScanner:
-    """A buffer of streamed text, with the steps by which a parser consumes it."""
-
-    def __init__(self) -> None:
-        self.text = ""  # received, but not yet consumed
-        self.has_ended = False
-        self.captured: list[str] | None = None  # If set, consumed text is also appended here.
-
-    def peek(self) -> Parse[str]:
-        """Returns the next character without consuming it, or "" at the end of the text."""
-        while not (self.text or self.has_ended):
-            yield
-        return self.text[:1]
-
-    def skip_space(self) -> Parse[str]:
-        """Consumes white space, and returns it."""
-        space = ""
-        while (yield from self.peek()).isspace():
-            space += self._consume(len(self.text) - len(self.text.lstrip()))
-        return space
-
-    def accept(self, literal: str) -> Parse[bool]:
-        """Consumes `literal` if it comes next, and returns whether it did."""
-        while not self.has_ended and literal.startswith(self.text) and literal != self.text:
-            yield
-        if is_next := self.text.startswith(literal):
-            self._consume(len(literal))
-        return is_next
-
-    def until(self, markers: Sequence[str], sink: Sink) -> Parse[str | None]:
-        """Sends the text before the first of `markers` to `sink`, and consumes that marker.
-
-        Returns the marker, or None if the text ends first. No marker may contain another.
-        """
-        while True:
-            matches = [(at, marker) for marker in markers if (at := self.text.find(marker)) >= 0]
-            if matches:
-                position, marker = min(matches)
-                sink(self._consume(position))
-                return self._consume(len(marker))
-            sink(self._consume(len(self.text) if self.has_ended else self._safe_length(markers)))
-            if self.has_ended:
-                return None
-            yield
-
-    def json_value(self, sink: Sink) -> Parse[bool]:
-        """Sends one JSON value's text to `sink`, unvalidated. Returns whether it was complete."""
-        if (first := (yield from self.peek())) not in ('"', "{", "["):
-            return bool(first) and (yield from self._up_to(_SCALAR_END, sink))
-        depth, in_string = 0, False
-        while (yield from self._up_to(_STRING_DELIMITERS if in_string else _JSON_DELIMITERS, sink)):
-            sink(char := self._consume(1))
-            if char == "\\":
-                sink(self._consume(len((yield from self.peek()))))
-            in_string ^= char == '"'
-            depth += (char in "{[") - (char in "}]")
-            if not (depth or in_string):
-                return True
-        return False
-
-    def _up_to(self, pattern: re.Pattern[str], sink: Sink) -> Parse[bool]:
-        """Sends the text before the next match to `sink`. Returns whether there was a match."""
-        while (yield from self.peek()):
-            match = pattern.search(self.text)
-            sink(self._consume(match.start() if match else len(self.text)))
-            if match:
-                return True
-        return False
-
-    def _safe_length(self, markers: Sequence[str]) -> int:
-        """Returns the length of the buffered text, less any ending that could begin a marker."""
-        text, safe = self.text, len(self.text)
-        for marker in markers:
-            start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-            while start >= 0 and not marker.startswith(text[start:]):
-                start = text.find(marker[0], start + 1)
-            safe = safe if start < 0 else min(safe, start)
-        return safe
-
-    def _consume(self, num_chars: int) -> str:
-        consumed, self.text = self.text[:num_chars], self.text[num_chars:]
-        if self.captured is not None:
-            self.captured.append(consumed)
-        return consumed
-
-
-@dataclass(slots=True)
-class ToolCallDelta:
-    """A piece of one tool call. Only the first piece of a call has its id and name."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-
-
-@dataclass(slots=True)
-class ParsedDelta:
-    """The content, reasoning and tool calls that one `OutputParser.push` has found."""
-
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+from baton_router.output import harmony
+from baton_router.output.blocks import BlockDelta, BlockKind, BlockWriter
+from baton_router.output.call_parser import CallParser
+from baton_router.output.output_format import OutputLayout
+from baton_router.output.reasoning import ReasoningFormat, ReasoningState
+from baton_router.output.scanner import Parse, StreamScanner
 
 
 class OutputParser:
-    """Parses one choice's text incrementally, for streamed and whole responses alike.
+    """Parses one choice's text incrementally, for every chat API, streamed or not.
 
-    A malformed call, or one that names an unknown tool, is returned as content. White space around
-    calls and around the reasoning is dropped, and so are the newlines after `</think>`.
+    A malformed call, or one that names an unknown tool, is returned as text. White space around
+    calls and around the reasoning is dropped, and so are the newlines after the reasoning. Markup
+    that the output's end cuts off is dropped too.
     """
 
-    def __init__(
-        self,
-        reasoning: ReasoningState,
-        fmt: ToolCallFormat | None = None,
-        tool_names: Collection[str] = (),
-        *,
-        separate_reasoning: bool = True,
-    ) -> None:
-        """Without `separate_reasoning`, the reasoning is content, but is not searched for calls."""
-        self.num_tool_calls = 0
-        self._separate_reasoning = separate_reasoning
-        self._format, self._tool_names = fmt, tool_names
-        self._scanner, self._delta = StreamScanner(), ParsedDelta()
-        self._held_space = ""  # white space that is dropped if a call or `</think>` follows it
-        self._parser = self._parse_output(reasoning)
+    def __init__(self, layout: OutputLayout, *, separate_reasoning: bool = True) -> None:
+        """Without `separate_reasoning`, the reasoning and its markers are text."""
+        self.blocks, self._scanner = BlockWriter(), StreamScanner()
+        self._layout, self._separate_reasoning = layout, separate_reasoning
+        self._calls: CallParser | None = None
+        if layout.tools:
+            tools = {tool.name: tool for tool in layout.tools.allowed}
+            self._calls = CallParser(layout.format.tool_calls, tools, self._scanner, self.blocks)
+        # White space that is dropped if a call or the reasoning's end follows it, and the number of
+        # calls when it was found.
+        self._held_space, self._num_calls_before_space = "", 0
+        self._is_plain = not layout.markup  # whether all further text is content as it stands
+        self._parser = self._parse_output()
 
-    def push(self, text: str, *, is_last: bool) -> ParsedDelta:
-        """Adds the next piece of text, and returns all that can be parsed with certainty."""
-        self._scanner.text += text
-        self._scanner.has_ended = is_last
-        next(self._parser, None)
-        delta, self._delta = self._delta, ParsedDelta()
-        return delta
+    def push(self, text: str, *, is_last: bool, is_cut_off: bool = False) -> list[BlockDelta]:
+        """Adds the next piece of text, and returns all that can be parsed with certainty.
 
-    def _parse_output(self, reasoning: ReasoningState) -> Parse[None]:
-        scanner, fmt = self._scanner, self._format
-        if reasoning is not ReasoningState.OFF:
-            self._held_space = yield from scanner.skip_space()
-            start_tag = THINK_START if (yield from scanner.accept(THINK_START)) else ""
-            is_reasoning = bool(start_tag) or reasoning is ReasoningState.STARTED
-            if is_reasoning and not self._separate_reasoning:
-                self._emit_content(start_tag)
-                end_tag = yield from scanner.until([THINK_END], self._emit_content)
-                self._emit_content(end_tag or "")
-            elif is_reasoning:
+        `is_cut_off` says that the last piece ends at a limit, and not where the model ended it.
+        """
+        if self._is_plain:
+            self.blocks.write(BlockKind.TEXT, text)
+        else:
+            scanner = self._scanner
+            scanner.text += text
+            scanner.has_ended, scanner.is_cut_off = is_last, is_cut_off
+            next(self._parser, None)
+        if is_last:
+            self.blocks.end()
+        return self.blocks.take()
+
+    def _parse_output(self) -> Parse[None]:
+        reasoning, scanner = self._layout.reasoning, self._scanner
+        trigger = (yield from self._parse_reasoning(reasoning)) if reasoning else ""
+        if self._layout.is_harmony:
+            yield from self._parse_messages(has_header=reasoning is not None)
+        elif self._calls:
+            # If a call has ended the reasoning, the model may still write the closing marker.
+            stray_markers = [reasoning.end] if reasoning and trigger else []
+            yield from self._parse_text_and_calls(self._calls, trigger, stray_markers)
+        else:
+            self._is_plain = True
+            self.blocks.write(BlockKind.TEXT, self._held_space + scanner.text)
+
+    def _parse_reasoning(self, fmt: ReasoningFormat) -> Parse[str]:
+        """Parses any reasoning at the output's start. Returns the trigger if a call ends it."""
+        scanner, is_separate = self._scanner, self._separate_reasoning
+        self._held_space = yield from scanner.skip_space()
+        start = fmt.start if (yield from scanner.accept(fmt.start)) else ""
+        if not (start or self._layout.state is ReasoningState.STARTED):
+            return ""
+        if is_separate:
+            self._held_space = ""
+            yield from scanner.skip_space()
+        else:
+            self._write_text(start)
+        write = self._write_reasoning if is_separate else self._write_text
+        calls = self._layout.format.tool_calls
+        markers = [fmt.end, calls.trigger] if self._layout.calls_end_reasoning else [fmt.end]
+        while (marker := (yield from scanner.until(markers, write))) == calls.trigger:
+            following = yield from scanner.skip_space()
+            char = yield from scanner.peek()
+            if not char or re.fullmatch(calls.call_start, marker + following + char):
                 self._held_space = ""
-                yield from scanner.skip_space()
-                yield from scanner.until([THINK_END], self._emit_reasoning)
-                self._held_space = ""
-                # Only newlines are skipped, since a grammar may require content to start with a
-                # space.
-                while (yield from scanner.accept("\n")):
-                    pass
-        if fmt is None:
-            self._delta.content += self._held_space
-            yield from scanner.until([], self._emit_verbatim)
-            return
-        if fmt.is_bare:
+                return marker
+            write(marker + following)
+        if not is_separate:
+            write(marker or "")
+            return ""
+        self._held_space = ""
+        self.blocks.end()
+        # Only newlines are skipped, since a grammar may require content to start with a space.
+        while (yield from scanner.accept("\n")):
+            pass
+        return ""
+
+    def _parse_text_and_calls(
+        self, calls: CallParser, trigger: str, stray_markers: list[str]
+    ) -> Parse[None]:
+        """Parses the rest of the output. `trigger` is one that has just been consumed, or ""."""
+        scanner, fmt = self._scanner, calls.format
+        stray_markers = [*stray_markers, *filter(None, [fmt.stop_token])]
+        markers = [fmt.trigger, *stray_markers]
+        if fmt.late_trigger and self._layout.calls_end_reasoning:  # No grammar guards this one.
+            markers.append(fmt.late_trigger)
+        if trigger:
+            self._write_text((yield from calls.parse_calls(trigger)))
+        elif fmt.is_bare:
             self._held_space += yield from scanner.skip_space()
             if (yield from scanner.peek()) == "{":
-                yield from self._parse_calls(fmt, "")
-        while (yield from scanner.until([fmt.trigger], self._emit_content)):
-            yield from self._parse_calls(fmt, fmt.trigger)
-        if not self.num_tool_calls:
-            self._delta.content += self._held_space
-
-    def _parse_calls(self, fmt: ToolCallFormat, trigger: str) -> Parse[None]:
-        """Parses calls for as long as they follow one another without a new trigger."""
-        scanner = self._scanner
-        while True:
-            # Capture the text, which becomes content if it turns out not to be a call.
-            scanner.captured = captured = [trigger]
-            num_calls_before = self.num_tool_calls
-            yield from (self._parse_json_call() if fmt.is_json else self._parse_marked_call(fmt))
-            scanner.captured = None
-            if self.num_tool_calls == num_calls_before:
-                self._emit_content("".join(captured))
-                return
-            for marker in fmt.end_markers:
+                self._write_text((yield from calls.parse_calls("")))
+        while marker := (yield from scanner.until(markers, self._write_text)):
+            if marker in stray_markers:
                 yield from scanner.skip_space()
-                yield from scanner.accept(marker)
-            trigger = ""
-            yield from scanner.skip_space()
-            if fmt.is_json and not (fmt.is_bare and (yield from scanner.peek()) == "{"):
+            else:
+                self._write_text((yield from calls.parse_calls(marker)))
+        if not (self.blocks.num_tool_calls or scanner.is_cut_off):
+            self.blocks.write(BlockKind.TEXT, self._held_space)
+
+    def _parse_messages(self, *, has_header: bool) -> Parse[None]:
+        """Parses harmony's messages. Without `has_header`, the prompt has the first one's."""
+        scanner, calls = self._scanner, self._calls
+        while True:
+            header = (yield from self._parse_header()) if has_header else harmony.parse_header("")
+            has_header = True
+            if header.recipient and calls and calls.start_call(header.recipient):
+                self.blocks.end(is_cut_off=not (yield from calls.json_arguments()))
+                end = yield from scanner.until(harmony.BODY_ENDS, lambda _: None)
+            else:
+                is_reasoning = header.is_analysis and self._separate_reasoning
+                kind = BlockKind.REASONING if is_reasoning else BlockKind.TEXT
+                end = yield from scanner.until(harmony.BODY_ENDS, partial(self.blocks.write, kind))
+                self.blocks.end()
+            if not end:
                 return
 
-    def _parse_marked_call(self, fmt: ToolCallFormat) -> Parse[None]:
-        """Parses a call whose name stands between two markers, as in DeepSeek's formats."""
-        scanner, name = self._scanner, list[str]()
-        yield from scanner.skip_space()
-        has_name = (yield from scanner.accept(fmt.start)) and (
-            yield from scanner.until([fmt.middle], name.append)
-        )
-        if has_name and self._begin_call("".join(name).strip()):
-            yield from scanner.skip_space()
-            yield from self._parse_arguments()
-
-    def _parse_json_call(self) -> Parse[None]:
-        """Parses a call that is one JSON object, with a `name` and `arguments` in any order."""
-        scanner, has_name, has_arguments = self._scanner, False, False
-        buffered: list[str] = []  # arguments that came before the name
-        yield from scanner.skip_space()
-        has_more = yield from scanner.accept("{")
-        while has_more and (key := (yield from self._parse_key())) is not None:
-            if key == "name" and not has_name:
-                if not (has_name := self._begin_call((yield from self._parse_string()))):
-                    return
-                self._emit_arguments(_normalize_arguments("".join(buffered)))
-            elif key in ("arguments", "parameters") and not has_arguments:
-                has_arguments = True
-                yield from (
-                    self._parse_arguments() if has_name else scanner.json_value(buffered.append)
-                )
-            else:
-                yield from scanner.json_value(lambda _: None)
-            yield from scanner.skip_space()
-            has_more = yield from scanner.accept(",")
-        if has_name and (yield from scanner.accept("}")) and not has_arguments:
-            self._emit_arguments("{}")
-
-    def _parse_key(self) -> Parse[str | None]:
-        yield from self._scanner.skip_space()
-        key = yield from self._parse_string()
-        yield from self._scanner.skip_space()
-        if key is None or not (yield from self._scanner.accept(":")):
-            return None
-        yield from self._scanner.skip_space()
-        return key
-
-    def _parse_string(self) -> Parse[str | None]:
+    def _parse_header(self) -> Parse[harmony.MessageHeader]:
+        """Parses a message's header. Text that begins with none is taken as a final message."""
         pieces: list[str] = []
-        if (yield from self._scanner.peek()) != '"':
-            return None
-        yield from self._scanner.json_value(pieces.append)
-        return _decode_string("".join(pieces))
+        space = self._held_space + (yield from self._scanner.skip_space())
+        self._held_space = ""
+        for start in harmony.HEADER_STARTS:
+            if (yield from self._scanner.accept(start)):
+                pieces.append(start)
+                if not (yield from self._scanner.until([harmony.MESSAGE], pieces.append)):
+                    pieces.clear()
+                break
+        else:
+            self._scanner.text = self._scanner.text and space + self._scanner.text
+        return harmony.parse_header("".join(pieces))
 
-    def _parse_arguments(self) -> Parse[None]:
-        """Streams arguments that are an object or an array. Any other value is emitted whole."""
-        if (first := (yield from self._scanner.peek())) in ("{", "["):
-            yield from self._scanner.json_value(self._emit_arguments)
-        elif first:
-            pieces: list[str] = []
-            yield from self._scanner.json_value(pieces.append)
-            self._emit_arguments(_normalize_arguments("".join(pieces)) or "{}")
+    def _write_reasoning(self, text: str) -> None:
+        self.blocks.write(BlockKind.REASONING, self._hold_trailing_space(text))
 
-    def _begin_call(self, name: str | None) -> bool:
-        """Emits the start of a call, unless the name is unknown. Returns whether it did."""
-        if name not in self._tool_names:
-            return False
-        id = f"call_{secrets.token_hex(12)}"
-        self._delta.tool_calls.append(ToolCallDelta(self.num_tool_calls, id=id, name=name))
-        self.num_tool_calls += 1
-        self._scanner.captured, self._held_space = None, ""
-        return True
-
-    def _emit_arguments(self, text: str) -> None:
-        if text:
-            if not self._delta.tool_calls:
-                self._delta.tool_calls.append(ToolCallDelta(self.num_tool_calls - 1))
-            self._delta.tool_calls[-1].arguments += text
-
-    def _emit_reasoning(self, text: str) -> None:
-        self._delta.reasoning += self._hold_trailing_space(text)
-
-    def _emit_content(self, text: str) -> None:
-        self._delta.content += self._hold_trailing_space(text)
-
-    def _emit_verbatim(self, text: str) -> None:
-        self._delta.content += text
+    def _write_text(self, text: str) -> None:
+        self.blocks.write(BlockKind.TEXT, self._hold_trailing_space(text))
 
     def _hold_trailing_space(self, text: str) -> str:
         """Returns the held white space followed by `text`, and holds back any at the end."""
+        if self._num_calls_before_space != self.blocks.num_tool_calls:
+            self._held_space, self._num_calls_before_space = "", self.blocks.num_tool_calls
         if not (stripped := text.rstrip()):
             self._held_space += text
             return ""
         ready, self._held_space = self._held_space + stripped, text[len(stripped) :]
         return ready
-
-
-def _decode_string(literal: str) -> str | None:
-    """Returns the value of a JSON string, or None if it is not valid."""
-    try:
-        text: str = json.loads(literal, strict=False)
-        text.encode()  # An unpaired surrogate could not be written to the response.
-    except ValueError:
-        return None
-    return text
-
-
-def _normalize_arguments(arguments: str) -> str:
-    """Handles models that put their arguments' JSON inside a string, or write null for none."""
-    if arguments.startswith('"') and (text := _decode_string(arguments)) is not None:
-        return text or "{}"
-    return "{}" if arguments == "null" else arguments

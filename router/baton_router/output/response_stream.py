@@ -113,6 +113,8 @@ class ResponseStream:
                 self._work_since_yield = 0
             choice = await self._ready.get()
         delta = choice.take()
+        if choice.schema_check:
+            await choice.check_schemas(delta)
         self._work_since_yield += 1 + len(delta.tokens)
         if delta.logprobs:
             work_per_logprob = 1 + (choice.request.top_logprobs or 0) // 4

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from baton_router.output.detokenizer import Detokenizer
-from baton_router.output.reasoning import THINK_END, THINK_START, ReasoningState
+from baton_router.output.reasoning import ReasoningState, ReasoningTracker
+from baton_router.output.scanner import length_before_partial
 
 
 class StopAwareDetokenizer:
@@ -22,7 +23,7 @@ class StopAwareDetokenizer:
         *,
         keep_stop: bool,
         min_tokens: int,
-        reasoning: ReasoningState = ReasoningState.OFF,
+        reasoning: ReasoningTracker | None = None,
         skipped: Mapping[int, str] | None = None,
     ) -> None:
         """`skipped` has the text of each special token that the detokenizer leaves out."""
@@ -30,8 +31,8 @@ class StopAwareDetokenizer:
         self._stops = stops
         self._keep_stop = keep_stop
         self._min_tokens_left = min_tokens  # This many more tokens cannot complete a stop string.
-        self._reasoning = reasoning
-        self._is_after_reasoning = False  # whether it is among the newlines after `</think>`
+        self.reasoning = reasoning
+        self._has_content = reasoning is None  # whether the content has begun
         self._skipped = skipped or {}
         self._held = ""  # visible text that has not been released yet
         self._hidden: list[tuple[int, str]] = []  # skipped tokens: an offset into `_held`, and text
@@ -43,6 +44,8 @@ class StopAwareDetokenizer:
     def push(self, tokens: list[int]) -> tuple[str, int]:
         """Returns the new visible text, and the number of `tokens` up to any stop string's end."""
         if not self._stops:
+            if self.reasoning:
+                self.reasoning.push(tokens)
             return self._detokenizer.push(tokens), len(tokens)
         released = ""
         for count, token in enumerate(tokens, 1):
@@ -53,7 +56,7 @@ class StopAwareDetokenizer:
                 self._hidden.append((len(visible), self._skipped[token]))
             for offset, special in reversed(self._hidden):
                 raw = raw[:offset] + special + raw[offset:]
-            is_content = self._track_reasoning(raw)
+            is_content = self._has_content or self._find_content(token, raw)
             self._min_tokens_left -= 1
             may_stop = is_content and self._min_tokens_left < 0
             if may_stop and (end := self._find_stop(raw)) is not None:
@@ -67,20 +70,13 @@ class StopAwareDetokenizer:
         """Returns the held text, when the output has ended without a stop string."""
         return self._held + self._detokenizer.flush()
 
-    def _track_reasoning(self, raw: str) -> bool:
+    def _find_content(self, token: int, raw: str) -> bool:
         """Moves `_content_start` past the reasoning, and returns whether the content has begun."""
-        if self._reasoning is ReasoningState.MAY_START:
-            if (start := raw.lstrip()).startswith(THINK_START):
-                self._reasoning = ReasoningState.STARTED
-            elif not THINK_START.startswith(start):
-                self._reasoning = ReasoningState.OFF
-        if self._reasoning is ReasoningState.STARTED and THINK_END in raw:
-            self._content_start = raw.index(THINK_END) + len(THINK_END)
-            self._reasoning, self._is_after_reasoning = ReasoningState.OFF, True
-        if self._is_after_reasoning:
-            rest = raw[self._content_start :].lstrip("\n")
-            self._content_start, self._is_after_reasoning = len(raw) - len(rest), not rest
-        return self._reasoning is ReasoningState.OFF
+        assert self.reasoning
+        self.reasoning.push([token])
+        if content := self.reasoning.first_content():
+            self._content_start, self._has_content = max(0, len(raw) - len(content)), True
+        return self._has_content
 
     def _find_stop(self, raw: str) -> int | None:
         """Returns the offset in `raw` at which the text ends, if a stop string is complete."""
@@ -95,19 +91,13 @@ class StopAwareDetokenizer:
         return start + length if self._keep_stop else start
 
     def _safe_length(self, raw: str, pending: str, is_content: bool) -> int:
-        """Returns how much of `raw` is final, and cannot begin a stop string or a reasoning tag."""
-        if self._reasoning is ReasoningState.MAY_START:
+        """Returns how much of `raw` is final, and cannot begin a stop string."""
+        if self.reasoning and self.reasoning.state is ReasoningState.MAY_START:
             return 0
         if pending:  # Pending text may still change, so hold it and the skipped tokens inside it.
             before = (special for offset, special in self._hidden if offset <= len(self._held))
             raw = raw[: len(self._held) + sum(map(len, before))]
-        safe = len(raw)
-        for target in self._stops if is_content else [THINK_END]:
-            start = raw.find(target[0], max(self._content_start, len(raw) - len(target)))
-            while start >= 0 and not target.startswith(raw[start:]):
-                start = raw.find(target[0], start + 1)
-            safe = safe if start < 0 else min(safe, start)
-        return safe
+        return length_before_partial(raw, self._stops if is_content else (), self._content_start)
 
     def _release(self, raw_length: int) -> str:
         """Stops holding the first `raw_length` raw characters, and returns the visible ones."""

@@ -10,7 +10,7 @@ it belongs to. Without `--dp-size`, a worker is a single replica.
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from itertools import pairwise
@@ -97,6 +97,8 @@ class Generation:
         self._closed = False
         self._changed, self._logprobs_done = asyncio.Event(), asyncio.Event()
         self._attempt: Attempt | None = None
+        self._num_attempts = 0
+        self._is_failing_over = False  # whether the next attempt replaces one that failed
         self._kv_fingerprint: str | None = None  # of the latest attempt's workers
         self._failover_timer: asyncio.TimerHandle | None = None  # runs while it has no worker
 
@@ -197,7 +199,7 @@ class Generation:
         fingerprint = self._kv_fingerprint if self._output_tokens or self.prompt_logprobs else None
         placement = self._placer.try_place(request, self._affinity, fingerprint, self._failed_on)
         if placement:
-            self.stats.num_failovers += self._kv_fingerprint is not None
+            self.stats.num_failovers += self._is_failing_over
             self._start_attempt(request, placement)
 
     def on_output(self, worker: WorkerHandle, output: RequestOutput) -> None:
@@ -225,6 +227,7 @@ class Generation:
         if not (tokens or output.finish):
             self.prompt_logprobs += output.prompt_logprobs
             return
+        num_known = len(generated)
         if not generated:
             self._logprobs_done.set()
             generated += self._request.forced_prefix
@@ -248,7 +251,10 @@ class Generation:
                 self._first_token_time = self._attempt_token_time
         if self._kv_received_time is None and placement.decode in (None, placement.prefill):
             self._kv_received_time = self._first_token_time  # There is no handoff.
-        if output.finish:
+        forcer = self._request.forcer
+        if forcer and (forced := forcer.push(generated[num_known:])):
+            self._force(num_known + forced.num_kept, forced.tokens)
+        elif output.finish:
             self._unread.finish = output.finish
             stats.num_preemptions = output.preemptions
             self.close()
@@ -270,6 +276,27 @@ class Generation:
             self._fail(500, "worker_error", message)
         else:
             self._fail_over(worker)
+
+    def _force(self, position: int, tokens: Sequence[int]) -> None:
+        """Replaces the unread output from `position` on, and continues with a new attempt."""
+        output, unread, positions = self._output_tokens, self._unread, self.stats.forced_positions
+        tokens = tokens[: self._request.max_tokens - position]
+        unread_position = position - len(output) + len(unread.tokens)
+        output[position:] = unread.tokens[unread_position:] = tokens
+        positions[self.stats.num_forced_before(position) :] = range(position, len(output))
+        if self._request.sampling.HasField("top_logprobs"):  # A forced token is certain.
+            num_top = min(1, self._request.sampling.top_logprobs)
+            unread.logprobs[unread_position:] = [
+                Logprobs(top_tokens=[token] * num_top, top_logprobs=[0] * num_top)
+                for token in tokens
+            ]
+        if len(output) == self._request.max_tokens:
+            unread.finish = FINISH_LENGTH
+            self.close()
+            return
+        self._end_attempt()
+        self._is_failing_over = False
+        self._place_or_wait("No worker became available")
 
     def _on_admission(self, output: RequestOutput) -> None:
         """Records the cache hit that the prefill worker reports when it admits the request."""
@@ -302,6 +329,7 @@ class Generation:
 
     def _fail_over(self, worker: WorkerHandle) -> None:
         self._end_attempt()
+        self._is_failing_over = True
         if not self._output_tokens:
             self._kv_received_time = self.stats.transfer = None
         self._place_or_wait(f"No worker took over the request from worker {worker.dp_group_id}")
@@ -358,10 +386,11 @@ class Generation:
             call_id=self._call_id,
         )
         # Each attempt has a new id, because a worker that timed out may still send old outputs.
-        attempt_id = f"{self.id}.{self.stats.num_failovers}"
+        attempt_id = f"{self.id}.{self._num_attempts}"
+        self._num_attempts += 1
         self._attempt = Attempt(attempt_id, submit, placement, self)
         logs.request_event(  # The log's word for a failover is "moved".
-            "moved" if stats.num_failovers else "placed",
+            "moved" if self._is_failing_over else "placed",
             request.client_request_id,
             attempt=attempt_id,
             prefill_worker=stats.prefill_worker,

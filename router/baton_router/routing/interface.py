@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,20 @@ class WorkerLimits:
     eos_tokens: tuple[int, ...]
 
 
+class ForcedTokens(NamedTuple):
+    """Tokens that replace all of a batch of output tokens but its first `num_kept`."""
+
+    num_kept: int
+    tokens: Sequence[int]
+
+
+class OutputForcer(Protocol):
+    """Watches an arriving output, and may force tokens into it, as a thinking budget does."""
+
+    def push(self, tokens: list[int]) -> ForcedTokens | None:
+        """Takes the next tokens. If it forces others, the workers continue from those."""
+
+
 @dataclass(frozen=True)
 class GenerationRequest:
     """A tokenized request for one output sequence, already checked against `WorkerLimits`.
@@ -44,6 +59,7 @@ class GenerationRequest:
     grammar: Grammar | None = None
     # The tokens that the grammar forces at the start of the output: fewer than `max_tokens`.
     forced_prefix: tuple[int, ...] = ()
+    forcer: OutputForcer | None = None  # It has state, so each sample needs its own.
     client_request_id: str = ""  # the id that the client knows, which every process logs
     call_id: str = ""  # shared by all generations of the call
     call_size: int = 1  # the number of generations in the call

@@ -9,9 +9,9 @@ from tests.router.api.test_tools import CALLS, THINKING, router_with_worker, set
 from tests.router.scripted import CHAT
 
 
-async def test_a_call_inside_unseparated_reasoning_is_not_parsed(tmp_path):
+async def test_calls_are_parsed_after_reasoning_that_stays_in_the_content(tmp_path):
     async with router_with_worker(tmp_path, template=THINKING) as router:
-        reasoning = f"<think>\nPerhaps {HERMES.render(CALLS[:1])}? No.\n</think>"
+        reasoning = "<think>\nPerhaps a <tool_call> for the clock.\n</think>"
         set_output(router, f"{reasoning}\n\n{HERMES.render(CALLS[1:])}")
         response = await router.post(CHAT, tools=tools(), separate_reasoning=False)
         message = response["choices"][0]["message"]

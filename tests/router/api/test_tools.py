@@ -14,7 +14,7 @@ from baton_router.output.tool_call_formats import (
     DEEPSEEK_V31,
     HERMES,
     LLAMA3,
-    TOOL_CALL_FORMATS,
+    find_format,
 )
 from tests.router.scripted import CHAT, EOS, HELLO, TEMPLATE, VOCAB, expect_error, serving
 
@@ -55,10 +55,10 @@ def calls_of(message):
     return [(call.function.name, call.function.arguments) for call in message.tool_calls]
 
 
-@pytest.mark.parametrize("parser", ["qwen", "llama3", "deepseekv3", "deepseekv31"])
+@pytest.mark.parametrize("parser", ["qwen", "llama3", "deepseekv31", "qwen3_coder"])
 async def test_every_api_parses_the_same_calls_at_any_batching(tmp_path, parser):
     async with router_with_worker(tmp_path, template=THINKING, tool_call_parser=parser) as router:
-        set_output(router, "<think>Hm.</think>" + TOOL_CALL_FORMATS[parser].render(CALLS))
+        set_output(router, "<think>Hm.</think>" + find_format("", parser)[1].render(CALLS))
         http = openai.DefaultAsyncHttpxClient(trust_env=False)
         client = openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key="-", http_client=http)
         body = {"model": "org/tiny", "messages": HELLO, "tools": tools()}
@@ -88,10 +88,10 @@ async def test_a_call_that_is_cut_off_ends_with_length(tmp_path):
         assert choice["finish_reason"] == last["finish_reason"] == "length"
 
 
-@pytest.mark.parametrize("parser", ["qwen", "llama3", "deepseekv3", "deepseekv31"])
+@pytest.mark.parametrize("parser", ["qwen", "llama3", "deepseekv3", "glm47"])
 async def test_each_tool_choice_allows_just_what_it_says(tmp_path, parser):
     write, clock = (
-        TOOL_CALL_FORMATS[parser].render,
+        find_format("", parser)[1].render,
         {"type": "function", "function": {"name": "clock"}},
     )
     texts = {
@@ -160,7 +160,8 @@ async def test_no_template_loses_tools_calls_or_results(tmp_path, template):
         ("<|start_header_id|>" + LLAMA3.middle, "llama3"),
         (DEEPSEEK_V3.render(CALLS), "deepseekv3"),
         (DEEPSEEK_V31.render(CALLS), "deepseekv31"),
-        ("<tool_call><function=", None),
+        ("<tool_call><function=", "qwen3_coder"),
+        ("<|tool_call_start|>", None),
     ],
 )
 async def test_the_parser_follows_the_template(tmp_path, marks, parser):

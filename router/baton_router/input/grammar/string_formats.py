@@ -53,6 +53,19 @@ FORMAT_REGEXES = {
     "hostname": f"^{_HOSTNAME}$",
     "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
 }
+# llguidance has these formats only for JSON strings. An unescaped argument needs a regex instead.
+_WORD = "[a-zA-Z0-9_+-]+"
+_URI_CHAR = "(?:[a-zA-Z0-9._~!$&'()*+,;=:@/-]|%[0-9a-fA-F]{2})"
+_AUTHORITY = r"//[a-zA-Z0-9._~-]*(?::[0-9]+)?"
+_URI_PATH = f"{_AUTHORITY}(?:/{_URI_CHAR}*)?|/?[a-zA-Z0-9._~+-]{_URI_CHAR}*"
+_CLOCK = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_CALENDAR = "[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D"
+RAW_FORMAT_REGEXES = {
+    "duration": f"^P(?:(?:{_CALENDAR})(?:{_CLOCK})?|{_CLOCK}|[0-9]+W)$",
+    "email": rf"^{_WORD}(?:\.{_WORD})*@{_HOSTNAME}$",
+    "ipv4": f"^{_IPV4}$",
+    "uri": rf"^[a-zA-Z][a-zA-Z0-9+.-]*:(?:{_URI_PATH})(?:\?{_URI_CHAR}*)?(?:#{_URI_CHAR}*)?$",
+}
 MAX_HOSTNAME_CHARS = 253
 ENFORCED_FORMATS = {*FORMAT_REGEXES, "duration", "email", "ipv4", "uri"}
 CHECKED_FORMATS = {

@@ -11,19 +11,27 @@ from llguidance import regex_to_lark
 
 from baton_common.grammar import GrammarError
 from baton_router.input.grammar import ast
+from baton_router.input.grammar.argument_grammar import arguments_lark
 from baton_router.input.grammar.lexemes import to_lark
 from baton_router.input.grammar.schema_rewriting import rewrite_schema
-from baton_router.input.grammar.spec import ANY_TEXT, Constraint, GrammarSpec
+from baton_router.input.grammar.spec import (
+    ANY_TEXT,
+    FIXED_WHITESPACE,
+    Constraint,
+    GrammarBuilder,
+    GrammarSpec,
+    MarkerTokens,
+)
 from baton_router.input.grammar.syntax import is_gbnf, is_lark, parse_gbnf, parse_lark
 
 # The source is limited because each of a request's `n` choices sends a copy to the workers.
 MAX_SOURCE_CHARS = 2 << 20
 
-# This matches a lazy rule together with the next line, which defines its terminal.
-_LAZY_RULE = re.compile(r"^(\w+)\[lazy\]: .*\n.*", re.MULTILINE)
+# This matches a rule of one lexeme together with the next line, which defines its terminal.
+_LEXEME_RULE = re.compile(r"^(lexeme\d+)(?:\[lazy\])?: .*\n.*", re.MULTILINE)
 _STRING_OR_REGEX = re.compile(r'"(?:[^"\\]|\\.)*"|(/(?:[^/\\]|\\.)+/)')  # captures only regexes
 _UNUSED_BYTE = 1 << 0xFE  # a byte set with one byte that starts neither text nor a token
-_JSON_FIRST_BYTES = sum(1 << byte for byte in b'{["-0123456789tfn')
+_ARGUMENTS_FIRST_BYTES = sum(1 << byte for byte in b"{<\n")
 
 
 class TranslatedGrammar(NamedTuple):
@@ -49,8 +57,14 @@ def translate(spec: GrammarSpec, whitespace: str | None) -> TranslatedGrammar:
             name = f"part{index}"
             if constraint.kind == "json_schema":
                 schema, needs_check = rewrite_schema(constraint.source)
-                subgrammars.append({"name": name, "json_schema": _with_options(schema, whitespace)})
-                if needs_check:
+                if constraint.syntax:
+                    builder = GrammarBuilder(MarkerTokens(dict(constraint.markers)))
+                    lark = arguments_lark(schema, constraint.syntax, builder)
+                    subgrammars.append({"name": name, "lark_grammar": lark})
+                else:
+                    schema = _with_options(schema, whitespace)
+                    subgrammars.append({"name": name, "json_schema": schema})
+                if needs_check or constraint.syntax:  # An untyped value could be cast otherwise.
                     checked.append(index)
                 continue
             try:
@@ -70,8 +84,8 @@ def translate(spec: GrammarSpec, whitespace: str | None) -> TranslatedGrammar:
 def _with_options(schema: dict[str, Any], whitespace: str | None) -> dict[str, Any]:
     # White space is fixed by default. If it is free, no key can be jumped over, and a small model
     # may never stop writing white space.
-    fixed = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return schema | {"x-guidance": {"whitespace_pattern": whitespace} if whitespace else fixed}
+    options = {"whitespace_pattern": whitespace} if whitespace else FIXED_WHITESPACE
+    return schema | {"x-guidance": options}
 
 
 def _merge_into_wrapper(spec: GrammarSpec, index: int) -> tuple[str, bool]:
@@ -87,22 +101,22 @@ def _merge_into_wrapper(spec: GrammarSpec, index: int) -> tuple[str, bool]:
             node.name = f"@{node.name}"
     rules = {f"@{name}": body for name, body in rules.items()}
 
-    # Every other constraint is the schema of a call's arguments, or of one of them.
+    # Every other constraint is the schema of a call's arguments.
     names = (f"@part{each}" for each in range(len(spec.constraints)))
     bindings: dict[str, ast.Expr] = {
-        name: ast.Opaque(name, _JSON_FIRST_BYTES, is_schema=True) for name in names
+        name: ast.Opaque(name, _ARGUMENTS_FIRST_BYTES, is_schema=True) for name in names
     }
     bindings[f"@part{index}"] = ast.Ref(f"@{ast.START}")
     # The reasoning's free text relies on the greedy lexer, so it stays opaque and is never split.
     # The newlines after the reasoning stay opaque too, unless a tool call may follow them. Without
     # calls, the content can safely absorb them.
-    lazy_rules = list(_LAZY_RULE.finditer(spec.wrapper))
-    plain = _LAZY_RULE.sub("", spec.wrapper)
+    lexeme_rules = list(_LEXEME_RULE.finditer(spec.wrapper))
+    plain = _LEXEME_RULE.sub("", spec.wrapper)
     regexes = [ANY_TEXT] if len(spec.constraints) > 1 else _STRING_OR_REGEX.findall(plain)
-    for opaque in [rule[1] for rule in lazy_rules] + regexes:
+    for opaque in [rule[1] for rule in lexeme_rules] + regexes:
         bindings[opaque] = ast.Opaque(opaque, _UNUSED_BYTE)
     lark, is_by_character = to_lark(rules | parse_lark(plain, bindings))
-    return "\n".join([lark, *(rule[0] for rule in lazy_rules)]), is_by_character
+    return "\n".join([lark, *(rule[0] for rule in lexeme_rules)]), is_by_character
 
 
 def _parse_constraint(constraint: Constraint) -> ast.Rules:

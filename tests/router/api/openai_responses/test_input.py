@@ -172,6 +172,12 @@ async def test_sampling_fields_and_template_arguments_reach_the_worker(router):
     assert counted == {"object": "response.input_tokens", "input_tokens": len(router.worker.prompt)}
 
 
+async def test_the_reasoning_effort_reaches_the_template(router):
+    response = await create(router, reasoning={"effort": "none"})
+    assert prompt_text(router).endswith("[assistant]<think></think>")
+    assert response["reasoning"]["effort"] == "none"
+
+
 async def test_automatic_truncation_drops_the_oldest_turns(tmp_path):
     async with responses_router(tmp_path, context_length=300) as router:
         turns = [message(r, f"{r} {i:02}") for i in range(30) for r in ("user", "assistant")]

@@ -135,6 +135,17 @@ async def test_logprobs_cover_the_text_and_not_the_reasoning_or_the_calls(router
     ]
 
 
+async def test_an_answer_that_breaks_its_schema_is_never_completed(router):
+    numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    text = {"format": {"type": "json_schema", "name": "numbers", "schema": numbers}}
+    say(router, "[1,2]")
+    assert (await create(router, text=text))["status"] == "completed"
+    say(router, "[1,1]")
+    failed = (await stream(router, text=text))[-1]
+    assert failed["type"] == "response.failed"
+    assert "uniqueItems" in failed["response"]["error"]["message"]
+
+
 async def test_a_large_response_is_streamed_and_stored_whole(tmp_path):
     async with responses_router(tmp_path) as router:
         say(router, "xy" * 150)

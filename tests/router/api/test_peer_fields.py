@@ -14,6 +14,11 @@ from tests.router.scripted import (
     serving,
 )
 
+CONTINUED = {
+    "messages": [*HELLO, {"role": "assistant", "content": "Well"}],
+    "continue_final_message": True,
+}
+
 
 async def test_a_field_that_changes_no_answer_is_accepted(router):
     plain = await router.post(CHAT, max_tokens=3)
@@ -108,5 +113,20 @@ async def test_grpc_checks_its_reasoning_controls(router):
         ("reasoning_effort", {"messages": HELLO, "reasoning_effort": "huge"}),
         ("thinking_token_budget", {"messages": HELLO, "thinking_token_budget": -2}),
         ("continue_final_message", {"text": "Hi", "continue_final_message": True}),
+        ("continue_final_message", CONTINUED | {"add_generation_prompt": True}),
     ]:
         assert (await expect_grpc_error(router.call(**fields)))[1:] == ("invalid_value", name)
+
+
+async def test_chat_grpc_and_tokenize_render_the_same_continued_prompt(tmp_path):
+    async with serving(tmp_path, template="{{ reasoning_effort }}" + TEMPLATE) as router:
+        await router.join()
+        fields = CONTINUED | {"reasoning_effort": "low"}
+        await router.post(CHAT, max_tokens=1, **fields)
+        prompt = router.worker.prompt
+        text = router.tokenizer.decode(prompt)
+        assert text.startswith("low")
+        assert text.endswith("[assistant]Well")
+        assert (await router.post("/tokenize", **fields))["tokens"] == prompt
+        await router.call(sampling_params={"max_tokens": 1}, **fields).read()
+        assert (len(router.worker.submits), router.worker.prompt) == (2, prompt)

@@ -22,6 +22,7 @@ from baton_router.input.request import (
     SessionParams,
     new_id,
 )
+from baton_router.input.template_adapter import with_disabled_tools
 from baton_router.input.tools import ToolDefinition, make_tool_config
 from baton_router.input.validation import MAX_CHOICES, check_id
 from baton_router.output.blocks import BlockDelta
@@ -174,8 +175,9 @@ def _parse_chat(message: proto.GenerateRequest) -> ChatPrompt:
     check_at_most("tools", schema_chars, _MAX_SCHEMA_CHARS, "characters of schemas")
     kwargs = message.chat_template_kwargs
     check_at_most("chat_template_kwargs", len(kwargs), _MAX_KWARGS_CHARS, "characters")
+    tools = [_parse_tool(tool, f"tools[{index}]") for index, tool in enumerate(message.tools)]
     tool_config = make_tool_config(
-        [_parse_tool(tool, f"tools[{index}]") for index, tool in enumerate(message.tools)],
+        tools,
         message.tool_choice or "auto",
         names=list(message.allowed_tools) or None,
         is_parallel=_optional(message, "parallel_tool_calls", True),
@@ -183,7 +185,11 @@ def _parse_chat(message: proto.GenerateRequest) -> ChatPrompt:
     names = "reasoning_effort", "thinking_token_budget"
     controls = JsonBody({name: _optional(message, name, None) for name in names}, 0, {})
     continues = message.continue_final_message
-    return ChatPrompt(
+    if continues and message.add_generation_prompt:
+        raise invalid_value(
+            "continue_final_message", "requires `add_generation_prompt` to be false"
+        )
+    chat = ChatPrompt(
         list(map(_parse_message, message.messages)),
         template_kwargs=_parse_object(kwargs, "chat_template_kwargs") or {},
         add_generation_prompt=_optional(message, "add_generation_prompt", not continues),
@@ -191,6 +197,7 @@ def _parse_chat(message: proto.GenerateRequest) -> ChatPrompt:
         reasoning=parse_reasoning_controls(controls),
         tool_config=tool_config,
     )
+    return with_disabled_tools(chat, tools)
 
 
 def _parse_message(message: proto.ChatMessage) -> Message:

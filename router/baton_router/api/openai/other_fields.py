@@ -58,7 +58,6 @@ CHAT_NEUTRAL: NeutralValues = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    **dict.fromkeys(("reasoning_effort", "continue_final_message", "documents"), ()),
     "verbosity": ("medium",),
     **dict.fromkeys(("echo", "add_special_tokens"), (False,)),
     **dict.fromkeys(("return_prompt_text", "return_meta_info"), (False,)),

@@ -11,11 +11,12 @@ from baton_router.api.openai.other_fields import UnusedFields
 from baton_router.api.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
 from baton_router.api.openai.responses import StreamOptions
 from baton_router.api.openai.structured_outputs import ConstraintFields
+from baton_router.api.reasoning_controls import ReasoningParam, ThinkingParam
 from baton_router.api.responses import (
     json_response,
 )
 from baton_router.api.route import HttpContext, HttpRoute, StructField
-from baton_router.input.request import SessionParams
+from baton_router.input.request import REASONING_EFFORTS, SessionParams
 from baton_router.input.validation import ROLES
 
 
@@ -52,8 +53,13 @@ def _model_card(context: HttpContext) -> dict[str, Any]:
 
 _NESTED_TYPES: dict[StructField, Any] = {
     (ChatFields, "messages"): list[chat_messages.ChatMessageParam],
+    (ChatFields, "reasoning"): ReasoningParam,
+    (ChatFields, "thinking"): bool | ThinkingParam,
     (ChatFields, "tools"): list[chat_messages.FunctionWrapper],
-    (chat_messages.ChatMessageParam, "content"): str | list[chat_messages.TextPart] | None,
+    (chat_messages.ChatMessageParam, "content"): (
+        str | None,
+        [chat_messages.TextPart, chat_messages.AssistantPart],
+    ),
     (chat_messages.ChatMessageParam, "tool_calls"): list[chat_messages.FunctionWrapper],
     (chat_messages.FunctionWrapper, "function"): (
         chat_messages.FunctionDefinition,
@@ -67,6 +73,8 @@ _NESTED_TYPES: dict[StructField, Any] = {
 }
 _ENUMS: dict[StructField, tuple[str, ...]] = {
     (chat_messages.ChatMessageParam, "role"): ROLES,
+    (ChatFields, "reasoning_effort"): REASONING_EFFORTS,
+    (chat_messages.AssistantPart, "type"): ("refusal", "thinking", "reasoning"),
     (chat_messages.TextPart, "type"): ("text",),
     (chat_messages.FunctionWrapper, "type"): ("function",),
     (structured_outputs.ResponseFormat, "type"): ("text", "json_object", "json_schema"),

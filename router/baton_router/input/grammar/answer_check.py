@@ -4,6 +4,7 @@ A costly schema can make the validator slow, so this runs only in the compile pr
 """
 
 import json
+import sys
 
 import jsonschema_rs
 from msgspec import Struct
@@ -43,7 +44,7 @@ def find_violation(answer: FinishedAnswer) -> str:
     except RecursionError:
         raise GrammarError("the schema is nested too deeply. Flatten it with `$ref`.") from None
     try:
-        validator.validate(json.loads(answer.text))
+        validator.validate(json.loads(answer.text, parse_float=_finite_float))
     except jsonschema_rs.ValidationError as error:
         place = "".join(f"/{each}" for each in error.instance_path)[:_MAX_QUOTED_CHARS]
         where = f"`{place}`" if place else "the top level"
@@ -51,3 +52,8 @@ def find_violation(answer: FinishedAnswer) -> str:
     except (ValueError, RecursionError) as error:
         return f"it cannot be read as JSON ({error})"
     return ""
+
+
+def _finite_float(text: str) -> float:
+    """The validator would take the infinity that `1e999` becomes for null."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))

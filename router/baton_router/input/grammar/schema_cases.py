@@ -8,11 +8,11 @@ a case allows more than the schema does, and says so.
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import combinations, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton_router.input.grammar.answer_check import make_validator
 from baton_router.input.grammar.schema_drafts import (
@@ -29,8 +29,9 @@ ALL_KINDS = NUMBER_KINDS | {"null", "boolean", "string", "array", "object"}
 
 MAX_CONDITION_CASES = 64  # A condition is left to the check if it needs more cases than this.
 _MAX_UNION_CASES = 4096
-_MAX_CONDITION_STEPS = 20_000  # After this many steps, all further conditions are left to it.
+_MAX_CONDITION_STEPS = 10_000  # After this many steps, all further conditions are left to it.
 _MAX_EXCLUDED_CHARS = 512  # for the strings of a negated `enum` together
+_MAX_NEGATED_OPTIONS = 3  # The cases of a `oneOf` of objects grow exponentially with this.
 _MAX_POSITIONS = 8  # for `contains`, and for the options of a negated `oneOf`
 
 # This keyword of a part holds a schema that the value must break, and that no grammar can negate.
@@ -40,9 +41,11 @@ _SCALAR_KEYWORDS |= {"minLength", "maxLength", "pattern", "format"}
 _OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in _OPPOSITE_BOUNDS.items()}
 _COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}
+_NOTHING: Keywords = {"type": []}  # the part for the schema `false`
 _CONDITIONS = {"anyOf", "oneOf", "if", "dependentSchemas"}
 
 Value = tuple[str, Any]  # a scalar with its kind, which keeps `true` apart from 1
+_CONSTANTS: tuple[Value, ...] = (("null", None), ("boolean", True), ("boolean", False))
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,12 @@ class SchemaCase:
         return [p[index] if index < len(p) else part.get("items", True) for part, p in prefixes]
 
 
+class _TaggedCase(NamedTuple):
+    option: int  # the index of the option of a `oneOf` that the case belongs to
+    case: SchemaCase
+    tags: dict[str, set[Value]]  # the possible values of each property that has a list of them
+
+
 _Split = Callable[[SchemaCase], Iterable[SchemaCase]]
 
 
@@ -98,6 +107,8 @@ class CaseSplitter:
         self._cases: dict[tuple[int, ...], tuple[list[Keywords], list[SchemaCase]]] = {}
         self._negations: dict[int, Keywords] = {}
         self._unevaluated: dict[int, Keywords] = {}
+        # Leaving out valid values is safe except under a negation, so it calls for a check.
+        self.has_narrowed = False
         self.conflict = ""  # the keywords that last left a case empty
 
     def cases(self, schemas: Iterable[Schema]) -> list[SchemaCase]:
@@ -178,25 +189,24 @@ class CaseSplitter:
         return self._branch([[condition, then], [self._not(condition), otherwise]], case)
 
     def _exactly_one(self, options: list[Schema], case: SchemaCase) -> Iterator[SchemaCase]:
-        by_option = [self._split(case, [option]) for option in options]
-        tags = {id(each): self._tags(each) for cases in by_option for each in cases}
-        for index, cases in enumerate(by_option):
-            for own in cases:
-                needed: dict[str, None] = {}
-                overlapping: dict[int, Schema] = {}
-                for other_index, others in enumerate(by_option):
-                    for other in others if other_index != index else ():
-                        keys = _keys_to_tell_apart(own, other, tags[id(own)], tags[id(other)])
-                        if keys is None:
-                            overlapping[other_index] = self._not(options[other_index])
-                        else:
-                            needed |= dict.fromkeys(keys)
-                extra: list[Schema] = [{"required": list(needed)}] if needed else []
-                extra += overlapping.values()
-                yield from self._split(own, extra) if extra else [own]
+        found = [(n, own) for n, each in enumerate(options) for own in self._split(case, [each])]
+        tagged = [_TaggedCase(n, own, self._tags(own)) for n, own in found]
+        if _are_all_apart(tagged):
+            yield from (each.case for each in tagged)
+            return
+        for own in tagged:
+            extra: dict[int, Schema] = {}
+            for other in tagged:
+                if other.option == own.option or _are_all_apart([own, other]):
+                    continue
+                if rule := _rule_to_tell_apart(own, other, len(options)):
+                    self.has_narrowed = True
+                    extra[id(rule)] = rule
+                else:
+                    extra[other.option] = self._not(options[other.option])
+            yield from self._split(own.case, extra.values())
 
     def _tags(self, case: SchemaCase) -> dict[str, set[Value]]:
-        """Returns the possible values of each property that has a list of them."""
         tags = {}
         for key in case.keys if "object" in case.kinds else ():
             parts = (part for each in case.property_schemas(key) for part in self._parts(each))
@@ -288,6 +298,8 @@ class CaseSplitter:
                 listed = dict.fromkeys(map(_with_kind, part["enum"]))
                 values = tuple(listed if values is None else filter(listed.__contains__, values))
         case = SchemaCase((*case.parts, *parts), kinds, None, case.is_exact)
+        if values is None and kinds <= {"null", "boolean"}:
+            values = _CONSTANTS
         if values is None:
             kinds = frozenset(kind for kind in kinds if self._is_possible(kind, case))
         else:
@@ -319,9 +331,6 @@ class CaseSplitter:
                 self.property_cases(case, key) for key in case.required
             )
         return True
-
-
-_NOTHING: Keywords = {"type": []}
 
 
 def has_pattern(text: str, pattern: str) -> bool:
@@ -360,24 +369,39 @@ def _implications(part: Keywords) -> Iterator[tuple[Schema, Schema, Schema]]:
         yield {"type": ["object"], "required": [key]}, schema, True
 
 
-def _keys_to_tell_apart(
-    own: SchemaCase,
-    other: SchemaCase,
-    own_tags: dict[str, set[Value]],
-    other_tags: dict[str, set[Value]],
-) -> list[str] | None:
-    """Returns the keys that a value of `own` needs to be outside `other`, or None if none suffice.
+def _are_all_apart(tagged: list[_TaggedCase]) -> bool:
+    """Whether their kinds, their values or one property show that no value is in two cases."""
 
-    Pydantic leaves a union's discriminator optional if it has a default, but needs it to parse.
-    """
-    if own.values is not None and other.values is not None:
-        return [] if set(own.values).isdisjoint(other.values) else None
-    if (shared := own.kinds & other.kinds) != {"object"}:
-        return None if shared else []
-    keys = [k for k, tag in own_tags.items() if k in other_tags and tag.isdisjoint(other_tags[k])]
-    if any(key in own.required or key in other.required for key in keys):
-        return []
-    return keys[:1] or None
+    def are_disjoint(sets: Sequence[Collection[Any]]) -> bool:
+        return sum(map(len, sets)) == len(set().union(*sets))
+
+    for kind in ALL_KINDS:
+        if len(sharing := [each for each in tagged if kind in each.case.kinds]) < 2:
+            continue
+        if kind == "object":
+            keys = (k for k in sharing[0].tags if all(k in each.tags for each in sharing))
+            keys = (k for k in keys if sum(k not in each.case.required for each in sharing) < 2)
+            if not any(are_disjoint([each.tags[key] for each in sharing]) for key in keys):
+                return False
+        elif not all(each.case.values for each in sharing) or not are_disjoint(
+            [each.case.values or () for each in sharing]
+        ):
+            return False
+    return True
+
+
+def _rule_to_tell_apart(own: _TaggedCase, other: _TaggedCase, num_options: int) -> Keywords | None:
+    """Returns a rule that keeps an object out of `other`, though it forbids some valid ones too."""
+    if own.case.kinds & other.case.kinds != {"object"}:
+        return None
+    # Pydantic leaves a union's discriminator optional if it has a default, but needs it to parse.
+    for key, values in own.tags.items():
+        if key in other.tags and values.isdisjoint(other.tags[key]):
+            return {"required": [key]}
+    foreign = [key for key in other.case.required if key not in own.case.keys]
+    if foreign and num_options > _MAX_NEGATED_OPTIONS:
+        return {"properties": {foreign[0]: False}}
+    return None
 
 
 def _plain_violations(keyword: str, value: Any) -> Iterator[Keywords]:
@@ -398,7 +422,7 @@ def _plain_violations(keyword: str, value: Any) -> Iterator[Keywords]:
 def _other_values(scalars: list[Any], case: SchemaCase) -> Iterator[Keywords]:
     """Yields schemas that together allow each value of the case that is not one of `scalars`."""
     excluded = set(map(_with_kind, scalars))
-    listed = case.values or map(_with_kind, (None, True, False))
+    listed = case.values or _CONSTANTS
     yield {"enum": [value for kind, value in listed if (kind, value) not in excluded]}
     if case.values is None:
         strings = [value for kind, value in excluded if kind == "string"]

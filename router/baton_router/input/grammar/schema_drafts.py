@@ -186,7 +186,7 @@ def _plain_keyword(keyword: str, value: Any) -> Keywords:
         case "pattern":
             _require(isinstance(value, str), keyword, "a string")
             return {keyword: value}
-        case "format" if isinstance(value, str) and value in ENFORCED_FORMATS | CHECKED_FORMATS:
+        case "format" if isinstance(value, str) and value in {*ENFORCED_FORMATS, *CHECKED_FORMATS}:
             return {keyword: value}
         case "uniqueItems" if value:
             return {keyword: True}

@@ -42,7 +42,8 @@ from baton_router.input.grammar.string_formats import (
 _MAX_UNIQUE_ARRAYS = 400  # Five values can be arranged in 326 ways.
 _MAX_BOUND = 10**18  # llguidance cannot write the regex for a bound near 2^63.
 _REFERENCE = re.compile(r'"#/\$defs/([0-9]+)"')
-_EVERY_KEY = re.compile(r"\^?\(?\.[*+]\)?\$?|\.?")  # the usual patterns for any key
+_FORMAT_REGEXES = FORMAT_REGEXES | CHECKED_FORMATS
+_STRING: Keywords = {"type": ["string"]}
 _ANY_KEY = f"^{ANY_CHAR}*$"
 
 
@@ -77,7 +78,8 @@ class _SchemaWriter:
         root = self._union(cases)
         # Writing a definition may append further ones, which this loop then reaches.
         definitions = {str(n): self._union(each) for n, each in enumerate(self._definitions)}
-        return RewrittenSchema({"allOf": [root], "$defs": definitions}, self._needs_check)
+        needs_check = self._needs_check or self._splitter.has_narrowed
+        return RewrittenSchema({"allOf": [root], "$defs": definitions}, needs_check)
 
     def _subschema(self, cases: list[SchemaCase]) -> Schema:
         """Returns a scalar's schema itself, and a `$ref` for any other, which may be recursive."""
@@ -119,6 +121,7 @@ class _SchemaWriter:
 
     def _number(self, case: SchemaCase) -> Keywords:
         schema: Keywords = {"type": "number" if "fraction" in case.kinds else "integer"}
+        # llguidance cannot forbid integers, and allows an excluded bound of a range that has none.
         self._needs_check |= "integer" not in case.kinds
         for keyword in "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum":
             if bounds := case.all(keyword):
@@ -131,8 +134,7 @@ class _SchemaWriter:
     def _string(self, case: SchemaCase) -> Keywords:
         rules = [{"pattern": regex} for regex in self._regexes(case)]
         formats = dict.fromkeys(case.all("format"))
-        self._needs_check |= not CHECKED_FORMATS.isdisjoint(formats)
-        rules += [{"format": f} for f in formats if f not in {*CHECKED_FORMATS, *FORMAT_REGEXES}]
+        rules += [{"format": name} for name in formats if name not in _FORMAT_REGEXES]
         least, most = case.bounds("Length")
         if "hostname" in formats and most > MAX_HOSTNAME_CHARS:
             if len(rules) > 1:  # llguidance hits its limits on this length with two patterns.
@@ -145,7 +147,8 @@ class _SchemaWriter:
         patterns = [translate_pattern(each) for each in case.all("pattern")]
         self._needs_check |= not all(each.is_exact for each in patterns)
         regexes = [regex for each in patterns for regex in each.regexes]
-        regexes += [FORMAT_REGEXES[name] for name in case.all("format") if name in FORMAT_REGEXES]
+        self._needs_check |= any(name in CHECKED_FORMATS for name in case.all("format"))
+        regexes += [_FORMAT_REGEXES[name] for name in case.all("format") if name in _FORMAT_REGEXES]
         return list(dict.fromkeys(regexes))
 
     def _array(self, case: SchemaCase) -> Keywords:
@@ -184,7 +187,11 @@ class _SchemaWriter:
         # many spellings, and a pattern allows two for a control character.
         self._needs_check |= additional is not False and bool(keys or patterns)
         self._needs_check |= bool(patterns) and any(char < " " for key in keys for char in key)
-        schema = {"type": "object", "properties": properties, "required": list(case.required)}
+        schema: Keywords = {
+            "type": "object",
+            "properties": properties,
+            "required": [*case.required],
+        }
         schema |= {"patternProperties": patterns, "additionalProperties": additional}
         return self._with_property_counts(schema, *case.bounds("Properties"))
 
@@ -242,7 +249,7 @@ class _SchemaWriter:
         if is_exact and not matches_listed_key:
             return {regex_union(by_regex): {"anyOf": options}}, additional
         patterns = (pattern for each in case.all("patternProperties") for pattern in each)
-        if not any(map(_EVERY_KEY.fullmatch, patterns)):
+        if not any(map(_is_for_every_key, patterns)):
             options.append(additional)
         return {}, {"anyOf": options}
 
@@ -283,14 +290,18 @@ class _SchemaWriter:
         return options
 
 
-_STRING: Keywords = {"type": ["string"]}
-
-
 def _listed_values(cases: list[SchemaCase]) -> list[Any] | None:
     """Returns all values of these cases, or None unless each case lists its values."""
     if any(each.values is None for each in cases):
         return None
     return [value for _, value in dict.fromkeys(v for each in cases for v in each.values or ())]
+
+
+def _is_for_every_key(pattern: str) -> bool:
+    """Whether a pattern is one like `^.+$`, or matches the empty start of any key."""
+    if re.fullmatch(r"\^?\(?\.[*+]\)?\$?|\.", pattern):
+        return True
+    return "$" not in pattern and "(?!" not in pattern and has_pattern("", pattern)
 
 
 def _are_disjoint(regexes: Collection[str]) -> bool:

@@ -68,7 +68,19 @@ RAW_FORMAT_REGEXES = {
 }
 MAX_HOSTNAME_CHARS = 253
 ENFORCED_FORMATS = {*FORMAT_REGEXES, "duration", "email", "ipv4", "uri"}
+
+# The regexes of these formats allow too much, so the finished answer is checked.
+_URI_CHARS = r"(?:[a-zA-Z0-9._~:/?#\[\]@!$&'()*+,;=\-]|%[0-9a-fA-F]{2})"
+_IRI_CHARS = rf"(?:{_URI_CHARS}|[^\x00-\x7f])"
+_POINTER = "(?:/(?:[^~]|~[01])*)?"
 CHECKED_FORMATS = {
-    *("uri-reference", "uri-template", "iri", "iri-reference", "idn-email", "idn-hostname"),
-    *("json-pointer", "relative-json-pointer", "regex"),
+    "uri-reference": f"^{_URI_CHARS}*$",
+    "uri-template": "^[^ ]*$",
+    "iri": rf"^[a-zA-Z][a-zA-Z0-9+.\-]*:{_IRI_CHARS}*$",
+    "iri-reference": f"^{_IRI_CHARS}*$",
+    "idn-email": "^.+@[^@ ]+$",
+    "idn-hostname": r"^(?:[a-zA-Z0-9.\-]|[^\x00-\x7f])+$",
+    "json-pointer": f"^{_POINTER}$",
+    "relative-json-pointer": f"^(?:0|[1-9][0-9]*)(?:#|{_POINTER})$",
+    "regex": r"^[\s\S]*$",
 }

@@ -150,3 +150,11 @@ async def test_a_violation_names_its_keyword_and_its_place(check):
     assert (error.status, error.code, error.param) == (400, "schema_violation", "response_format")
     with pytest.raises(RequestError, match="cannot be read as JSON"):
         await check(schema, '{"tags": ')
+
+
+async def test_a_costly_check_is_stopped_and_the_next_one_runs(check):
+    twice = {n: {"allOf": [{"$ref": f"#/$defs/{n + 1}"} for _ in "ab"]} for n in range(60)}
+    schema = {"$ref": "#/$defs/0", "$defs": twice | {60: {"type": "integer"}}}
+    with pytest.raises(RequestError, match=r"takes over 0\.3 s to check"):
+        await check(json.dumps(schema), "1")
+    await check({"type": "integer"}, "1")

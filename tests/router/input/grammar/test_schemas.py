@@ -76,6 +76,7 @@ def compare(checker, schema):
         {"not": {"type": ["string", "null"]}},
         {"not": {"enum": ["a", "ba", 1, True]}},
         {"type": "array", "items": {"enum": ITEMS}, "uniqueItems": True, "minItems": 1},
+        {"items": {"type": "boolean"}, "uniqueItems": True},
         {"contains": STRING, "maxItems": 2},
         ABC | {"minProperties": 2},
         {"properties": {"a": {}}, "minProperties": 1, "maxProperties": 2},
@@ -105,6 +106,7 @@ def test_the_grammar_alone_holds_the_schema(checker, schema):
         {"not": {"pattern": "^a"}},
         {"not": {"items": INTEGER}},
         {"minProperties": 2},
+        {"exclusiveMinimum": 1, "maximum": 1.5},
         {"patternProperties": {"a|b": INTEGER, "b|c": {"minimum": 2}}},
         {"patternProperties": {".": {"$ref": "#"}}, "properties": {"a": {"type": "object"}}},
         {"propertyNames": {"pattern": "[ac]", "maxLength": 1}},
@@ -162,8 +164,20 @@ def test_random_schemas_allow_exactly_their_valid_values(checker, seeds):
 def test_a_union_with_an_optional_discriminator_always_writes_it(checker):
     options = [{"type": "object", "properties": {"kind": {"const": each}}} for each in "ab"]
     constraint = Constraint.from_schema({"oneOf": options}, "json_schema")
-    assert not checker.compile(constraint).checked
     assert list(filter(checker.language(constraint), ['{"kind": "b"}', "{}"])) == ['{"kind": "b"}']
+
+
+def test_an_option_among_many_leaves_out_the_keys_that_others_require(checker):
+    options = [{"type": "object", "properties": {k: INTEGER}, "required": [k]} for k in "abcdefgh"]
+    accepts = checker.language(Constraint.from_schema({"oneOf": options}, "json_schema"))
+    texts = ['{"h": 1}', '{"a": 1, "z": 1}', '{"a": 1, "h": 1}', "{}"]
+    assert list(filter(accepts, texts)) == texts[:2]
+
+
+def test_a_number_beyond_floats_is_still_a_number():
+    constraint = Constraint.from_schema({"type": "number", "minimum": 1}, "json_schema")
+    assert not find_violation(FinishedAnswer(constraint, "1e999"))
+    assert "`minimum`" in find_violation(FinishedAnswer(constraint, "-1e999"))
 
 
 def test_forms_of_openapi_and_draft_3_are_read(checker):

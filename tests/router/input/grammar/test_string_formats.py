@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from baton_router.input.grammar.answer_check import FinishedAnswer, find_violation
 from baton_router.input.grammar.spec import Constraint
 
 
@@ -94,3 +95,26 @@ def test_a_constant_that_looks_like_a_schema_is_left_alone(checker):
     value = {"format": "date"}
     for schema in {"const": value}, {"enum": [value]}:
         assert checker.language(Constraint.from_schema(schema, "json_schema"))(json.dumps(value))
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("uri-reference", "../a?b=%20#c", "a#b#c"),
+        ("uri-template", "/a/{b}", "/a/{b"),
+        ("iri", "https://ü.example/ü", "ü"),
+        ("iri-reference", "/ü", "a b"),
+        ("idn-email", "ü@ü.example", "ü"),
+        ("idn-hostname", "ü.example", "-a"),
+        ("json-pointer", "/a~0/b", "/a~"),
+        ("relative-json-pointer", "1/a", "/a"),
+        ("regex", "(a)", "(a"),
+    ],
+)
+def test_a_format_without_an_exact_regex_is_checked(checker, name, valid, invalid):
+    constraint = Constraint.from_schema({"type": "string", "format": name}, "json_schema")
+    assert checker.compile(constraint).checked == (0,)
+    text = json.dumps(valid, ensure_ascii=False)
+    assert checker.language(constraint)(text)
+    assert not find_violation(FinishedAnswer(constraint, text))
+    assert "`format`" in find_violation(FinishedAnswer(constraint, json.dumps(invalid)))

@@ -138,14 +138,9 @@ class InputProcessor:
             output_format.check_tools(tools)
         if not (reasoning := output_format.reasoning) or not (chat or constraint):
             return OutputLayout(output_format, ReasoningState.OFF, tools)
-        if chat and chat.continue_final_message:
-            # The message has no more tokens than bytes, so this has all of it, in any template.
-            message = chat.messages[-1]
-            text = join_text_parts(message["content"]) + message.get("reasoning_content", "")
-            tail = self.tokenizer.decode(
-                tokens[-_NUM_TAIL_TOKENS - len(text.encode()) :].tolist(), False
-            )
-            state = reasoning.state_inside(tail[-_NUM_TAIL_TOKENS - len(text) :])
+        is_continued = chat and chat.continue_final_message
+        if chat and is_continued and (prefill := join_text_parts(chat.messages[-1]["content"])):
+            state = reasoning.state_inside(prefill)
         else:
             tail = self.tokenizer.decode(tokens[-_NUM_TAIL_TOKENS:].tolist(), False)
             state = reasoning.state_after(tail, is_new_turn=chat is not None)

@@ -41,7 +41,7 @@ class ReasoningFormat:
         return ReasoningState.STARTED if self.omits_start else ReasoningState.MAY_START
 
     def state_inside(self, message: str) -> ReasoningState:
-        """Returns the model's state where it continues the rendered assistant `message`."""
+        """Returns the model's state where it continues the text of an assistant `message`."""
         is_open = message.rfind(self.start) > message.rfind(self.end)
         return ReasoningState.STARTED if is_open else ReasoningState.OFF
 

@@ -52,7 +52,7 @@ class ToolConfig:
         """Returns the schema that the tool's arguments must meet, or None if any will do."""
         if not (self.is_required or tool.strict):
             return None
-        schema = {"type": "object", **(tool.parameters or _NO_PARAMETERS)}
+        schema = {**(tool.parameters or _NO_PARAMETERS), "type": "object"}
         return Constraint.from_schema(schema, f"{tool.param}.parameters")
 
 
@@ -71,7 +71,8 @@ def make_tool_config(
             raise invalid_value(f"{tool.param}.name", rule)
         if by_name.setdefault(tool.name, tool) is not tool:
             raise invalid_value(f"{tool.param}.name", "must differ from every other tool's name")
-        if (tool.parameters or {}).get("type", "object") != "object":
+        types = (tool.parameters or {}).get("type", "object")
+        if "object" not in (types if isinstance(types, list) else [types]):
             raise invalid_value(f"{tool.param}.parameters", "must be a schema of type `object`")
     if mode not in ("none", "auto", "required"):
         raise invalid_value("tool_choice", "must be `none`, `auto` or `required`, or name a tool")

@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 import requests
 from google.protobuf.json_format import MessageToDict
+from tokenizers import Tokenizer
 
 from tests.e2e.test_api import calling
 from tests.support.checkpoints import CHAT_TEMPLATE
@@ -174,3 +175,35 @@ def test_a_required_call_in_json_or_xml_goes_on_in_another_decode_worker(
         for api in APIS:
             victim = check_calls_outlive_a_kill(cluster, [api])
             cluster.wait_ready(3, without=[victim["id"]])
+
+
+@pytest.mark.full
+def test_a_spent_thinking_budget_closes_the_reasoning_and_the_answer_is_the_models(
+    tiny_model, tiny_oracle, tmp_path
+):
+    (template := tmp_path / "thinking.jinja").write_text(CHAT_TEMPLATE + "{{ '<think>\n' }}")
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    closing = tokenizer.encode("</think>").ids
+    body = {"messages": QUESTION, "temperature": 0, "max_tokens": 80, "ignore_eos": True}
+    body |= {"logprobs": True, "return_token_ids": True}
+    with Cluster(tiny_model, "--chat-template", template, "--reasoning-parser", "qwen3") as cluster:
+        for budget in 0, 1, 20:
+            reply = cluster.post("/v1/chat/completions", body | {"thinking_token_budget": budget})
+            (choice,) = reply["choices"]
+            prompt, tokens = reply["prompt_token_ids"], choice["token_ids"]
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            assert len(tokens) == len(logprobs) == 80
+
+            # The reasoning may take up to three more tokens to finish a character.
+            (start,) = (at for at in range(80) if tokens[at : at + len(closing)] == closing)
+            assert budget <= start <= budget + 3
+            end, message = start + len(closing), choice["message"]
+            reasoning, answer = (
+                tokenizer.decode(each).strip() for each in (tokens[:start], tokens[end:])
+            )
+            assert (message.get("reasoning_content") or "").strip() == reasoning
+            assert message["content"].strip() == answer
+            if start:
+                tiny_oracle.assert_matches(prompt, tokens[:start], logprobs[:start])
+            tiny_oracle.assert_matches(prompt + tokens[:end], tokens[end:], logprobs[end:])
+        cluster.wait_clean()

@@ -123,6 +123,19 @@ async def test_each_turn_of_a_coding_agent_extends_the_prompt_and_has_no_ignored
     assert previous.index("Rain") < previous.index("Reminder 0") < previous.rindex("Rain")
 
 
+async def test_messages_of_one_role_combine_and_a_last_assistant_message_is_continued(api):
+    split = [*HELLO, *HELLO, turn("assistant", text("Wait.")), turn("assistant", CALL)]
+    joined = [turn("user", text("Hi"), text("Hi")), turn("assistant", text("Wait."), CALL)]
+    results = [turn("user", text("And?")), turn("user", result("Rain"))]
+    assert await api.render(messages=split + results) == await api.render(
+        messages=[*joined, turn("user", result("Rain"), text("And?"))]
+    )
+    assert await api.render(messages=[*HELLO, turn("assistant")]) == await api.render()
+    message = await api.create(messages=[*HELLO, {"role": "assistant", "content": "I say: "}])
+    assert api.prompt == "[user]Hi[end][assistant]I say: "
+    assert message["content"] == [text("Hello")]
+
+
 async def test_errors_documents_and_server_tools_in_a_history_become_text(api):
     source = {"type": "text", "media_type": "text/plain", "data": "Body"}
     document = {"type": "document", "source": source, "title": "T"}
@@ -172,6 +185,14 @@ async def test_a_deferred_tool_is_described_where_it_is_loaded_and_can_then_be_c
     assert '[offer]{"name": "clock"' in await api.render(tools=[search, *tools])
 
 
+async def test_a_system_message_can_expire_and_can_set_the_effort(api):
+    note = turn("system", text("Hurry."), clear_at="next_user_message")
+    assert "Hurry." in await api.render(messages=[*HELLO, note])
+    assert "Hurry." not in await api.render(messages=[*HELLO, note, turn("assistant"), *HELLO])
+    messages = [*HELLO, {"role": "system", "output_config": {"effort": "low"}}]
+    assert (await api.render(messages=messages, output_config={"effort": "high"})).endswith("(low)")
+
+
 async def test_server_tools_and_context_edits_are_left_out_and_named(api):
     plain = await api.render(tools=[WEATHER])
     edits = {"edits": [{"type": "clear_tool_uses_20250919"}]}
@@ -205,6 +226,19 @@ async def test_tool_choice_and_strict_are_the_grammars_of_a_chat_completion(api)
         assert submits[-2].grammar.source == submits[-1].grammar.source
         sources.add(submits[-1].grammar.source)
     assert len(sources) == 5  # Only the first two have no grammar.
+
+
+async def test_forbidding_calls_in_a_tool_loop_changes_no_token(api):
+    fields = {"tools": [WEATHER], "messages": after_call(result("Rain"))}
+    assert await api.render(**fields, tool_choice={"type": "none"}) == await api.render(**fields)
+
+
+async def test_thinking_and_effort_reach_the_template(api):
+    assert (await api.render()).endswith("[assistant]")
+    for kind in ("disabled", "between_tools"):
+        assert (await api.render(thinking={"type": kind})).endswith("<think></think>")
+    assert (await api.render(output_config={"effort": "high"})).endswith("(high)")
+    assert (await api.render(chat_template_kwargs={"mood": "!"})).endswith("!")
 
 
 async def test_sampling_options_reach_the_worker(api):
@@ -266,3 +300,76 @@ async def test_a_bad_request_names_its_field(api):
     ]:
         assert f"`{name}`" in (await api.error(**{name: value}))["message"]
     assert not api.router.worker.submits
+
+
+def mutations(value):
+    """Yields copies of a JSON value, each with one part replaced by a value of another type."""
+    yield from (
+        other for other in (None, 7, "a", [[]], {"a": {}}) if type(other) is not type(value)
+    )
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from (value | {name: other} for other in mutations(item))
+    elif isinstance(value, list):
+        for i, item in enumerate(value):
+            yield from ([*value[:i], other, *value[i + 1 :]] for other in mutations(item))
+
+
+async def test_a_value_of_the_wrong_type_or_depth_is_never_a_server_error(api):
+    document = {"type": "document", "source": {"type": "content", "content": [text("a")]}}
+    fetched = result(
+        {"type": "web_fetch_result", "content": document}, type="web_fetch_tool_result"
+    )
+    addition = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "clock"}}
+    thinking = {"type": "thinking", "thinking": "", "signature": "baton:/w=="}
+    fields = {
+        "system": [text("a")],
+        "messages": [
+            turn("assistant", thinking, CALL, fetched),
+            turn("user", result([{"type": "tool_reference", "tool_name": "clock"}])),
+            turn("system", addition, output_config={"effort": "low"}),
+        ],
+        "tools": [SEARCH, CLOCK | {"input_examples": [{}], "allowed_callers": ["direct"]}],
+        "tool_choice": {"type": "tool", "name": "clock"},
+        "thinking": {"type": "enabled", "budget_tokens": 9, "display": "omitted"},
+        "context_management": {"edits": []},
+    }
+    bodies = [json.dumps(each) for each in (fields, *mutations(fields))]
+    for depth in range(850, 1000, 10):  # The parser takes some of these, and a template may not.
+        nested = '{"a":' * depth + "1" + "}" * depth
+        bodies.append(bodies[0].replace(json.dumps(CALL["input"]), nested))
+        bodies.append(bodies[0].replace('"properties": {}', f'"properties": {nested}'))
+    statuses = []
+    for body in bodies:
+        async with api.router.http.post(
+            COUNT_TOKENS, data=body, headers={"x-api-key": KEY}
+        ) as sent:
+            statuses.append(sent.status)
+    assert (statuses[0], set(statuses)) == (200, {200, 400})
+
+
+async def test_the_histories_of_pydantic_ai_and_langchain_have_no_ignored_field(api):
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "baton"}
+    pydantic_ai = {
+        "system": [text("Be brief.")],
+        "tool_choice": {"type": "auto"},
+        "messages": [
+            turn("user", text("Hi")),
+            turn("assistant", thinking, CALL),
+            turn("user", result([text("Rain")], is_error=False)),
+        ],
+    }
+    langchain = {
+        "system": "Be brief.",
+        "messages": [
+            *HELLO,
+            turn("assistant", thinking, CALL | {"caller": {"type": "direct"}}),
+            turn("user", result("Rain", is_error=False)),
+        ],
+    }
+    prompts = set()
+    for fields in (pydantic_ai, langchain):
+        async with api.send(tools=[WEATHER], stream=False, **fields) as response:
+            assert (response.status, response.headers.get(IGNORED_HEADER)) == (200, None)
+        prompts.add(api.prompt)
+    assert len(prompts) == 1

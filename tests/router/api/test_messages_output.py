@@ -1,11 +1,13 @@
 """The messages, events and errors of `/v1/messages`, read by Anthropic's SDK."""
 
+import asyncio
 import re
 
 import anthropic
 import pytest
 from pydantic import BaseModel
 
+from baton_router.api import keep_alive
 from tests.router.anthropic_client import (
     CITY,
     CLOCK,
@@ -94,6 +96,20 @@ async def test_each_way_to_end_has_its_stop_reason(api):
     assert full == ("model_context_window_exceeded", None, ["Hel"])
     api.say("")
     assert await stop() == ("end_turn", None, [])
+
+
+async def test_a_call_that_is_cut_off_has_an_object_and_is_not_to_be_run(api):
+    api.say(OSLO)
+    for limit in range(1, OSLO.index("}") + 1, 3):
+        message = await api.create(tools=TOOLS, max_tokens=limit)
+        assert message["stop_reason"] == "max_tokens"
+        assert all(block.get("input", {}) == {} for block in message["content"])
+    assert message["content"][0]["name"] == "weather"
+    message = await api.create(tools=TOOLS, stop_sequences=["slo"])
+    assert (message["stop_reason"], message["content"][0]["input"]) == ("stop_sequence", {})
+    api.say(OSLO[: OSLO.index("slo")])
+    message, events = await api.create(tools=TOOLS), await api.events(tools=TOOLS)
+    assert message["stop_reason"] == events[-2]["delta"]["stop_reason"] == "end_turn"
 
 
 @pytest.mark.parametrize(
@@ -219,3 +235,16 @@ async def test_count_tokens_is_exact_for_a_prompt_of_over_a_megabyte(tmp_path):
         usage = (await api.create(messages=messages))["usage"]
         count = await api.client.messages.count_tokens(model="org/tiny", messages=messages)
         assert count.input_tokens == usage["input_tokens"] + usage["cache_read_input_tokens"]
+
+
+async def test_a_queued_stream_sends_pings_that_the_sdk_skips(api, monkeypatch):
+    monkeypatch.setattr(keep_alive, "KEEP_ALIVE_SECONDS", 0.02)
+    api.router.worker.script = None
+    async with api.send(stream=True) as response:
+        assert (
+            await response.content.readuntil(b"\n\n") == b'event: ping\ndata: {"type":"ping"}\n\n'
+        )
+    async with api.client.messages.stream(**REQUEST | {"max_tokens": 1}) as stream:
+        await asyncio.sleep(0.1)
+        api.router.worker.finish(*api.router.encode("!"))
+        assert await stream.get_final_text() == "!"

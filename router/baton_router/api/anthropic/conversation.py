@@ -26,7 +26,8 @@ from baton_router.input.chat_template import text_parts
 from baton_router.input.request import Message
 
 # Claude Code changes this line with each request, so no later token would be found in the cache.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
+_BILLING_HEADER = "x-anthropic-billing-header"
+_BILLING_LINE = re.compile(rf"^{_BILLING_HEADER}.*\n*", re.MULTILINE)
 _CALL_TYPES = "tool_use", "server_tool_use", "mcp_tool_use"
 _OPAQUE_TYPES = "redacted_thinking", "fallback", "mcp_tool_listing"  # Only Anthropic reads these.
 
@@ -128,7 +129,8 @@ class ConversationParser:
         if block.type in ("tool_addition", "tool_removal"):
             tool = self._body.parse_field(_ToolChangeBlock, block.value, block.path).tool
             return self._toolset.change(block.type, tool, f"{block.path}.tool")
-        return _BILLING_LINE.sub("", plain_text(self._body, block))
+        text = plain_text(self._body, block)
+        return _BILLING_LINE.sub("", text) if _BILLING_HEADER in text else text
 
     def _user(self, blocks: Iterable[RawBlock]) -> Iterator[Message]:
         """Yields the tool results before the text, since templates expect them after the calls."""

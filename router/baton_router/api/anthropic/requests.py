@@ -24,6 +24,7 @@ from baton_router.input.request import (
     SamplingOptions,
     new_id,
 )
+from baton_router.input.template_adapter import with_disabled_tools
 from baton_router.pipeline import RequestPipeline
 
 _NEUTRAL: NeutralValues = {**CHAT_NEUTRAL, "compaction": (), "thread": ()}
@@ -139,7 +140,7 @@ def _parse_prompt(
     conversation = ConversationParser(body, toolset)
     messages = conversation.parse(fields.system, fields.messages)
     is_prefill = bool(messages) and messages[-1]["role"] == "assistant"
-    return ChatPrompt(
+    chat = ChatPrompt(
         messages,
         template_kwargs=fields.chat_template_kwargs,
         add_generation_prompt=not is_prefill,
@@ -147,6 +148,7 @@ def _parse_prompt(
         tool_config=toolset.make_config(fields.tool_choice),
         reasoning=replace(reasoning, effort=conversation.effort or reasoning.effort),
     )
+    return with_disabled_tools(chat, toolset.listed)
 
 
 def _with_effort(reasoning: ReasoningControls, effort: Effort | None) -> ReasoningControls:

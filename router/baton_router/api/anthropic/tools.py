@@ -61,7 +61,8 @@ class Toolset:
         has_server_search = any(kind.startswith("tool_search") for kind in self._ignored)
         if has_server_search or len(self._undescribed) == len(self._tools):
             self._undescribed.clear()
-        self._listed = [tool for tool in self._tools if tool.name not in self._undescribed]
+        # The prompt starts with these.
+        self.listed = [tool for tool in self._tools if tool.name not in self._undescribed]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -96,7 +97,7 @@ class Toolset:
         """Returns the tools as they are at the end of the conversation, given `tool_choice`."""
         choice = self._body.parse_field(ToolChoiceParam, value or {"type": "auto"}, "tool_choice")
         names = [tool.name for tool in self._tools if tool.name not in self._removed]
-        listed = self._listed
+        listed = self.listed
         if choice.type == "tool":
             if choice.name not in names:
                 rule = "must name a tool that has an `input_schema`. Baton runs no server tools"

@@ -133,6 +133,13 @@ class ChatTemplateAdapter:
         if self.template is None:
             reason = "This model has no chat template. Send a text prompt, or set --chat-template."
             raise RequestError(400, "invalid_value", reason, "messages")
+        try:
+            return self._render(self.template, chat)
+        except RecursionError:
+            reason = "A tool, a call or a document is nested too deeply. Use fewer levels."
+            raise RequestError(400, "invalid_value", reason, "messages") from None
+
+    def _render(self, template: ChatTemplate, chat: ChatPrompt) -> str:
         tools = [tool.for_template() for tool in _tools_in_prompt(chat)]
         passes_tools = bool(tools) and self._renders_tools
         caps = self._caps_with_tools if passes_tools else self._caps_without_tools
@@ -146,13 +153,13 @@ class ChatTemplateAdapter:
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
         try:
-            text = self.template.render(messages, variables)
+            text = template.render(messages, variables)
         except RequestError:
             if not passes_tools:
                 raise
             # Templates that rewrite schemas in a notation of their own fail on some valid ones.
             variables["tools"] = [_with_flat_schema(tool) for tool in tools]
-            text = self.template.render(messages, variables)
+            text = template.render(messages, variables)
         return _cut_at_marker(text) if chat.continue_final_message else text
 
     def _preamble(

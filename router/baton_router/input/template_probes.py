@@ -239,4 +239,5 @@ class _Prober:
     def _call(self, id: str, word: str) -> dict[str, Any]:
         arguments = {f"{word}key": f"{word}value"}
         given = arguments if self._as_objects else json.dumps(arguments)
-        return {"id": id, "type": "function", "function": {"name": f"{word}f", "arguments": given}}
+        # The name is no probe word, because Kimi's templates write only the id.
+        return {"id": id, "type": "function", "function": {"name": "f", "arguments": given}}

@@ -134,8 +134,8 @@ def _as_user_text(result: Message) -> Message:
 
 
 def _with_ids(
-    message: Message, results: Sequence[Message], style: CallIdStyle, first_index: int
-) -> tuple[Message, Sequence[Message]]:
+    message: Message, results: list[Message], style: CallIdStyle, first_index: int
+) -> tuple[Message, list[Message]]:
     """Gives calls and results ids in the template's style. The same history gets the same ids."""
     if style is CallIdStyle.ANY:
         return message, results

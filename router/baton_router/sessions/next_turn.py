@@ -14,10 +14,10 @@ def render_next_turn(chat: ChatPrompt, render: Callable[[ChatPrompt], str], last
     """Returns the text to append to the session's history, which ends with the model's output.
 
     `last_token` is the text of the history's last token if that is a special token, and otherwise
-    empty. It is not repeated if the template ends a turn with it. A turn with a system message or
-    tools is rendered as a new conversation, because templates write those only at the start.
+    empty. It is not repeated if the template ends a turn with it. A turn with a system message,
+    tools or documents is rendered as a new conversation, because templates write those first.
     """
-    if chat.tool_config or chat.messages[0]["role"] != "user":
+    if chat.tool_config or chat.documents or chat.messages[0]["role"] != "user":
         return render(chat)
     # Render a dummy exchange before the new messages, and keep what follows its assistant text.
     marker = new_id()

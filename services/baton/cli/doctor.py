@@ -1,4 +1,7 @@
-"""`baton doctor`: reports the device, kernels and transport that a worker would use here."""
+"""`baton doctor`: reports the device, kernels and transport that a worker would use here.
+
+With `--model`, it also reports the model's chat formats.
+"""
 
 import platform
 import shutil
@@ -9,21 +12,25 @@ from pathlib import Path
 import psutil
 from rich.table import Table
 
+from baton.cli.chat_report import describe_chat
 from baton.cli.terminal import plain_console
 from baton_common.errors import StartupError
 from baton_common.settings import EngineSettings
+from baton_common.settings.router import FrontendSettings
 from baton_loadtest.machine import describe_processor
 
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def run(settings: EngineSettings) -> bool:
+def run(settings: EngineSettings, frontend: FrontendSettings | None) -> bool:
     """Prints every section of the report, and returns True if none of them found a problem."""
     sections: dict[str, Callable[[EngineSettings], dict[str, str]]] = {
         "Machine": _describe_machine,
         "Device and kernels": _describe_kernels,
         "KV transport": _describe_transport,
     }
+    if frontend:
+        sections["Chat"] = lambda _: describe_chat(frontend)
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")

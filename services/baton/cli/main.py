@@ -34,6 +34,7 @@ from baton_common.settings import (
     WorkerSettings,
     parse_eviction_config,
 )
+from baton_common.settings.router import FrontendSettings
 from baton_loadtest.workloads import WORKLOADS
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,12 @@ _key_option = click.option(
 _OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 # The flags of `baton doctor` that apply when it describes this machine.
 _MACHINE_FLAGS = "device", "dtype", "kernel_backend", "cpu_threads", "transport"
+# The flags with which it describes a model's chat formats too.
+_CHAT_FLAGS = (
+    *("model_path", "revision", "chat_template", "default_chat_template_kwargs"),
+    *("tool_call_parser", "reasoning_parser"),
+)
+_DOCTOR_FLAGS = (*TargetHardware.model_fields, *_MACHINE_FLAGS, *_CHAT_FLAGS, *SIZING_FLAGS)
 
 
 class _StrictGroup(click.Group):
@@ -294,9 +301,7 @@ def chat(**arguments: Any) -> None:
 
 @baton.command(
     params=[
-        replace(option, required=False).to_click(
-            hidden=option.name not in (*TargetHardware.model_fields, *_MACHINE_FLAGS, *SIZING_FLAGS)
-        )
+        replace(option, required=False).to_click(hidden=option.name not in _DOCTOR_FLAGS)
         for option in (
             *options_of(TargetHardware),
             *options_of(ServeSettings),
@@ -315,12 +320,16 @@ def doctor(config: Path | None, **flags: object) -> None:
         from baton.cli import sizing
 
         sys.exit(not sizing.run(cluster, hardware))
-    _reject_flags({"config", *hardware_flags, *flags} - {*_MACHINE_FLAGS}, "needs --gpu-memory-gb")
+    others = {"config", *hardware_flags, *flags} - {*_MACHINE_FLAGS, *_CHAT_FLAGS}
+    _reject_flags(others, "needs --gpu-memory-gb")
+    chat_flags, frontend = {name: flags[name] for name in _CHAT_FLAGS}, None
+    if any(chat_flags.values()):
+        frontend = resolve_settings(FrontendSettings, chat_flags, os.environ, None)
     machine_flags = {name: flags[name] for name in _MACHINE_FLAGS} | {"model_path": "none"}
     settings = resolve_settings(EngineSettings, machine_flags, os.environ, None)
     from baton.cli.doctor import run
 
-    sys.exit(not run(settings))
+    sys.exit(not run(settings, frontend))
 
 
 @baton.command(epilog="\b\n" + "\n".join(f"{n:8}{w.__doc__}" for n, w in WORKLOADS.items()))

@@ -254,9 +254,11 @@ def _as_json(mapping: yaml.MappingNode, source: str) -> str:
 
 
 def _parse_scalar(node: yaml.ScalarNode) -> object:
-    """Parses a decimal number. Anything else stays text, which the setting then validates."""
+    """Parses a decimal number or a boolean. The setting validates anything else as text."""
     if node.tag.endswith(":null"):
         return None
+    if node.tag.endswith(":bool"):
+        return yaml.safe_load(node.value)
     if node.style is None:  # unquoted
         for number in (int, float):
             with suppress(ValueError):

@@ -4,6 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from baton.cli.chat_report import describe_chat
 from baton.cli.hardware import TargetHardware
 from baton.cli.options import flag_name
 from baton.models.config import Json, read_json
@@ -47,7 +48,18 @@ def run(settings: ServeSettings, hardware: TargetHardware) -> bool:
         )
     print()
     _print_wrapped(f"{note}.")
+    _report_chat(settings)
     return all(fits)
+
+
+def _report_chat(settings: ServeSettings) -> None:
+    try:
+        facts = describe_chat(settings)
+    except StartupError as error:
+        facts = {"WARNING": f"A router would refuse to start: {error}."}
+    print("\nChat")
+    for name, fact in facts.items():
+        _print_wrapped(f"{name}: {fact}", indent=2)
 
 
 def _worker_settings(serve: ServeSettings, role: Role, hardware: TargetHardware) -> WorkerSettings:

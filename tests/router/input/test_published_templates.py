@@ -2,8 +2,9 @@
 
 import json
 import random
+import re
 from copy import deepcopy
-from functools import cache
+from functools import cache, reduce
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import TokenizersBackend
 
+from baton_router.errors import RequestError
 from baton_router.input.chat_template import (
     BUILT_IN_TEMPLATES,
     ChatTemplate,
@@ -247,3 +249,34 @@ def test_a_new_user_message_keeps_the_earlier_prompt(name, adapter):
     kwargs |= {"truncate_history_thinking": False, "keep_past_thinking": True}
     is_kept = keeps_prefix(adapter, "suCt", "Au", tools=TOOLS, chat_template_kwargs=kwargs)
     assert is_kept == (name not in MOVES_TO_LAST_USER | ALWAYS_DROPS_REASONING)
+
+
+def test_gpt_oss_gets_each_parallel_call_with_its_own_result():
+    prompt = render(load("gptoss"), "uPtt", tools=TOOLS)
+    assert re.search(
+        r"thought1x.*weatherx.*\.weather to.*text2x.*clockx.*\.clock to.*text3x", prompt
+    )
+
+
+def test_mistral_gets_ids_of_nine_characters_that_pair_calls_with_results():
+    messages = conversation("upttct", id_format="call_{:024}{}")
+    prompt = render(load("mistral_nemo"), messages, tools=TOOLS)
+    ids = re.findall(r'"id": "([A-Za-z0-9]{9})"', prompt)
+    assert len(set(ids)) == 3
+    assert re.findall(r'"call_id": "(\w+)"', prompt) == ids
+
+
+def test_a_document_that_is_nested_too_deeply_is_refused():
+    document = reduce(lambda inner, _: {"a": inner}, range(2000), {})
+    with pytest.raises(RequestError, match="nested too deeply"):
+        load("qwen3").render(ChatPrompt(conversation("u"), documents=[document]))
+
+
+def test_kimi_gets_ids_that_name_the_function():
+    source = (
+        "{% for m in messages %}{{ m.tool_call_id }} {{ m.content }} {% for c in m.tool_calls %}"
+        "{{ c.id }} <|tool_call_argument_begin|>{{ c.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    prompt = render(ChatTemplateAdapter(ChatTemplate(source, {})), "upttct")
+    ids = ["weather:0", "clock:1"] * 2 + ["weather:2"] * 2
+    assert re.findall(r"functions\.(\S+)", prompt) == ids

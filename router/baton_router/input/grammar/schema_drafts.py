@@ -195,7 +195,8 @@ def _plain_keyword(keyword: str, value: Any) -> Keywords:
 
 def _with_current_keywords(old: Keywords) -> Keywords:
     """Returns a copy in which the forms of drafts 3 to 2019-09 are replaced."""
-    node = dict(old)
+    # Servers in Go write null for a keyword that they have not set.
+    node = {key: value for key, value in old.items() if value is not None or key == "const"}
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):

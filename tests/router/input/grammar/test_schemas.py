@@ -180,6 +180,12 @@ def test_a_number_beyond_floats_is_still_a_number():
     assert "`minimum`" in find_violation(FinishedAnswer(constraint, "-1e999"))
 
 
+def test_a_keyword_that_is_null_counts_as_absent(checker):
+    schema = {"type": "object", "required": None, "properties": {"a": {"const": None}}}
+    accepts = checker.language(Constraint.from_schema(schema, "json_schema"))
+    assert list(filter(accepts, ["{}", '{"a": null}', '{"a": 1}'])) == ["{}", '{"a": null}']
+
+
 def test_forms_of_openapi_and_draft_3_are_read(checker):
     schema = {"type": "object", "properties": {"a": STRING | {"nullable": True, "required": True}}}
     accepts = checker.language(Constraint.from_schema(schema, "json_schema"))

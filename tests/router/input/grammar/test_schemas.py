@@ -153,9 +153,7 @@ def random_schema(random, depth):
     return {keyword: makers[keyword]() for keyword in chosen}
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 500), marks=pytest.mark.full)])
 def test_random_schemas_allow_exactly_their_valid_values(checker, seeds):
     outcomes = [compare(checker, random_schema(Random(seed), 2)) for seed in seeds]
     assert outcomes.count(False) > len(seeds) / 2

@@ -16,6 +16,19 @@ class RequestError(Exception):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """The 400 for a request that is too long. Clients recognize its first sentence.
+
+    `prompt_length` is a lower bound if only the start of the prompt was tokenized.
+    """
+
+    def __init__(self, param: str, context_length: int, prompt_length: int, detail: str) -> None:
+        message = f"This model's maximum context length is {context_length} tokens. {detail}"
+        super().__init__(400, "context_length_exceeded", message, param)
+        self.context_length = context_length
+        self.prompt_length = prompt_length
+
+
 def invalid_value(param: str, requirement: str) -> RequestError:
     """Returns the 400 for a field that breaks a requirement, such as "must not be empty"."""
     return RequestError(400, "invalid_value", f"`{param}` {requirement}.", param)

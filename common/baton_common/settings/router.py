@@ -18,7 +18,7 @@ from baton_common.settings.process import ProcessSettings
 
 ToolCallParser = Literal[
     "auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "llama4_json", "qwen3_coder",
-    "qwen3_xml", "nemotron", "glm", "glm45", "glm47", "deepseekv3", "deepseek_v3", "deepseekv31",
+    "qwen3_xml", "glm", "glm45", "glm47", "deepseekv3", "deepseek_v3", "deepseekv31",
     "deepseek_v31", "deepseekv32", "deepseek_v32", "deepseekv4", "deepseek_v4", "deepseekv41",
     "deepseek_v41", "minimax-m2", "minimax_m2", "kimi_k2", "mistral", "gemma4", "gpt-oss", "openai",
 ]  # fmt: skip
@@ -26,7 +26,7 @@ ReasoningParser = Literal[
     "auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1", "deepseek-v3",
     "deepseek_v3", "deepseek-v4", "deepseek_v4", "deepseek-v41", "deepseek_v41", "glm45", "glm47",
     "kimi_k2", "minimax", "minimax_m2", "minimax-append-think", "minimax_m2_append_think",
-    "mistral", "gemma4", "gpt-oss", "openai_gptoss", "nemotron_3", "nemotron_v3", "nano_v3",
+    "mistral", "gemma4", "gpt-oss", "openai_gptoss", "nemotron_3", "nemotron_v3",
 ]  # fmt: skip
 
 

@@ -11,7 +11,7 @@ import logging
 import re
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -129,6 +129,12 @@ class BodyReader:
         return result, {IGNORED_HEADER: ", ".join(ignored)}
 
 
+def ignored_tools_header(names: Iterable[str]) -> dict[str, str]:
+    """Returns the response header that names the tools that are left out, if there are any."""
+    value = ", ".join(map(_sanitize, islice(names, _MAX_IGNORED_LISTED)))
+    return {"X-Baton-Ignored-Tools": value} if value else {}
+
+
 async def _receive(request: web.Request, claim: MemoryClaim) -> bytes:
     """Reads the raw body. aiohttp's `request.read` would keep a copy until the next request."""
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
@@ -235,5 +241,5 @@ def _type_error(text: str, prefix: str) -> RequestError:
 
 
 def _sanitize(name: str) -> str:
-    """Makes a field name that a client sent safe to put into a header or a log."""
+    """Makes a name that a client sent safe to put into a header or a log."""
     return re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII) or "?"

@@ -10,7 +10,7 @@ from aiohttp import web
 KEEP_ALIVE_SECONDS = 15.0  # the longest that a stream stays silent
 
 
-class KeepAlive:
+class KeepAliveTimer:
     """Writes an event to a response whenever that has been silent, for the length of a `with`.
 
     A timer compares the number of bytes written twice in each interval, so a token costs nothing.

@@ -128,13 +128,18 @@ class AbortResponse(Struct):
 
 
 class ModelCard(Struct):
-    """The served model. `max_model_len` is null while no worker can serve."""
+    """The served model. Its two lengths are null while no worker can serve."""
 
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
     max_model_len: int | None
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int | None
 
 
 class ModelList(Struct):
@@ -142,6 +147,9 @@ class ModelList(Struct):
 
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
 class WorkerList(Struct):

@@ -16,7 +16,7 @@ from msgspec.json import encode
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.json_chunks import encode_chunks
-from baton_router.api.keep_alive import KeepAlive
+from baton_router.api.keep_alive import KeepAliveTimer
 from baton_router.api.response_schemas import ErrorResponse
 from baton_router.errors import RequestError
 from baton_router.input.request import ParsedRequest
@@ -98,6 +98,7 @@ class ErrorEncoder:
 
     encode: Callable[[RequestError], tuple[int, object]]  # It returns the status and the JSON body.
     body_type: Any  # the type of that body, for the OpenAPI document
+    headers: Callable[[Any], Mapping[str, str]] = lambda _: {}  # It gets that body.
 
 
 def _encode_openai_error(error: RequestError) -> tuple[int, object]:
@@ -137,7 +138,7 @@ async def send_response(
             if opening := formatter.start_events():
                 chunks = iter([opening]) if isinstance(opening, bytes) else opening
                 await _write_chunks(response, _rechunk(chunks))
-            with KeepAlive(request, response, formatter.keep_alive_event) as keep_alive:
+            with KeepAliveTimer(request, response, formatter.keep_alive_event) as keep_alive:
                 async for delta in stream:
                     events = formatter.stream_events(delta)
                     if not isinstance(events, bytes):
@@ -204,7 +205,8 @@ def json_response(
 
 def error_response(error: RequestError, encoder: ErrorEncoder = OPENAI_ERRORS) -> web.Response:
     status, body = encoder.encode(error)
-    return json_response(body, _ERROR_HEADERS.get(error.status), status)
+    headers = {**_ERROR_HEADERS.get(error.status, {}), **encoder.headers(body)}
+    return json_response(body, headers, status)
 
 
 def record_error(error: Exception, metrics: RouterMetrics) -> RequestError:

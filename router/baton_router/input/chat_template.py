@@ -1,7 +1,7 @@
 """Renders a conversation with the checkpoint's chat template, in Jinja's sandbox."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -44,6 +44,12 @@ def join_text_parts(content: Content) -> str:
 def text_parts(*texts: str) -> list[dict[str, str]]:
     """Returns content in the list form of OpenAI's API."""
     return [{"type": "text", "text": text} for text in texts]
+
+
+def as_content(texts: Iterable[str]) -> str | list[dict[str, str]]:
+    """Returns one text as a string, and several as text parts. Empty texts are left out."""
+    kept = list(filter(None, texts))
+    return text_parts(*kept) if len(kept) > 1 else "".join(kept)
 
 
 class ContentFormat:

@@ -5,10 +5,11 @@ text, so any other conversation reaches the template unchanged. A rule leaves ea
 they were when later ones are added, which keeps a conversation's earlier tokens in the cache.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from baton_router.input.chat_template import join_text_parts
+from baton_router.input.chat_template import Content, as_content, join_text_parts
 from baton_router.input.request import Message
 from baton_router.input.template_probes import Opening, TemplateCapabilities
 from baton_router.input.tool_history import (
@@ -17,9 +18,14 @@ from baton_router.input.tool_history import (
     CallWriter,
     adapt_tool_history,
 )
+from baton_router.output import harmony
 
-# Claude Code starts its system prompt with this line, whose value changes with every request.
-BILLING_HEADER = "x-anthropic-billing-header"
+# Claude Code's system prompt has this line, whose value changes with every request.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_BILLING_LINE = re.compile(rf"^{_BILLING_HEADER}.*\n*", re.MULTILINE)
+_CHANNEL_HEADER = re.compile(
+    r"(?:<\|start\|>assistant)?<\|channel\|>(?:analysis|final)<\|message\|>"
+)
 _BLANK = " "  # the content of an empty message, for a template that refuses one
 
 
@@ -40,6 +46,29 @@ def adapt_conversation(
     return [_adapt_empty(each, caps) for each in _add_systems(systems, preamble, turns, caps)]
 
 
+def without_billing_header(text: str) -> str:
+    """Removes only the header's line, since a proxy may have joined it to the instructions."""
+    return _BILLING_LINE.sub("", text) if _BILLING_HEADER in text else text
+
+
+def without_channel_headers(message: Message) -> Message:
+    """Removes harmony's headers from an assistant's message, since gpt-oss's template refuses them.
+
+    An answer that was written without `separate_reasoning` starts with its reasoning.
+    """
+    if message["role"] != "assistant":
+        return message
+    text = join_text_parts(message.get("content") or "")
+    reasoning = message.get("reasoning_content") or ""
+    if not (_CHANNEL_HEADER.search(text) or _CHANNEL_HEADER.search(reasoning)):
+        return message
+    if text.lstrip().startswith(harmony.ANALYSIS_HEADER):
+        inline, _, text = text.lstrip().partition(harmony.END)
+        reasoning += inline
+    text, reasoning = ("\n".join(filter(None, _CHANNEL_HEADER.split(t))) for t in (text, reasoning))
+    return {**message, "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
 def _normalize(messages: Iterable[Message], caps: TemplateCapabilities) -> Iterator[Message]:
     """Replaces other names for roles, and removes billing headers."""
     is_first = True
@@ -50,20 +79,19 @@ def _normalize(messages: Iterable[Message], caps: TemplateCapabilities) -> Itera
         elif role == "developer" and not (is_first or caps.late_developer):
             role = "system"
         if role in SYSTEM_ROLES and content:
-            if isinstance(content, str):
-                content = _without_billing_header(content)
-            else:
-                texts = ((part, _without_billing_header(part["text"])) for part in content)
-                content = [{**part, "text": text} for part, text in texts if text]
+            content = _without_billing_headers(content)
             if not content:
                 continue
         is_first = False
         yield {**message, "role": role, "content": content}
 
 
-def _without_billing_header(text: str) -> str:
-    """Removes only the header's line, since a proxy may have joined it to the instructions."""
-    return text.partition("\n")[2].lstrip("\n") if text.startswith(BILLING_HEADER) else text
+def _without_billing_headers(content: Content) -> Content:
+    """Returns the content that a client without the header would send."""
+    if isinstance(content, str):
+        return without_billing_header(content)
+    texts = [without_billing_header(part["text"]) for part in content]
+    return content if texts == [part["text"] for part in content] else as_content(texts)
 
 
 def _merge_assistants(turns: Sequence[Message]) -> list[Message]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from baton_router.errors import ContextLengthError
 from baton_router.input import validation
 from baton_router.input.chat_template import join_text_parts
 from baton_router.input.grammar.compiler import GrammarCompiler
@@ -167,6 +168,6 @@ class InputProcessor:
                     f"The first {num_chars} of the prompt's {len(text)} characters are already "
                     f"{count} tokens. Shorten the prompt."
                 )
-                raise validation.context_length_error(param, limits.context_length, detail)
+                raise ContextLengthError(param, limits.context_length, count, detail)
             num_chars *= 2
         return self.tokenizer.encode(text, add_special) if text else []

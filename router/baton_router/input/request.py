@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from baton_router.input.grammar.spec import Constraint
-from baton_router.input.tools import ToolConfig
+from baton_router.input.tools import ToolConfig, ToolDefinition
 
 Message = Mapping[str, Any]  # one chat message, in the form that chat templates take
 
@@ -89,6 +89,8 @@ class ChatPrompt:
     continue_final_message: bool = False  # The output continues the last, assistant message.
     documents: Sequence[Mapping[str, Any]] = ()  # for templates that ground an answer in them
     reasoning: ReasoningControls = ReasoningControls()
+    # The request's tools, for a prompt that has no `tool_config`, as under `tool_choice: none`.
+    disabled_tools: Sequence[ToolDefinition] = ()
 
 
 Prompt = str | list[int] | ChatPrompt

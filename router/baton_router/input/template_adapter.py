@@ -3,18 +3,18 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from baton_common.settings.router import FrontendSettings
 from baton_router.errors import RequestError, invalid_value
 from baton_router.input.chat_template import ChatTemplate
-from baton_router.input.conversation import adapt_conversation
+from baton_router.input.conversation import adapt_conversation, without_channel_headers
 from baton_router.input.request import ChatPrompt, Message
 from baton_router.input.template_probes import TemplateCapabilities, probe_capabilities
 from baton_router.input.template_variables import TemplateVariables
 from baton_router.input.tools import ToolDefinition
+from baton_router.output import harmony
 from baton_router.output.output_format import OutputFormat
 
 log = logging.getLogger(__name__)
@@ -22,23 +22,6 @@ log = logging.getLogger(__name__)
 # The prompt of a continued message ends where this is rendered. Its space shows whether the
 # template trims the message, in which case the prompt is trimmed too, as in transformers.
 _CONTINUE_MARKER = "CONTINUE_FINAL_MESSAGE_TAG "
-
-
-@dataclass(frozen=True)
-class ChatWithDisabledTools(ChatPrompt):
-    """A chat whose prompt describes tools that the model may not call in this turn."""
-
-    disabled_tools: Sequence[ToolDefinition] = ()
-
-
-def with_disabled_tools(chat: ChatPrompt, tools: Sequence[ToolDefinition]) -> ChatPrompt:
-    """Keeps a request's tools in the prompt under `tool_choice: none`, if its history has calls.
-
-    The earlier turns were rendered with the tools, so removing them would change every token.
-    """
-    if chat.tool_config or not (tools and any(each.get("tool_calls") for each in chat.messages)):
-        return chat
-    return ChatWithDisabledTools(**vars(chat), disabled_tools=tools)
 
 
 class ChatTemplateAdapter:
@@ -62,6 +45,7 @@ class ChatTemplateAdapter:
             self._caps_without_tools = probe_capabilities(template, with_tools=False)
             self._caps_with_tools = probe_capabilities(template, with_tools=True)
             source, self._renders_tools = template.source, self._caps_with_tools.tools
+        self._is_harmony = harmony.ANALYSIS_HEADER in source
         self.output_format = OutputFormat.detect(
             source, tool_parser, reasoning, has_tools=self._renders_tools
         )
@@ -144,6 +128,8 @@ class ChatTemplateAdapter:
         passes_tools = bool(tools) and self._renders_tools
         caps = self._caps_with_tools if passes_tools else self._caps_without_tools
         messages = _with_marker(chat.messages) if chat.continue_final_message else chat.messages
+        if self._is_harmony:
+            messages = list(map(without_channel_headers, messages))
         preamble = self._preamble(() if passes_tools else tools, chat.documents, caps)
         write_calls = self.output_format.tool_calls.render
         messages = adapt_conversation(messages, caps, write_calls, preamble)
@@ -180,9 +166,10 @@ class ChatTemplateAdapter:
 
 
 def _tools_in_prompt(chat: ChatPrompt) -> Sequence[ToolDefinition]:
+    """Disabled tools stay once the history has calls, since removing them changes every token."""
     if chat.tool_config:
         return chat.tool_config.tools
-    return chat.disabled_tools if isinstance(chat, ChatWithDisabledTools) else ()
+    return chat.disabled_tools if any(each.get("tool_calls") for each in chat.messages) else ()
 
 
 def _with_flat_schema(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,12 @@ from numpy.typing import NDArray
 from baton_common.cache_namespace import MAX_CACHE_SALT
 from baton_common.settings.field_types import RESERVED_TEMPLATE_VARIABLES
 from baton_proto.v1.worker_pb2 import Sampling
-from baton_router.errors import RequestError, check_at_most, invalid_value, unsupported_parameter
+from baton_router.errors import (
+    ContextLengthError,
+    check_at_most,
+    invalid_value,
+    unsupported_parameter,
+)
 from baton_router.input.grammar.spec import MAX_GRAMMAR_BYTES, Constraint
 from baton_router.input.request import SAMPLING_RANGES, ChatPrompt, ParsedRequest
 from baton_router.input.sampling_defaults import SamplingDefaults
@@ -137,12 +142,6 @@ def check_token_ids(param: str, tokens: Collection[int], vocab_size: int) -> Non
         raise invalid_value(param, f"must have token ids between 0 and {vocab_size - 1}")
 
 
-def context_length_error(param: str, context_length: int, detail: str) -> RequestError:
-    """Returns the 400 for a request that is too long. Clients recognize its first sentence."""
-    message = f"This model's maximum context length is {context_length} tokens. {detail}"
-    return RequestError(400, "context_length_exceeded", message, param)
-
-
 def make_generation_request(
     request: ParsedRequest,
     tokens: list[int],
@@ -194,7 +193,7 @@ def _resolve_max_tokens(
         )
         limit = "min_tokens" if options.max_tokens is None else "max_tokens"
         param = name(limit if remaining > 0 else "prompt")
-        raise context_length_error(param, context_length, detail)
+        raise ContextLengthError(param, context_length, prompt_length, detail)
     if options.min_tokens > max_tokens:
         raise invalid_value(name("min_tokens"), f"must not exceed `{name('max_tokens')}`")
     return max_tokens

@@ -277,7 +277,6 @@ PARSER_ALIASES = {
     "llama3_json": "llama3",
     "llama4_json": "llama3",
     "qwen3_xml": "qwen3_coder",
-    "nemotron": "qwen3_coder",
     "glm": "glm45",
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",

@@ -74,6 +74,10 @@ async def test_an_allowed_page_gets_its_preflight_its_stream_and_its_errors(tmp_
                     status,
                     PAGE,
                 )
+        body = {"input": "Hi", "tools": [{"type": "web_search"}], "max_output_tokens": 1}
+        headers = {"Origin": PAGE, "X-Api-Key": "k"}
+        async with router.http.post("/v1/responses", json=body, headers=headers) as response:
+            assert "X-Baton-Ignored-Tools" in response.headers["Access-Control-Expose-Headers"]
         other = PREFLIGHT | {"Origin": "https://other.example"}
         async with router.http.options(CHAT, headers=other) as response:
             assert response.status == (200 if allowed == "*" else 403)

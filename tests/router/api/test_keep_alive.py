@@ -8,7 +8,7 @@ import pytest
 
 from baton_router.api import keep_alive, responses
 from baton_router.api.grpc import service
-from tests.router.scripted import CHAT, COMPLETIONS, GENERATE, serving
+from tests.router.scripted import CHAT, COMPLETIONS, GENERATE, named_events, serving
 
 COMMENT = b": keep-alive\n\n"
 
@@ -38,6 +38,20 @@ async def test_a_stream_that_stalls_after_a_token_sends_keep_alives(router):
         while b'"!"' not in await next_event(response):
             pass
         assert await next_event(response) == COMMENT
+
+
+async def test_a_silent_response_sends_numbered_events_since_codex_ignores_comments(router):
+    for router.worker.script, kind in (None, "response.in_progress"), ([50], "keepalive"):
+        async with router.send("/v1/responses", input="Hi", stream=True) as response:
+            events = [
+                json.loads((await next_event(response)).split(b"data: ")[1]) for _ in range(7)
+            ]
+            while events[-1]["type"] != kind:
+                events.append(json.loads((await next_event(response)).split(b"data: ")[1]))
+            router.worker.finish(*router.encode("!"))
+            events += await named_events(response)
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        assert events[-1]["type"] == "response.incomplete"
 
 
 async def test_a_keep_alive_never_splits_an_event_that_is_written_in_chunks(router, monkeypatch):

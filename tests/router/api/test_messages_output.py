@@ -152,6 +152,12 @@ async def test_parse_returns_an_answer_that_a_grammar_has_constrained(api):
     assert "city" in api.router.worker.submits[-1].grammar.source
 
 
+async def test_the_sdk_lists_the_model(api):
+    (model,) = [model async for model in api.client.models.list()]
+    assert anthropic.types.ModelInfo.model_validate(model.to_dict()).display_name == model.id
+    assert model.max_input_tokens == CONTEXT
+
+
 async def test_errors_raise_the_sdks_exceptions(api):
     with pytest.raises(anthropic.NotFoundError, match="Use 'org/tiny'") as caught:
         await api.client.messages.create(**REQUEST | {"model": "claude-sonnet"})
@@ -159,7 +165,7 @@ async def test_errors_raise_the_sdks_exceptions(api):
     with pytest.raises(anthropic.AuthenticationError) as caught:
         await api.client.with_options(api_key="no").messages.count_tokens(model="", messages=HELLO)
     assert caught.value.body["error"]["type"] == "authentication_error"
-    assert caught.value.body["request_id"].startswith("req_")
+    assert caught.value.request_id == caught.value.body["request_id"]
     for method, path, status in [
         ("GET", MESSAGES, 405),
         ("POST", f"{MESSAGES}/batches", 404),

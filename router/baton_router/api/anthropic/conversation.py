@@ -1,6 +1,5 @@
 """Converts the `system` and `messages` of a Messages request to the messages of a chat."""
 
-import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal
@@ -22,12 +21,10 @@ from baton_router.api.anthropic.tools import Toolset
 from baton_router.api.body import JsonBody
 from baton_router.api.openai.chat_messages import tool_call_dict
 from baton_router.errors import invalid_value
-from baton_router.input.chat_template import text_parts
+from baton_router.input.chat_template import as_content
+from baton_router.input.conversation import without_billing_header
 from baton_router.input.request import Message
 
-# Claude Code changes this line with each request, so no later token would be found in the cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
-_BILLING_LINE = re.compile(rf"^{_BILLING_HEADER}.*\n*", re.MULTILINE)
 _CALL_TYPES = "tool_use", "server_tool_use", "mcp_tool_use"
 _OPAQUE_TYPES = "redacted_thinking", "fallback", "mcp_tool_listing"  # Only Anthropic reads these.
 
@@ -122,15 +119,14 @@ class ConversationParser:
                 yield param.role, split_blocks(param.content or "", f"{path}.content")
 
     def _system(self, blocks: Iterable[RawBlock]) -> Iterator[Message]:
-        if content := _chat_content(map(self._system_text, blocks)):
+        if content := as_content(map(self._system_text, blocks)):
             yield {"role": "system", "content": content}
 
     def _system_text(self, block: RawBlock) -> str:
         if block.type in ("tool_addition", "tool_removal"):
             tool = self._body.parse_field(_ToolChangeBlock, block.value, block.path).tool
             return self._toolset.change(block.type, tool, f"{block.path}.tool")
-        text = plain_text(self._body, block)
-        return _BILLING_LINE.sub("", text) if _BILLING_HEADER in text else text
+        return without_billing_header(plain_text(self._body, block))
 
     def _user(self, blocks: Iterable[RawBlock]) -> Iterator[Message]:
         """Yields the tool results before the text, since templates expect them after the calls."""
@@ -141,7 +137,7 @@ class ConversationParser:
                 yield self._tool_message(block)
             else:
                 texts.append(block_text(self._body, block))
-        if (content := _chat_content(texts)) or not has_results:
+        if (content := as_content(texts)) or not has_results:
             yield {"role": "user", "content": content}
 
     def _assistant(self, blocks: Iterable[RawBlock]) -> Iterator[Message]:
@@ -166,7 +162,7 @@ class ConversationParser:
                 texts.append(plain_text(self._body, block))
         optional = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
         given = {name: value for name, value in optional.items() if value}
-        return {"role": "assistant", "content": _chat_content(texts), **given}
+        return {"role": "assistant", "content": as_content(texts), **given}
 
     def _tool_message(self, block: RawBlock) -> Message:
         result = self._body.parse_field(ToolResultBlockParam, block.value, block.path)
@@ -176,7 +172,7 @@ class ConversationParser:
         texts = list(map(self._result_text if is_client else self._server_result_text, parts))
         if result.is_error or result.status == "failed":  # Chat templates have no such flag.
             texts[:1] = ["Error: " + "".join(texts[:1]).removeprefix("Error: ")]
-        return {"role": "tool", "content": _chat_content(texts), "tool_call_id": result.tool_use_id}
+        return {"role": "tool", "content": as_content(texts), "tool_call_id": result.tool_use_id}
 
     def _result_text(self, block: RawBlock) -> str:
         if block.type != "tool_reference":
@@ -196,9 +192,3 @@ class ConversationParser:
             if value is not None and name != "cache_control" and not name.startswith("encrypted_")
         }
         return json_text(shown, block.path)
-
-
-def _chat_content(texts: Iterable[str]) -> str | list[dict[str, str]]:
-    """Returns one text as a string, and several as text parts. Empty texts are left out."""
-    kept = list(filter(None, texts))
-    return text_parts(*kept) if len(kept) > 1 else "".join(kept)

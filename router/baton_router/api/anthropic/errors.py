@@ -1,11 +1,9 @@
 """Writes a `RequestError` in the shape of Anthropic's errors."""
 
-import re
-
 from msgspec import Struct
 
 from baton_router.api.responses import ErrorEncoder
-from baton_router.errors import RequestError
+from baton_router.errors import ContextLengthError, RequestError
 from baton_router.input.request import new_id
 
 _ERROR_TYPES = {
@@ -17,8 +15,6 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-# The context length and the prompt's length, in the messages of `context_length_error`
-_LENGTHS = re.compile(r"length is (\d+) tokens.*?(\d+) (?:in the prompt|tokens\. Shorten)")
 
 
 class MessagesError(Struct):
@@ -49,13 +45,15 @@ def _message(error: RequestError) -> str:
     if error.param and error.param.endswith(".parameters"):  # a tool's schema
         renamed = error.param.removesuffix("parameters") + "input_schema"
         return error.message.replace(error.param, renamed)
-    is_too_long = error.code == "context_length_exceeded" and error.param == "messages"
-    if not (is_too_long and (lengths := _LENGTHS.search(error.message))):
-        return error.message
-    maximum = int(lengths[1]) - 1  # The output needs at least one token.
-    return f"prompt is too long: {lengths[2]} tokens > {maximum} maximum. {error.message}"
+    if isinstance(error, ContextLengthError) and error.param == "messages":
+        maximum = error.context_length - 1  # The output needs at least one token.
+        sizes = f"{error.prompt_length} tokens > {maximum} maximum"
+        return f"prompt is too long: {sizes}. {error.message}"
+    return error.message
 
 
 ANTHROPIC_ERRORS = ErrorEncoder(
-    lambda error: (error.status, error_body(error, new_id("req_"))), MessagesErrorResponse
+    lambda error: (error.status, error_body(error, new_id("req_"))),
+    MessagesErrorResponse,
+    headers=lambda body: {"request-id": body.request_id},
 )

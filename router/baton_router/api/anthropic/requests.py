@@ -10,7 +10,7 @@ from baton_router.api.anthropic.content import Content
 from baton_router.api.anthropic.conversation import ConversationParser, Effort
 from baton_router.api.anthropic.responses import MessageFormatter
 from baton_router.api.anthropic.tools import Toolset
-from baton_router.api.body import JsonBody, NeutralValues
+from baton_router.api.body import JsonBody, NeutralValues, ignored_tools_header
 from baton_router.api.openai.other_fields import CHAT_NEUTRAL, UnusedFields
 from baton_router.api.openai.structured_outputs import parse_constraints
 from baton_router.api.reasoning_controls import parse_reasoning_controls
@@ -24,7 +24,6 @@ from baton_router.input.request import (
     SamplingOptions,
     new_id,
 )
-from baton_router.input.template_adapter import with_disabled_tools
 from baton_router.pipeline import RequestPipeline
 
 _NEUTRAL: NeutralValues = {**CHAT_NEUTRAL, "compaction": (), "thread": ()}
@@ -131,7 +130,7 @@ def _parse_request(
         session_id=fields.session_id,
         constraints=constraints,
     )
-    return fields, request, {"request-id": request.id, **toolset.headers}
+    return fields, request, {"request-id": request.id, **ignored_tools_header(toolset.ignored)}
 
 
 def _parse_prompt(
@@ -140,15 +139,15 @@ def _parse_prompt(
     conversation = ConversationParser(body, toolset)
     messages = conversation.parse(fields.system, fields.messages)
     is_prefill = bool(messages) and messages[-1]["role"] == "assistant"
-    chat = ChatPrompt(
+    return ChatPrompt(
         messages,
         template_kwargs=fields.chat_template_kwargs,
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
         tool_config=toolset.make_config(fields.tool_choice),
         reasoning=replace(reasoning, effort=conversation.effort or reasoning.effort),
+        disabled_tools=toolset.listed,
     )
-    return with_disabled_tools(chat, toolset.listed)
 
 
 def _with_effort(reasoning: ReasoningControls, effort: Effort | None) -> ReasoningControls:

@@ -27,10 +27,7 @@ from baton_router.api.anthropic.tools import ToolChoiceParam, ToolParam
 from baton_router.api.reasoning_controls import ReasoningFields
 from baton_router.api.responses import json_response, send_response
 from baton_router.api.route import HttpContext, HttpRoute, StructField
-from baton_router.input.request import ChatPrompt
-from baton_router.pipeline import RequestPipeline
-
-_PIECE_CHARS = 512 << 10  # Pieces of this size bound the memory that tokenizing takes.
+from baton_router.api.token_count import count_prompt_tokens
 
 
 class TokenCountResponse(Struct):
@@ -55,21 +52,8 @@ async def count_tokens(context: HttpContext, request: web.Request) -> web.Respon
     with context.state.health.track_request():
         parse = partial(parse_count_tokens, pipeline)
         (parsed, own_headers), headers = await context.reader.read(request, parse)
-        assert isinstance(parsed.prompt, ChatPrompt)
-        context_length = pipeline.worker_pool.limits().context_length
-        work = partial(_count, pipeline, parsed.prompt, context_length)
-        count = await pipeline.text_pool.run(parsed.body_bytes, work)
+        count = await count_prompt_tokens(pipeline, parsed)
     return json_response(TokenCountResponse(count), headers | own_headers)
-
-
-def _count(pipeline: RequestPipeline, chat: ChatPrompt, context_length: int) -> int:
-    """Counts a prompt's tokens. One far beyond the context length is counted only in pieces."""
-    text, encode = pipeline.input_processor.render_chat(chat), pipeline.tokenizer.encode
-    starts = range(0, len(text), _PIECE_CHARS)
-    count = sum(len(encode(text[start : start + _PIECE_CHARS], False)) for start in starts)
-    if len(starts) > 1 and count < 1.5 * context_length:  # A cut may have split a token.
-        return len(encode(text, False))
-    return count
 
 
 _BLOCKS = [TextBlockParam, ThinkingBlockParam, ToolUseBlockParam, ToolResultBlockParam, dict]

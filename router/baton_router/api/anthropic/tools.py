@@ -1,8 +1,6 @@
 """Parses the `tools` and `tool_choice` of a Messages request into a `ToolConfig`."""
 
-import re
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -12,8 +10,6 @@ from baton_router.api.body import JsonBody
 from baton_router.errors import check_at_most, invalid_value, unsupported_parameter
 from baton_router.input.tools import MAX_TOOLS, ToolConfig, ToolDefinition, make_tool_config
 
-IGNORED_TOOLS_HEADER = "X-Baton-Ignored-Tools"
-_MAX_IGNORED_LISTED = 16
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -54,22 +50,15 @@ class Toolset:
         self._tools: list[ToolDefinition] = []
         self._undescribed: dict[str, ToolDefinition] = {}
         self._removed: set[str] = set()
-        self._ignored: dict[str, None] = {}  # the tools that are left out, as an ordered set
+        self.ignored: dict[str, None] = {}  # the tools that are left out, as an ordered set
         for index, value in enumerate(values):
             self._parse_tool(value, f"tools[{index}]", is_deferred=False)
         # Only a tool of the client's can load a deferred tool, since Baton runs no tool search.
-        has_server_search = any(kind.startswith("tool_search") for kind in self._ignored)
+        has_server_search = any(kind.startswith("tool_search") for kind in self.ignored)
         if has_server_search or len(self._undescribed) == len(self._tools):
             self._undescribed.clear()
         # The prompt starts with these.
         self.listed = [tool for tool in self._tools if tool.name not in self._undescribed]
-
-    @property
-    def headers(self) -> dict[str, str]:
-        """The response header that names the tools that are left out, if there are any."""
-        names = islice(self._ignored, _MAX_IGNORED_LISTED)
-        value = ", ".join(re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII) for name in names)
-        return {IGNORED_TOOLS_HEADER: value} if value else {}
 
     def load(self, name: str) -> str:
         """Returns the text that offers a tool to the model. It has the definition only once."""
@@ -114,11 +103,11 @@ class Toolset:
         """Adds a tool, unless only Anthropic can run it or knows its schema."""
         kind = value.get("type") if isinstance(value, dict) else None
         if isinstance(kind, str) and kind != "custom":
-            self._ignored[kind] = None
+            self.ignored[kind] = None
             return None
         param = self._body.parse_field(ToolParam, value, path)
         if param.allowed_callers is not None and "direct" not in param.allowed_callers:
-            self._ignored[param.name] = None
+            self.ignored[param.name] = None
             return None
         description = param.description
         if param.input_examples:

@@ -22,7 +22,6 @@ from baton_router.input.request import (
     SessionParams,
     new_id,
 )
-from baton_router.input.template_adapter import with_disabled_tools
 from baton_router.input.tools import ToolDefinition, make_tool_config
 from baton_router.input.validation import MAX_CHOICES, check_id
 from baton_router.output.blocks import BlockDelta
@@ -189,15 +188,15 @@ def _parse_chat(message: proto.GenerateRequest) -> ChatPrompt:
         raise invalid_value(
             "continue_final_message", "requires `add_generation_prompt` to be false"
         )
-    chat = ChatPrompt(
+    return ChatPrompt(
         list(map(_parse_message, message.messages)),
         template_kwargs=_parse_object(kwargs, "chat_template_kwargs") or {},
         add_generation_prompt=_optional(message, "add_generation_prompt", not continues),
         continue_final_message=continues,
         reasoning=parse_reasoning_controls(controls),
         tool_config=tool_config,
+        disabled_tools=tools,
     )
-    return with_disabled_tools(chat, tools)
 
 
 def _parse_message(message: proto.ChatMessage) -> Message:

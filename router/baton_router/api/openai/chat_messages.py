@@ -11,7 +11,6 @@ from baton_router.api.reasoning_controls import ReasoningFields, parse_reasoning
 from baton_router.errors import invalid_value, unsupported_parameter
 from baton_router.input.chat_template import join_text_parts, text_parts
 from baton_router.input.request import ChatPrompt, Message
-from baton_router.input.template_adapter import with_disabled_tools
 from baton_router.input.tools import ToolConfig, ToolDefinition, make_tool_config
 
 _NEUTRAL: NeutralValues = {"annotations": ([],), "function_call": (), "audio": ()}
@@ -108,7 +107,7 @@ def parse_chat_prompt(body: JsonBody) -> ChatPrompt:
         raise invalid_value("continue_final_message", rule)
     messages = [_parse_message(body, m, f"messages[{i}]") for i, m in enumerate(fields.messages)]
     tools = [_parse_tool(body, each, f"tools[{index}]") for index, each in enumerate(fields.tools)]
-    chat = ChatPrompt(
+    return ChatPrompt(
         messages,
         template_kwargs=kwargs | fields.chat_template_kwargs,
         add_generation_prompt=not (
@@ -118,8 +117,8 @@ def parse_chat_prompt(body: JsonBody) -> ChatPrompt:
         continue_final_message=fields.continue_final_message,
         documents=fields.documents,
         reasoning=reasoning,
+        disabled_tools=tools,
     )
-    return with_disabled_tools(chat, tools)
 
 
 def tool_call_dict(id: str, name: str, arguments: str) -> dict[str, Any]:

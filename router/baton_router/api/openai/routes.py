@@ -1,5 +1,6 @@
 """The routes of OpenAI's chat completions, completions and models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -12,9 +13,7 @@ from baton_router.api.openai.requests import ChatBody, CompletionBody, parse_cha
 from baton_router.api.openai.responses import StreamOptions
 from baton_router.api.openai.structured_outputs import ConstraintFields
 from baton_router.api.reasoning_controls import ReasoningParam, ThinkingParam
-from baton_router.api.responses import (
-    json_response,
-)
+from baton_router.api.responses import json_response
 from baton_router.api.route import HttpContext, HttpRoute, StructField
 from baton_router.input.request import REASONING_EFFORTS, SessionParams
 from baton_router.input.validation import ROLES
@@ -32,7 +31,9 @@ async def complete(context: HttpContext, request: web.Request) -> web.StreamResp
 
 async def models(context: HttpContext, _: web.Request) -> web.Response:
     """List the served model"""
-    return json_response({"object": "list", "data": [_model_card(context)]})
+    card = _model_card(context)
+    page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    return json_response({"object": "list", "data": [card], **page})
 
 
 async def model(context: HttpContext, request: web.Request) -> web.Response:
@@ -48,6 +49,12 @@ def _model_card(context: HttpContext) -> dict[str, Any]:
         "created": context.start_time,
         "owned_by": "baton",
         "max_model_len": context.state.context_length,
+        # Anthropic's clients read these.
+        "type": "model",
+        "display_name": context.pipeline.model_name,
+        "created_at": datetime.fromtimestamp(context.start_time, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": context.state.context_length,
     }
 
 

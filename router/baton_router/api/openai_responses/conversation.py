@@ -7,7 +7,7 @@ from baton_router.api.openai.chat_messages import tool_call_dict
 from baton_router.api.openai_responses.custom_input import custom_arguments
 from baton_router.api.openai_responses.input_items import Item
 from baton_router.api.openai_responses.tools import ToolTable
-from baton_router.input.chat_template import text_parts
+from baton_router.input.chat_template import as_content
 from baton_router.input.request import Message
 
 _INSTRUCTION_ROLES = ("system", "developer")
@@ -77,7 +77,4 @@ def _tool_call(item: Item, tools: ToolTable) -> dict[str, Any]:
 
 
 def _content(parts: str | list[dict[str, Any]]) -> str | list[dict[str, str]]:
-    if isinstance(parts, str):
-        return parts
-    texts = [part["text"] for part in parts]
-    return text_parts(*texts) if len(texts) > 1 else "".join(texts)
+    return parts if isinstance(parts, str) else as_content(part["text"] for part in parts)

@@ -91,6 +91,16 @@ class ResponsesFormatter(ResponseFormatter):
         ]
         return _joined(self._encode(events))
 
+    def keep_alive_event(self) -> bytes:
+        """Codex drops a stream that sends only comments, so this is an event.
+
+        More clients know `response.in_progress`, but it would have to repeat all of the output.
+        """
+        if self._items:
+            return b"".join(self._encode([("keepalive", {})]))
+        fields = {"response": self._document("in_progress")}
+        return b"".join(self._encode([("response.in_progress", fields)]))
+
     def accumulate(self, delta: ChoiceDelta) -> None:
         logprobs = iter(self._logprobs.match(delta)) if self._logprobs else None
         for piece in delta.blocks:

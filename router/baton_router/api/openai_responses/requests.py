@@ -4,10 +4,8 @@ The two are separate steps, because the store is read on the event loop in betwe
 history can be large when the body is small.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
@@ -33,10 +31,8 @@ from baton_router.input.grammar.spec import ANY_OBJECT, Constraint
 from baton_router.input.request import ChatPrompt, Message, ParsedRequest, SamplingOptions
 from baton_router.pipeline import RequestPipeline
 
-IGNORED_TOOLS_HEADER = "X-Baton-Ignored-Tools"
 MAX_ITEMS = 16384  # in a conversation, with its stored history
 MAX_ITEM_REFERENCES = 4096
-_MAX_IGNORED_TOOLS_LISTED = 16
 _MAX_METADATA_KEYS, _MAX_METADATA_KEY_CHARS, _MAX_METADATA_VALUE_CHARS = 16, 64, 512
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -109,13 +105,6 @@ class ParsedResponsesBody:
     left_out: list[str]  # the types of built-in tools and of their items
     tool_choice: ToolChoice
     echo: Mapping[str, object]  # the request's settings, as the response repeats them
-
-    @property
-    def headers(self) -> dict[str, str]:
-        """The response header that names what was left out."""
-        kinds = islice(self.left_out, _MAX_IGNORED_TOOLS_LISTED)
-        names = ", ".join(re.sub(r"[^\w.-]", "?", kind[:64], flags=re.ASCII) for kind in kinds)
-        return {IGNORED_TOOLS_HEADER: names} if names else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,8 +272,12 @@ def _join_history(
     if not messages:
         raise invalid_value("input", "must have at least one message")
     assert isinstance(request.prompt, ChatPrompt)
-    tool_config = tools.config(parsed.tool_choice, is_parallel=fields.parallel_tool_calls)
-    prompt = replace(request.prompt, messages=messages, tool_config=tool_config)
+    prompt = replace(
+        request.prompt,
+        messages=messages,
+        tool_config=tools.config(parsed.tool_choice, is_parallel=fields.parallel_tool_calls),
+        disabled_tools=tools.definitions(),
+    )
     num_bytes = request.body_bytes + stored_bytes(parsed, previous, referenced)
     encoded_inputs = [
         encode(item | {"id": item["id"] or item_id("item", request.id, f"in{index}")})

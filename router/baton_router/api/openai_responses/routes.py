@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Raw, Struct
 from msgspec.json import decode
 
-from baton_router.api.body import MAX_REQUEST_BYTES
+from baton_router.api.body import MAX_REQUEST_BYTES, ignored_tools_header
 from baton_router.api.openai.structured_outputs import ConstraintFields
 from baton_router.api.openai_responses import input_items, schemas, tools
 from baton_router.api.openai_responses.conversation import drop_oldest
@@ -28,8 +28,8 @@ from baton_router.api.openai_responses.store import ResponseStore, StoredTurn
 from baton_router.api.reasoning_controls import ReasoningFields
 from baton_router.api.responses import ParsedCall, json_response, send_document, send_response
 from baton_router.api.route import HttpContext, HttpRoute, StructField
-from baton_router.api.sglang.tokenize import make_tokenize_fn
 from baton_router.api.state import ApiState
+from baton_router.api.token_count import count_prompt_tokens
 from baton_router.caller import Caller
 from baton_router.errors import RequestError, invalid_value, unsupported_parameter
 from baton_router.input.request import ChatPrompt, ParsedRequest
@@ -58,16 +58,10 @@ async def create(context: HttpContext, request: web.Request) -> web.StreamRespon
 
 async def count_input_tokens(context: HttpContext, request: web.Request) -> web.Response:
     """Count the input tokens of a request for a response"""
-    pipeline = context.pipeline
     with context.state.health.track_request(), _errors_about_input():
         call, _, headers = await _read_call(context, request)
-        prompt, size = call.request.prompt, call.request.body_bytes
-        assert isinstance(prompt, ChatPrompt)
-        tokenize = make_tokenize_fn(pipeline, prompt, size, False)
-        result = await pipeline.text_pool.run(
-            size, partial(tokenize, pipeline.worker_pool.limits())
-        )
-    return json_response(schemas.InputTokenCount("response.input_tokens", result["count"]), headers)
+        count = await count_prompt_tokens(context.pipeline, call.request)
+    return json_response(schemas.InputTokenCount("response.input_tokens", count), headers)
 
 
 async def retrieve(context: HttpContext, request: web.Request) -> web.StreamResponse:
@@ -130,7 +124,7 @@ async def _read_call(
     current_claim.get().grow(body_bytes + _DECODED_BYTES_PER_BYTE * num_stored_bytes)
     cost = (body_bytes + num_stored_bytes) // PARSE_SPEEDUP
     call = await pipeline.text_pool.run(cost, partial(join_history, parsed, previous, referenced))
-    return call, parsed.fields, headers | parsed.headers
+    return call, parsed.fields, headers | ignored_tools_header(parsed.left_out)
 
 
 async def _start(

@@ -184,14 +184,16 @@ class ToolTable:
         """Returns the model's name for a tool, even for one that the request no longer offers."""
         return self._flat_names.get((namespace, name)) or _join_name(namespace, name)
 
+    def definitions(self) -> list[ToolDefinition]:
+        """Returns the tools as the model sees them."""
+        return [replace(tool.definition, name=flat) for flat, tool in self.by_flat_name.items()]
+
     def config(self, choice: ToolChoice, *, is_parallel: bool) -> ToolConfig | None:
-        tools = [replace(tool.definition, name=flat) for flat, tool in self.by_flat_name.items()]
         names = None
         if choice.names is not None:
             names = [flat for each in choice.names for flat in self._matches(each)]
-        return make_tool_config(
-            tools, choice.mode, names=names, is_parallel=is_parallel and not choice.is_single
-        )
+        is_parallel = is_parallel and not choice.is_single
+        return make_tool_config(self.definitions(), choice.mode, names, is_parallel)
 
     def _matches(self, choice: _NamedChoice) -> list[str]:
         """Returns the flat names of the tools that `choice` names, or else its own name."""

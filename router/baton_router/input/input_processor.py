@@ -138,14 +138,17 @@ class InputProcessor:
         if tools := chat.tool_config if chat else None:
             output_format.check_tools(tools)
         if not (reasoning := output_format.reasoning) or not (chat or constraint):
-            return OutputLayout(output_format, ReasoningState.OFF, tools)
-        is_continued = chat and chat.continue_final_message
-        if chat and is_continued and (prefill := join_text_parts(chat.messages[-1]["content"])):
+            state = ReasoningState.OFF
+        elif (
+            chat
+            and chat.continue_final_message
+            and (prefill := join_text_parts(chat.messages[-1]["content"]))
+        ):
             state = reasoning.state_inside(prefill)
         else:
             tail = self.tokenizer.decode(tokens[-_NUM_TAIL_TOKENS:].tolist(), False)
             state = reasoning.state_after(tail, is_new_turn=chat is not None)
-        return OutputLayout(output_format, state, tools)
+        return OutputLayout(output_format, state, tools, has_constraint=constraint is not None)
 
     def _thinking_budget(
         self, prompt: Prompt, layout: OutputLayout

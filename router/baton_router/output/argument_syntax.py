@@ -1,7 +1,7 @@
 """The syntaxes other than JSON in which models write a tool call's arguments.
 
 Each is only a declaration of its markup. `call_parser.py` reads it, and
-`input/grammar/arguments.py` turns it and a tool's schema into a grammar.
+`input/grammar/argument_grammar.py` turns it and a tool's schema into a grammar.
 """
 
 import json

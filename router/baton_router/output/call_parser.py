@@ -29,6 +29,7 @@ class CallParser:
     ) -> None:
         """`tools` has the tools that may be called, by name."""
         self.format, self._tools, self._scanner, self._blocks = fmt, tools, scanner, blocks
+        self.stop_string = ""  # the one that has ended the output, if any has
 
     def parse_calls(self, trigger: str) -> Parse[str]:
         """Parses the calls that follow a trigger, for as long as they need no new one.
@@ -43,8 +44,8 @@ class CallParser:
             is_call = yield from (self._json_call if fmt.is_json else self._marked_call)(markup)
             scanner.captured = None
             if not is_call:
-                text = "".join(captured)
-                return "" if scanner.is_exhausted and self._began_call(trigger, text) else text
+                text, is_last = "".join(captured), (yield from scanner.is_exhausted())
+                return "" if is_last and self._began_call(trigger, text) else text
             markup, trigger = fmt.start, ""
             yield from scanner.accept_markup(fmt.separator)
             is_closed = yield from scanner.accept_markup(fmt.closing)
@@ -58,7 +59,7 @@ class CallParser:
         if name is None or name not in self._tools:
             return False
         self._blocks.start_call(name)
-        self._scanner.captured = None
+        self._scanner.captured, self._scanner.has_calls = None, True
         return True
 
     def json_arguments(self) -> Parse[bool]:
@@ -78,7 +79,13 @@ class CallParser:
         """Whether the last `text` of an output is a call's markup, rather than content."""
         if trigger == self.format.trigger:
             return text.rstrip() == trigger or bool(re.match(self.format.call_start, text))
-        return self._scanner.is_cut_off or not self.format.is_bare
+        return self._scanner.is_cut_off or self._scanner.has_calls or not self.format.is_bare
+
+    def _is_interrupted(self) -> bool:
+        """Whether the output's end leaves it open if the current call has more arguments."""
+        stop = self.stop_string
+        is_stopped_early = stop.isspace() or not self.format.end.startswith(stop.strip())
+        return self._scanner.is_cut_off or is_stopped_early
 
     def _marked_call(self, markup: str) -> Parse[bool]:
         """Parses a call whose name stands between markers. Returns whether it was one."""
@@ -97,7 +104,9 @@ class CallParser:
                 self._write("{}")
                 self._blocks.end()
             return is_call
-        if not ((yield from scanner.accept_markup(fmt.middle)) and self.start_call(name)):
+        # Mistral's models may leave out the marker before the arguments.
+        has_header = (yield from scanner.accept_markup(fmt.middle)) or scanner.text[:1] == "{"
+        if not (has_header and self.start_call(name)):
             return False
         yield from scanner.skip_space()
         if isinstance(fmt.syntax, TaggedSyntax) and (yield from scanner.peek()) != "{":
@@ -135,7 +144,7 @@ class CallParser:
             before = ", "
             if (has_more := (yield from self._tagged_value(syntax, types))) is None:
                 return False
-        if scanner.is_exhausted and scanner.is_cut_off:
+        if (yield from scanner.is_exhausted()) and self._is_interrupted():
             return False
         self._write("{}" if before == "{" else "}")
         return True
@@ -146,9 +155,10 @@ class CallParser:
         yield from scanner.accept(syntax.padding)
         if "string" not in types.types:
             yield from scanner.skip_space()
-            if (yield from scanner.peek()) in ("{", "["):
+            if types.has_container((yield from scanner.peek())):
                 yield from convert_literal(scanner, self._write)
-                return (yield from self._until_value_end(syntax, lambda _: None))
+                # Further text makes the JSON invalid, which is safer than to lose a part of it.
+                return (yield from self._until_value_end(syntax, self._write_without_space))
         caster = ValueCaster(types, self._write)
         if (has_more := (yield from self._until_value_end(syntax, caster.push))) is not None:
             caster.finish()
@@ -168,11 +178,13 @@ class CallParser:
             if marker.endswith(syntax.value_end):
                 if (yield from scanner.accept(syntax.key_start)):
                     return True
-                if (yield from scanner.accept(closing_tag := call_end.split()[0])):
-                    scanner.text = closing_tag + scanner.text  # `_end_call` consumes it.
-                    return False
-            if scanner.is_exhausted:  # A model may leave out either closing tag of its last value.
-                return None if scanner.is_cut_off else False
+                for closing_tag in call_end.split():
+                    if (yield from scanner.accept(closing_tag)):
+                        scanner.text = closing_tag + scanner.text  # `_end_call` consumes it.
+                        return False
+            # A model may leave out either closing tag of its last value.
+            if (yield from scanner.is_exhausted()):
+                return None if self._is_interrupted() else False
             sink(marker + space[: len(space.removesuffix(syntax.padding))])
             if syntax.padding and space.endswith(syntax.padding):
                 scanner.text = syntax.padding + scanner.text  # It may begin the real end.
@@ -221,6 +233,9 @@ class CallParser:
 
     def _write(self, arguments: str) -> None:
         self._blocks.write(BlockKind.TOOL_CALL, arguments)
+
+    def _write_without_space(self, text: str) -> None:
+        self._write("".join(text.split()))
 
 
 def _decode_string(literal: str) -> str | None:

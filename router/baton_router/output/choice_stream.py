@@ -227,8 +227,11 @@ class ChoiceStream:
         if self._parser:
             is_last = self.finish is not None
             is_cut_off = is_last and self.finish != "stop"
-            blocks = self._parser.push(delta.text, is_last=is_last, is_cut_off=is_cut_off)
-            delta.text, delta.blocks = "", blocks
+            stop_string = self._detokenizer.matched_stop or ""
+            delta.blocks = self._parser.push(
+                delta.text, is_last=is_last, is_cut_off=is_cut_off, stop_string=stop_string
+            )
+            delta.text = ""
         return delta
 
     def _record_tokens(self, num_tokens: int) -> None:

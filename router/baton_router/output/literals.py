@@ -11,6 +11,7 @@ CONSTANTS |= {"null": "null", "None": "null"}
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 _KEY_END, _VALUE_END = re.compile("[:}<]"), re.compile(r"[,\]}<]")
+_KEY_PART_END = re.compile(r"""[:,<{}\[\]"']""")
 _STRING_ENDS = {quote: re.compile(rf"[{quote}\\]") for quote in "'\""}
 _HEX_ESCAPE_DIGITS = {"x": 2, "U": 8}  # JSON lacks these two of Python's escapes.
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -35,6 +36,9 @@ def convert_literal(scanner: StreamScanner, sink: Sink, raw_quote: str = "") -> 
     previous = ""
     while True:
         yield from scanner.skip_space()
+        # A comma is written only now, since Python allows one before a closing bracket.
+        if previous == "," and (yield from scanner.peek()) not in ("]", "}"):
+            sink(", ")
         if raw_quote and (yield from scanner.accept(raw_quote)):
             sink(previous := '"')
             if not (yield from scanner.until([raw_quote], lambda text: sink(escaped(text)))):
@@ -48,20 +52,41 @@ def convert_literal(scanner: StreamScanner, sink: Sink, raw_quote: str = "") -> 
             if not (yield from _convert_string(scanner, sink)):
                 return False
         elif char in "{}[],:":
-            sink((yield from scanner.take(1)) + " " * (char in ",:"))
+            yield from scanner.take(1)
+            sink({",": "", ":": ": "}.get(char, char))
             if char in "{[":
                 brackets.append(char)
             elif char in "}]":
                 del brackets[-1:]
-        elif (word := (yield from scanner.word(_KEY_END if is_key else _VALUE_END))) is None:
+        elif (word := (yield from (_bare_key if is_key else _bare_value)(scanner))) is None:
             return False
-        elif is_key or not NUMBER.fullmatch(word := word.rstrip()):
-            sink(quoted(word.rstrip()) if is_key else CONSTANTS.get(word) or quoted(word))
         else:
             sink(word)
         if not brackets:
             return True
         previous = char
+
+
+def _bare_key(scanner: StreamScanner) -> Parse[str | None]:
+    """Returns a key without quotes as JSON. It may have colons of its own, as `dc:title` does."""
+    if (key := (yield from scanner.word(_KEY_END))) is None:
+        return None
+    while (yield from scanner.accept(":")):
+        if (part := (yield from scanner.word(_KEY_PART_END))) is None:
+            return None
+        if not (part.replace("-", "_").isidentifier() and scanner.text.startswith(":")):
+            scanner.text = f":{part}{scanner.text}"  # The value begins here.
+            break
+        key += f":{part}"
+    return quoted(key.rstrip())
+
+
+def _bare_value(scanner: StreamScanner) -> Parse[str | None]:
+    """Returns a value without quotes as JSON. What is no number or constant is a string."""
+    if (word := (yield from scanner.word(_VALUE_END))) is None:
+        return None
+    word = word.rstrip()
+    return word if NUMBER.fullmatch(word) else CONSTANTS.get(word) or quoted(word)
 
 
 def _convert_string(scanner: StreamScanner, sink: Sink) -> Parse[bool]:

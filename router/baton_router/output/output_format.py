@@ -59,6 +59,7 @@ class OutputLayout:
     format: OutputFormat
     state: ReasoningState = ReasoningState.OFF  # at the end of the prompt
     tools: ToolConfig | None = None  # None if the model may not call tools
+    has_constraint: bool = False  # whether a grammar constrains the content
 
     @property
     def reasoning(self) -> ReasoningFormat | None:
@@ -75,7 +76,9 @@ class OutputLayout:
 
         A grammar makes the model close its reasoning first, and does not constrain what is in it.
         """
-        return self.tools is not None and not (self.tools.is_enforced or self.is_harmony)
+        if not self.tools or self.is_harmony:
+            return False
+        return not (self.tools.is_enforced or self.has_constraint)
 
     @property
     def markup(self) -> str:

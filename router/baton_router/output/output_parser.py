@@ -33,11 +33,16 @@ class OutputParser:
         self._is_plain = not layout.markup  # whether all further text is content as it stands
         self._parser = self._parse_output()
 
-    def push(self, text: str, *, is_last: bool, is_cut_off: bool = False) -> list[BlockDelta]:
+    def push(
+        self, text: str, *, is_last: bool, is_cut_off: bool = False, stop_string: str = ""
+    ) -> list[BlockDelta]:
         """Adds the next piece of text, and returns all that can be parsed with certainty.
 
         `is_cut_off` says that the last piece ends at a limit, and not where the model ended it.
+        `stop_string` is the one at which it ends, if there is one.
         """
+        if stop_string and self._calls:
+            self._calls.stop_string = stop_string
         if self._is_plain:
             self.blocks.write(BlockKind.TEXT, text)
         else:
@@ -79,6 +84,10 @@ class OutputParser:
         markers = [fmt.end, calls.trigger] if self._layout.calls_end_reasoning else [fmt.end]
         while (marker := (yield from scanner.until(markers, write))) == calls.trigger:
             following = yield from scanner.skip_space()
+            if (yield from scanner.accept(fmt.end)):  # Its `<` would pass for a call's next tag.
+                write(marker + following)
+                marker = fmt.end
+                break
             char = yield from scanner.peek()
             if not char or re.fullmatch(calls.call_start, marker + following + char):
                 self._held_space = ""
@@ -109,6 +118,12 @@ class OutputParser:
             self._held_space += yield from scanner.skip_space()
             if (yield from scanner.peek()) == "{":
                 self._write_text((yield from calls.parse_calls("")))
+        if self._layout.has_constraint and not self.blocks.num_tool_calls:
+            # The grammar allows calls only in place of the content, which may have any marker.
+            self._write_text((yield from scanner.skip_space()))
+            if (yield from scanner.accept(fmt.trigger)):
+                self._write_text((yield from calls.parse_calls(fmt.trigger)))
+            markers = markers if self.blocks.num_tool_calls else []
         while marker := (yield from scanner.until(markers, self._write_text)):
             if marker in stray_markers:
                 yield from scanner.skip_space()

@@ -26,11 +26,13 @@ class StreamScanner:
         self.has_ended = False
         # If a limit cut the text off, an ending that could begin a marker is dropped.
         self.is_cut_off = False
+        # Once a call has begun, such an ending is dropped in any case, and sets `is_cut_off`.
+        self.has_calls = False
         self.captured: list[str] | None = None  # If set, consumed text is also appended here.
 
-    @property
-    def is_exhausted(self) -> bool:
-        return self.has_ended and not self.text
+    def is_exhausted(self) -> Parse[bool]:
+        """Returns whether the text has ended, and all of it has been consumed."""
+        return not (yield from self.peek())
 
     def peek(self) -> Parse[str]:
         """Returns the next character without consuming it, or "" at the end of the text."""
@@ -55,9 +57,10 @@ class StreamScanner:
         """Consumes `literal` if it comes next, and returns whether it did."""
         while not self.has_ended and literal.startswith(self.text) and literal != self.text:
             yield
-        is_next = self.text.startswith(literal)
-        if is_next or (self.is_cut_off and literal.startswith(self.text)):
+        if is_next := self.text.startswith(literal):
             self._consume(len(literal))
+        elif (self.is_cut_off or self.has_calls) and literal.startswith(self.text):
+            self._drop_partial_marker()
         return is_next
 
     def accept_markup(self, markup: str) -> Parse[bool]:
@@ -71,7 +74,7 @@ class StreamScanner:
                 if char:
                     position += 1
                 elif self.has_ended:
-                    self._consume(position)
+                    self._drop_partial_marker()
                     return False
                 else:
                     yield
@@ -95,11 +98,11 @@ class StreamScanner:
                     position, marker = min(found)
                     sink(self._consume(position))
                     return self._consume(len(marker))
-                if self.is_cut_off or not self.has_ended:
+                if self.is_cut_off or self.has_calls or not self.has_ended:
                     length = length_before_partial(self.text, markers)
             sink(self._consume(length))
             if self.has_ended:
-                self.text = ""
+                self._drop_partial_marker()
                 return None
             yield
 
@@ -136,6 +139,11 @@ class StreamScanner:
             if not (depth or in_string):
                 return True
         return False
+
+    def _drop_partial_marker(self) -> None:
+        """Consumes the rest of a text that has ended."""
+        if self._consume(len(self.text)).strip() and self.has_calls:
+            self.is_cut_off = True
 
     def _consume(self, num_chars: int) -> str:
         consumed, self.text = self.text[:num_chars], self.text[num_chars:]

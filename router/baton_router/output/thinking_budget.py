@@ -31,6 +31,8 @@ class ThinkingBudget:
             is_spent = num_left <= 0 and tracker.state is ReasoningState.STARTED
             if is_spent and not (tracker.is_inside_character and num_left > -3):
                 self._is_done = True
+                if [tokens[position]] == list(self._closing):  # The model has closed it just now.
+                    return None
                 return ForcedTokens(position, self._closing)
             tracker.push(tokens[position : (position := position + max(1, num_left))])
             self._is_done = tracker.state is ReasoningState.OFF

@@ -48,7 +48,7 @@ class ToolCallFormat:
     is_bare: bool = False  # The trigger is optional when the output starts with a call.
     stop_token: str = ""  # This token ends the model's turn after its calls.
     # These two are variations that models write where no grammar holds them to the format.
-    late_trigger: str = ""  # where a call begins if the model leaves out the markup before it
+    late_trigger: str = ""  # where a call begins if the markup before it is missing or invalid
     empty_end: str = ""  # It replaces `middle` and `end` in a call without arguments.
 
     def render(self, calls: Sequence[tuple[str, str]]) -> str:
@@ -69,7 +69,8 @@ class ToolCallFormat:
     def call_start(self) -> str:
         """A regex for a trigger and enough text to tell a call from a mention of the trigger."""
         rest = self.after(self.trigger).strip()
-        return re.escape(self.trigger) + (rf"\s{{0,8}}{re.escape(rest[0])}" if rest else r"\w")
+        following = rf"\s{{0,8}}{re.escape(rest[0])}" if rest else r"\w"
+        return f"{re.escape(self.trigger)}(?a:{following})"  # The classes are ASCII, as names are.
 
     @cached_property
     def markup(self) -> str:
@@ -171,6 +172,7 @@ DEEPSEEK_V31 = ToolCallFormat(
     middle=_deepseek("sep"),
     end=_deepseek("call end"),
     closing=_deepseek("calls end"),
+    late_trigger=_deepseek("call begin"),
 )
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V31,
@@ -193,6 +195,7 @@ MINIMAX_M2 = ToolCallFormat(
     separator="\n",
     closing="\n</minimax:tool_call>",
     syntax=TaggedSyntax('<parameter name="', '">', "</parameter>"),
+    late_trigger="<invoke name=",
 )
 KIMI_K2 = ToolCallFormat(
     signature=r"<\|tool_calls_section_begin\|>",
@@ -204,6 +207,7 @@ KIMI_K2 = ToolCallFormat(
     middle="<|tool_call_argument_begin|>",
     end="<|tool_call_end|>",
     closing="<|tool_calls_section_end|>",
+    late_trigger="<|tool_call_begin|>",
 )
 MISTRAL = ToolCallFormat(
     signature=r"\[ARGS\]",

@@ -103,6 +103,36 @@ async def test_reasoning_that_ends_within_its_budget_is_left_alone(tmp_path):
         assert len(router.worker.submits) == 2
 
 
+async def test_a_model_that_closes_its_reasoning_at_the_budget_is_not_restarted(tmp_path):
+    async with serving(tmp_path, with_markers("</think>", "added"), template=OPENS) as router:
+        await router.join()
+        router.worker.script = [*router.encode("12</think>34"), EOS]
+        response = await router.post(CHAT, thinking_token_budget=2)
+        assert response["choices"][0]["message"]["content"] == "34"
+        assert len(router.worker.submits) == 1
+
+
+async def test_a_stop_string_inside_a_required_call_cuts_it_off_without_an_error(tmp_path):
+    async with serving(tmp_path, tool_call_parser="qwen3_coder") as router:
+        await router.join(context_length=2048)
+        text = find_format("", "qwen3_coder")[1].render(CALLS[:1])
+        router.worker.script = [*router.encode(text), EOS]
+        response = await router.post(CHAT, tools=tools(), tool_choice="required", stop="<parameter")
+    (choice,) = response["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == ""
+    assert choice["finish_reason"] == "stop"
+
+
+async def test_a_call_does_not_end_the_reasoning_before_constrained_content(tmp_path):
+    async with serving(tmp_path, template=OPENS) as router:
+        await router.join(context_length=2048)
+        call = find_format("", "qwen")[1].render(CALLS[:1])
+        router.worker.script = [*router.encode(f"{call}</think>{{}}"), EOS]
+        response = await router.post(CHAT, tools=tools(), response_format={"type": "json_object"})
+    message = response["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (call, "{}")
+
+
 @pytest.mark.parametrize(
     ("prefill", "reasoning", "content"),
     [

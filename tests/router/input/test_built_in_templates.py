@@ -13,6 +13,9 @@ from baton_router.input.chat_template import (
     text_parts,
 )
 from baton_router.input.template_adapter import ChatTemplateAdapter
+from baton_router.output.output_format import OutputLayout
+from baton_router.output.reasoning import ReasoningState
+from tests.router.output.parsing import parse, tool_config
 from tests.router.small_tokenizers import byte_level, save_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -50,22 +53,48 @@ def renderer(model_type):
     return lambda **body: adapter.render(parse_chat_prompt(JsonBody(body, 0, {})))
 
 
-@pytest.mark.parametrize(
+each_encoder = pytest.mark.parametrize(
     ("model_type", "model", "encoding"),
     [
         ("deepseek_v4", "DeepSeek-V4-Pro", "DeepseekV4Encoding"),
         ("deepseek_v41", "DeepSeek-V4.1-Flash", "DeepseekV41Encoding"),
     ],
 )
-def test_v4_is_rendered_as_deepseeks_encoder_renders_it(model_type, model, encoding):
+
+
+def encoder(model, encoding):
     recipe = pytest.importorskip("deepseek_recipe", reason="needs the group `test-data`")
-    render = renderer(model_type)
 
     def encode(**body):
         request = recipe.ChatCompletionRequest({"model": model, **body})
         conversation = request.convert(recipe.ConversionOptions()).conversation
         return getattr(recipe, encoding)().render_conversation(conversation).prompt
 
+    return encode
+
+
+@each_encoder
+def test_calls_that_deepseeks_encoder_writes_are_read_back(model_type, model, encoding):
+    arguments = json.loads(ARGUMENTS) | {"version": "1.10", "none": "null", "empty": ""}
+    calls = [("weather", json.dumps(arguments, ensure_ascii=False)), ("clock", "{}")]
+    turn = ANSWER | {
+        "tool_calls": [tool_call_dict(id, *c) for id, c in zip("ab", calls, strict=True)]
+    }
+    prompt = encoder(model, encoding)(messages=[USER, turn, SNOW, NOON], tools=TOOLS)
+    text = prompt[prompt.index("Greet.") :].partition("<\N{FULLWIDTH VERTICAL LINE}end")[0]
+    output_format = ChatTemplateAdapter(ChatTemplate(built_in_source(model_type), {})).output_format
+    tools = tool_config(SCHEMA, ["weather", "clock"])
+    layout = OutputLayout(output_format, ReasoningState.STARTED, tools)
+    assert parse([text], layout) == parse(list(text), layout) == ("Greet.", "Hello", calls)
+    for length in range(len(text)):
+        _, content, found = parse([text[:length]], layout, is_cut_off=True)
+        assert "Hello".startswith(content)
+        assert all(dict(calls)[name].startswith(each) for name, each in found)
+
+
+@each_encoder
+def test_v4_is_rendered_as_deepseeks_encoder_renders_it(model_type, model, encoding):
+    render, encode = renderer(model_type), encoder(model, encoding)
     # V4's encoder moves a late system message to the top, which Baton never does.
     late_system = [[USER, CALLS, SNOW, NOON, SYSTEM, ANSWER, SYSTEM, USER]]
     for messages in CONVERSATIONS + late_system * (model_type == "deepseek_v41"):

@@ -35,12 +35,12 @@ def layout_of(fmt=None, state=ReasoningState.OFF, tools=None):
     return OutputLayout(output_format, state, fmt and (tools or tool_config()))
 
 
-def parse_blocks(pieces, layout, *, is_cut_off=False, **options):
+def parse_blocks(pieces, layout, *, is_cut_off=False, stop_string="", **options):
     """Returns each block with its whole text."""
     parser, texts, current = OutputParser(layout, **options), {}, None
     for at, piece in enumerate(pieces, 1):
-        is_last = at == len(pieces)
-        for delta in parser.push(piece, is_last=is_last, is_cut_off=is_last and is_cut_off):
+        ending = {"is_cut_off": is_cut_off, "stop_string": stop_string} if at == len(pieces) else {}
+        for delta in parser.push(piece, is_last=bool(ending), **ending):
             assert current is (None if delta.is_start else delta.block)
             assert delta.block.index == len(texts) - (not delta.is_start)
             texts[delta.block] = texts.get(delta.block, "") + delta.text

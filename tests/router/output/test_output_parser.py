@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -55,6 +56,57 @@ def test_an_output_that_is_cut_off_anywhere_is_a_prefix_without_markup(fmt):
 
 
 @each_format
+@pytest.mark.parametrize("stop_string", ["", "STOP"], ids=["eos", "stop"])
+def test_a_call_that_the_model_or_a_stop_string_ends_has_no_markup(fmt, stop_string):
+    arguments = '{"a": "x", "b": 1}'
+    text, layout = fmt.render([("f", arguments), ("unknown", "{}")]), layout_of(fmt)
+    first = fmt.render([("f", arguments)]).removesuffix(fmt.closing)
+    for length in range(len(text)):
+        whole = parse([text[:length]], layout, stop_string=stop_string)
+        assert parse([text[:length], ""], layout, stop_string=stop_string) == whole, text[:length]
+    for length in range(len(first)):
+        for block, found in parse_blocks([first[:length]], layout, stop_string=stop_string).items():
+            if block.name and block.is_cut_off:
+                assert arguments.startswith(found), first[:length]
+            elif block.name:  # The model may end its turn after any argument.
+                assert found in [arguments, *([] if stop_string else ["{}", '{"a": "x"}'])]
+
+
+def test_a_stop_string_that_closes_the_call_leaves_it_complete():
+    text = formats.GLM47.render(CALLS[1:2]).removesuffix("</tool_call>")
+    assert parse([text], layout_of(formats.GLM47), stop_string="</tool_call>").calls == CALLS[1:2]
+
+
+@pytest.mark.parametrize("name", [n for n, fmt in FORMATS.items() if fmt is HERMES or not fmt.is_json])  # fmt: skip
+def test_a_call_of_an_unknown_tool_does_not_hide_the_calls_after_it(name):
+    fmt, unknown = FORMATS[name], ("unknown", "{}")
+    text = fmt.render([unknown, CALLS[0], unknown, CALLS[1]])
+    assert parse(list(text), layout_of(fmt)).calls == CALLS[:2]
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("gpt-oss")])
+def test_with_constrained_content_calls_are_only_where_the_grammar_has_them(name):
+    fmt = FORMATS[name]
+    layout = replace(layout_of(fmt, STARTED), has_constraint=True)
+    calls = fmt.trigger * fmt.is_bare + fmt.render(CALLS[:2])
+    content = json.dumps({"example": calls}, ensure_ascii=False).replace("\\n", "")
+    assert parse(list(f"{calls}</think>{content}"), layout) == (calls, content, [])
+    assert parse(list(f"Hm.</think>{calls}"), layout) == ("Hm.", "", CALLS[:2])
+
+
+@each_format
+def test_a_key_may_have_punctuation(fmt):
+    arguments = {"@type": "a", "dc:sub-title": "b:c", "ids[]": [1], "x:y:z": {"a:b": None}}
+    ((_, found),) = parse(list(fmt.render([("f", json.dumps(arguments))])), layout_of(fmt)).calls
+    assert json.loads(found) == arguments
+
+
+def test_text_after_an_array_is_not_lost_silently():
+    layout = layout_of(QWEN3_CODER, tools=tool_config({"properties": {"a": {"type": "array"}}}))
+    assert parse(list(qwen_call("[1], [2] ")), layout).calls == [("f", '{"a": [1],[2]}')]
+
+
+@each_format
 def test_arguments_stream_while_they_are_written(fmt):
     arguments = {"a": "first line", "b": [{"c": "second line"}]}
     tools = tool_config({"properties": {"a": {"type": "string"}, "b": {"type": "array"}}})
@@ -83,6 +135,13 @@ def test_arguments_stream_while_they_are_written(fmt):
         ({"type": "string", "nullable": True}, "null", None),
         ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "1.10", "1.10"),
         ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "1.5", 1.5),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "integer"]}, "15", 15),
+        ({"anyOf": [{"enum": ["auto"]}, {"type": "number"}]}, "0.50", 0.5),
+        ({"type": "integer"}, "[see below]", "[see below]"),
+        ({"type": "integer"}, '"7"', "7"),
+        ({"type": "array"}, "[1, {'a': 2,},\n]", [1, {"a": 2}]),
+        ({}, '"quoted"', '"quoted"'),
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["1", 2]}, "2", 2),
         ({"$ref": "#/$defs/version"}, "2", "2"),
@@ -102,6 +161,11 @@ def test_an_untyped_value_is_cast_by_its_schema(schema, written, value):
         assert repr(json.loads(arguments)) == repr({"a": value})
 
 
+def test_a_value_that_only_a_pattern_describes_is_cast_by_it():
+    tools = tool_config({"patternProperties": {"^a": {"type": "string"}}})
+    assert parse([qwen_call("12")], layout_of(QWEN3_CODER, tools=tools)).calls == [("f", '{"a": "12"}')]  # fmt: skip
+
+
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 
 
@@ -116,6 +180,8 @@ DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
         (LLAMA3, '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "", "{}"),
         (QWEN3_CODER, "So:\n<function=f><parameter=a>x</parameter></function>", "So:", '{"a": "x"}'),
         (QWEN3_CODER, "<tool_call><function=f><parameter=a>\nx\n</function>\n</tool_call>", "", '{"a": "x"}'),
+        (QWEN3_CODER, "<tool_call><function=f><parameter=a>\nx\n</parameter>\n</tool_call>", "", '{"a": "x"}'),
+        (formats.MISTRAL, 'Sure.[TOOL_CALLS]f{"a": 1}', "Sure.", '{"a": 1}'),
         (formats.DEEPSEEK_V4, f'<{DSML}tool_calls><{DSML}invoke name="f"/></{DSML}tool_calls>', "", "{}"),
         (formats.DEEPSEEK_V32, f'<{DSML}invoke name="f"> {{"a": 1}} </{DSML}invoke>', "", '{"a": 1}'),
         (formats.KIMI_K2, "<|tool_calls_section_begin|>\n<|tool_call_begin|> f:12 <|tool_call_argument_begin|> {} <|tool_call_end|>\n<|tool_calls_section_end|>", "", "{}"),
@@ -164,7 +230,8 @@ def test_reasoning_is_recognized_only_at_the_start(state, text, reasoning, conte
 @pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("gpt-oss")])
 def test_a_call_ends_the_reasoning_but_a_mention_of_its_trigger_does_not(name):
     fmt = FORMATS[name]
-    reasoning, layout = f"I write {fmt.trigger} next.", layout_of(fmt, STARTED)
+    reasoning, layout = f"I write {fmt.trigger} or {fmt.trigger}标签.", layout_of(fmt, STARTED)
+    assert parse(list(f"So {fmt.trigger}</think>No."), layout) == (f"So {fmt.trigger}", "No.", [])
     call = fmt.trigger * fmt.is_bare + fmt.render(CALLS[:2])
     for after in "", "</think>":
         assert parse(list(f"{reasoning}\n{call}{after}"), layout) == (reasoning, "", CALLS[:2])

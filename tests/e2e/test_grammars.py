@@ -128,13 +128,13 @@ def test_a_serving_router_can_always_start_another_compiler(stepwise):
             wait_for(lambda process=compiler: not process.is_running(), 10)
 
 
-def check_refusal(error, schema):
-    assert (error["code"], error["param"]) == ("invalid_grammar", "sampling_params.json_schema")
+def check_violation(error, schema):
+    assert (error["code"], error["param"]) == ("schema_violation", "sampling_params.json_schema")
     assert any(f'"{w}":' in json.dumps(schema) and w in error["message"] for w in LACKING), error
-    return "refused"
+    return "violation"
 
 
-def test_two_hundred_schemas_are_enforced_or_rejected_by_name(tiny, tiny_model):
+def test_two_hundred_schemas_are_enforced_or_checked_afterwards(tiny, tiny_model):
     # A random model would seldom close a string, a number or an object by itself.
     vocabulary = AutoTokenizer.from_pretrained(tiny_model).vocab
     bias = {vocabulary[mark]: 3 for mark in '",}]'}
@@ -144,8 +144,8 @@ def test_two_hundred_schemas_are_enforced_or_rejected_by_name(tiny, tiny_model):
         try:
             params = {"sampling_seed": seed, "logit_bias": bias, "max_new_tokens": 600}
             response = ask(tiny, words(5, seed), json_schema=schema, **params)
-        except HTTPError as refusal:
-            return check_refusal(json.load(refusal)["error"], schema)
+        except HTTPError as error:
+            return check_violation(json.load(error)["error"], schema)
         if (finish := response["meta_info"]["finish_reason"]["type"]) == "stop":
             formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
             jsonschema.validate(json.loads(response["text"]), schema, format_checker=formats)
@@ -155,5 +155,5 @@ def test_two_hundred_schemas_are_enforced_or_rejected_by_name(tiny, tiny_model):
         ends = list(pool.map(attempt, range(200)))
     print({end: ends.count(end) for end in set(ends)})
     assert ends.count("stop") >= 170
-    assert "refused" in ends
+    assert ends.count("violation") < 4
     tiny.wait_clean()

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
+from time import thread_time
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from baton_common.checkpoint import read_json_object
 from baton_common.errors import StartupError
@@ -28,6 +32,11 @@ BUILT_IN_TEMPLATES = {
     "deepseek_v4": ("deepseek_v4.jinja", "deepseek_v4_messages.jinja"),
     "deepseek_v41": ("deepseek_v41.jinja", "deepseek_v4_messages.jinja"),
 }
+
+# Some templates scan the conversation for each message. Without a limit on the CPU time, one long
+# conversation could occupy a tokenizer thread for hours.
+MAX_RENDER_SECONDS = 10.0
+_PIECES_PER_CHECK = 128  # of a template's output, between two readings of the clock
 
 _FIRST, _SECOND = "probe_7d1a", "probe_7d1b"  # words that no template contains
 _PARAMETERS = {"type": "object", "properties": {}}
@@ -116,7 +125,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], for_tools: str = "") -> None:
         """`for_tools` is a second template, which some checkpoints have for requests with tools."""
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters.update(tojson=_to_json, in_order_of=_in_order_of)
@@ -161,6 +170,12 @@ class ChatTemplate:
         """Returns the prompt text. Raises a 400 if the template rejects the messages."""
         try:
             return self._render([self._adapt(message) for message in messages], variables)
+        except TimeoutError:
+            reason = (
+                f"The model's chat template needs over {MAX_RENDER_SECONDS:g} s for the "
+                f"{len(messages)} messages. Shorten the conversation."
+            )
+            raise RequestError(413, "request_too_large", reason, "messages") from None
         except Exception as error:  # A template is a program, and can raise any exception.
             reason = f"The model's chat template rejected the messages: {str(error)[:500]}"
             raise RequestError(400, "invalid_value", reason, "messages") from error
@@ -174,13 +189,40 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         template = self._template if variables.get("tools") is None else self._for_tools
-        return template.render(variables, messages=messages)
+        pieces, texts = template.generate(variables, messages=messages), []
+        deadline = thread_time() + MAX_RENDER_SECONDS
+        while batch := list(islice(pieces, _PIECES_PER_CHECK)):
+            texts += batch
+            if len(batch) == _PIECES_PER_CHECK and thread_time() > deadline:
+                raise TimeoutError
+        return "".join(texts)
 
     def _try_render(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None) -> str:
         try:
             return self._render(messages, {"tools": tools})
         except Exception:  # The failure tells the probe that the template rejects this form.
             return ""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which here remembers its verdicts, since they take most of a render's time.
+
+    For the `_COMMON_TYPES`, a verdict depends only on the type and the attribute's name.
+    """
+
+    _COMMON_TYPES = frozenset({dict, list, str, Namespace, LoopContext})
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe_attributes: set[tuple[type, str]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) in self._safe_attributes:
+            return True
+        is_safe = super().is_safe_attribute(obj, attr, value)
+        if is_safe and type(obj) in self._COMMON_TYPES:
+            self._safe_attributes.add(key)
+        return is_safe
 
 
 class _GenerationTag(Extension):

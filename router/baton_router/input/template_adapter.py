@@ -140,8 +140,8 @@ class ChatTemplateAdapter:
         }
         try:
             text = template.render(messages, variables)
-        except RequestError:
-            if not passes_tools:
+        except RequestError as error:
+            if not passes_tools or error.code == "request_too_large":
                 raise
             # Templates that rewrite schemas in a notation of their own fail on some valid ones.
             variables["tools"] = [_with_flat_schema(tool) for tool in tools]

@@ -107,3 +107,20 @@ def test_the_flag_takes_a_templates_name_or_a_file_as_windows_saves_it(tmp_path)
 def test_a_template_that_does_not_parse_stops_start_up():
     with pytest.raises(StartupError, match="line 2"):
         ChatTemplate("\n{% for %}", {})
+
+
+def test_a_render_that_takes_too_long_is_stopped(monkeypatch):
+    template = ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", {})
+    messages = [{"role": "user", "content": "a"}] * 1000
+    assert template.render(messages, {}) == "a" * 1000
+    monkeypatch.setattr("baton_router.input.chat_template.MAX_RENDER_SECONDS", -1)
+    with pytest.raises(RequestError, match="1000 messages") as caught:
+        template.render(messages, {})
+    assert caught.value.status == 413
+
+
+def test_an_attribute_that_is_safe_on_one_type_is_still_refused_on_another():
+    template = ChatTemplate("{{ namespace(pop=1).pop }}{{ messages.pop() }}", {})
+    for _ in range(2):
+        with pytest.raises(RequestError, match="unsafe"):
+            template.render([{"role": "user", "content": "a"}], {})

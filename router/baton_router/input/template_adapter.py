@@ -160,6 +160,8 @@ class ChatTemplateAdapter:
             schemas = "\n".join(_to_json(tool["function"]) for tool in tools)
             example = self.output_format.tool_calls.render([("NAME", '{"PARAMETER": "VALUE"}')])
             sections += [f"You can use these tools:\n{schemas}", f"To call one, write:\n{example}"]
+            # Without this, a small model repeats its call after the result.
+            sections.append("When you have its result, answer the user in plain text.")
         if documents and not caps.documents:
             sections.append("You can use these documents:\n" + "\n".join(map(_to_json, documents)))
         return "\n\n".join(sections)

@@ -84,6 +84,7 @@ class FunctionCall(Struct):
 
     name: str
     arguments: str | dict[str, Any] = "{}"
+    parsed_arguments: Any = None  # OpenAI's SDK adds this copy to the calls that it parses.
 
 
 class _AllowedToolsChoice(Struct):

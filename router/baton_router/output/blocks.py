@@ -54,7 +54,7 @@ class BlockWriter:
         """Adds text to the open block, or to a new one if that is of another kind."""
         if not text:
             return
-        if not (self._open and self._open.kind is kind):
+        if self._open is None or self._open.kind is not kind:
             self._start(Block(self._num_blocks, kind), text)
         elif self._deltas:
             self._deltas[-1].text += text

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from baton_router.errors import unsupported_parameter
@@ -80,7 +81,7 @@ class OutputLayout:
             return False
         return not (self.tools.is_enforced or self.has_constraint)
 
-    @property
+    @cached_property
     def markup(self) -> str:
         """A text that has every marker that the parser looks for."""
         if self.is_harmony:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from baton_router.output import harmony
 
 _NUM_RECENT_TOKENS = 48  # No marker has more bytes than this, with the text that confirms it.
+_MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character
 _NUM_REST_TOKENS = 256  # This many tokens after the reasoning are kept, to find the content.
 
 
@@ -94,6 +95,7 @@ class ReasoningTracker:
         self._token_bytes, self._start = token_bytes, fmt.start.encode()
         end = f"({re.escape(fmt.end)})"
         self._end = re.compile((f"{end}|{call_start}" if call_start else end).encode())
+        self._first_byte = re.compile(rb"[<\[]")  # Every marker begins with one of these.
         self._recent: list[bytes] = []  # the latest tokens, in which a marker may have begun
         self._num_earlier = 0  # the reasoning's tokens before those
 
@@ -105,7 +107,7 @@ class ReasoningTracker:
     @property
     def is_inside_character(self) -> bool:
         """Whether the latest token ends in the middle of a UTF-8 character."""
-        data = b"".join(self._recent[-3:])[-3:]
+        data = b"".join(self._recent[-_MAX_PARTIAL_BYTES:])
         leads = zip(reversed(data), (0xC0, 0xE0, 0xF0), strict=False)
         return next((byte >= least for byte, least in leads if not 0x80 <= byte < 0xC0), False)
 
@@ -130,11 +132,12 @@ class ReasoningTracker:
         if self.state is not ReasoningState.STARTED:
             return
         data = b"".join(recent)
-        if match := self._end.search(data):
+        may_end = self._first_byte.search(data)
+        if may_end and (match := self._end.search(data)):
             self._num_earlier += bisect_right(list(accumulate(map(len, recent))), match.start())
             self.state, self._has_reasoned = ReasoningState.OFF, True
             self._rest = [data[match.end() if match[1] else match.start() :]]
-        elif (num_old := len(recent) - _NUM_RECENT_TOKENS) > 0:
+        elif (num_old := len(recent) - (_NUM_RECENT_TOKENS if may_end else _MAX_PARTIAL_BYTES)) > 0:
             self._num_earlier += num_old
             del recent[:num_old]
 

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from baton_proto.v1.worker_pb2 import Logprobs
 from baton_router.api.flat_blocks import flatten_blocks
@@ -30,6 +31,7 @@ from baton_router.output.response_stream import MAX_REPEATED_ITEMS, ResponseStre
 from baton_router.pipeline import RequestPipeline
 
 _UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_CHUNK_END = b"]}\n\n"  # what follows the choice in a streamed chunk
 _IDS_PER_BATCH = 4096  # prompt token ids that are turned into JSON at once
 
 
@@ -84,6 +86,14 @@ class _OpenAIFormatter(ResponseFormatter):
         self._request = stream.choices[0].request
         self._header = {"id": stream.id, "created": int(time.time()), "model": pipeline.model_name}
         self._header["system_fingerprint"] = stream.system_fingerprint
+        # Most chunks differ only in their choice, so what surrounds it is encoded once.
+        usage = {"usage": None} if options.stream.include_usage else {}
+        empty_chunk = sse_event(
+            {**self._header, "object": self.chunk_object, **usage, "choices": []}
+        )
+        self._chunk_start = empty_chunk.removesuffix(_CHUNK_END)
+        extras = options.stream.continuous_usage_stats, options.token_ids, options.prompt_token_ids
+        self._has_plain_chunks = not any(extras)
         self._states: defaultdict[ChoiceStream, _ChoiceState] = defaultdict(_ChoiceState)
         self._tokens = TokenBuffer()
         self._label = "token_id:{}".format if options.label_by_id else self._tokenizer.logprob_label
@@ -106,6 +116,8 @@ class _OpenAIFormatter(ResponseFormatter):
     def stream_events(self, delta: ChoiceDelta) -> bytes | Iterator[bytes]:
         options, choice = self._options, delta.choice
         item = _choice_dict(choice, self._delta_fields(delta))
+        if self._has_plain_chunks and not choice.finish:
+            return self._chunk_start + encode(item) + _CHUNK_END
         chunk = {**self._header, "object": self.chunk_object, "choices": [item]}
         usage_event = b""
         if options.stream.continuous_usage_stats:

@@ -143,6 +143,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             message = f"the chat template has a syntax error in line {error.lineno} ({error})"
             raise StartupError(f"{message}. Give a corrected one with --chat-template") from error
+        for template in self._template, self._for_tools:
+            template.globals = dict(template.globals)  # Each render copies this, a slow `ChainMap`.
         self.source = source + for_tools
         self.has_developer_role = "'developer'" in source or '"developer"' in source
         self.content_format = ContentFormat(self._try_render)

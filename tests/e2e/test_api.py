@@ -130,6 +130,7 @@ def test_http_and_grpc_report_the_workers_and_the_kv_transfer(tiny):
     over_grpc = MessageToDict(
         last.meta_info, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
+    assert over_grpc.pop("reasoning_tokens") == 0  # Of the two, only gRPC takes chats.
     assert over_grpc.keys() == over_http.keys() - {"finish_reason"}
     for meta in (over_http, over_grpc):
         assert meta["prefill_worker"] == tiny.workers("prefill")[0]["id"]

@@ -103,6 +103,12 @@ HISPARSE_KEYS = (
     "dense_layers",
     "swap_in_block_size",
 )
+# With these values of `--quantization`, SGLang and vLLM name the format that a checkpoint has.
+CHECKPOINT_FORMATS = (
+    "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8",
+    "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "petit_nvfp4",
+    "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8",
+)  # fmt: skip
 # Baton gives a chat template these variables itself, so no template kwargs may have them.
 RESERVED_TEMPLATE_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 
@@ -177,6 +183,20 @@ def parse_template_kwargs(given: object) -> dict[str, Any]:
     return kwargs
 
 
+def _parse_overrides(given: object) -> dict[str, Any]:
+    """Parses `--json-model-override-args`."""
+    return _parse_object(given, '{"max_position_embeddings": 131072}')
+
+
+def _parse_quantization(given: object) -> object:
+    """Turns the name of a checkpoint's own format into None, which loads it as it is declared."""
+    return None if given in CHECKPOINT_FORMATS else given
+
+
+Quantization = Annotated[
+    Literal["fp8", "int8", "int4"] | None, BeforeValidator(_parse_quantization)
+]
+ConfigOverrides = Annotated[dict[str, Any], BeforeValidator(_parse_overrides)]
 TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(parse_template_kwargs)]
 EvictionOptions = Annotated[dict[str, int], BeforeValidator(parse_eviction_config)]
 HiSparseOptions = Annotated[dict[str, int | float], BeforeValidator(parse_hisparse_config)]

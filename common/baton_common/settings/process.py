@@ -6,7 +6,15 @@ from typing import Literal, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from baton_common.settings.field_types import DrainSeconds, Host, LogFormat, LogLevel, Port, Secret
+from baton_common.settings.field_types import (
+    ConfigOverrides,
+    DrainSeconds,
+    Host,
+    LogFormat,
+    LogLevel,
+    Port,
+    Secret,
+)
 
 DEFAULT_PORT = 30000
 
@@ -32,6 +40,11 @@ class ProcessSettings(SettingsModel):
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` uses random weights instead of downloading them. Set it on the router and on its
     workers alike."""
+    json_model_override_args: ConfigOverrides | None = Field(
+        None, validation_alias=AliasChoices("json_model_override_args", "hf_overrides")
+    )
+    """Values that replace those of the model's `config.json`, as JSON. Set it on the router and on
+    its workers alike."""
     host: Host = "127.0.0.1"
     port: Port = DEFAULT_PORT
     """The HTTP port."""

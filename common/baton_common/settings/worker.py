@@ -13,6 +13,7 @@ from baton_common.settings.field_types import (
     EvictionOptions,
     EvictionPolicyName,
     HiSparseOptions,
+    Quantization,
     Role,
     Seconds,
     Size,
@@ -47,6 +48,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The data type of weights and KV. `auto` uses the checkpoint's."""
+    quantization: Quantization = None
+    """Quantize a 16-bit checkpoint's weights while they load. A quantized checkpoint needs no flag,
+    and the name of its format, such as `awq` or `modelopt_fp4`, changes nothing."""
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "turboquant"] = "auto"
     """A quantized, lossy format for the KV cache. `auto` keeps it in `--dtype`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

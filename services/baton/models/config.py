@@ -19,7 +19,7 @@ from baton.cache.spec import FullAttentionSpec, SlidingWindowSpec
 from baton.kernels.params import Activation, CacheLayer, GluParams
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.kv_key import KeyedConfig
-from baton.models.layers.rope import RopeConfig, YarnRope
+from baton.models.layers.rope import LongRope, RopeConfig, YarnRope
 from baton.models.quantization.config import Fp8Config, parse_quantization_config
 from baton_common.errors import StartupError
 
@@ -171,8 +171,12 @@ class ModelConfig(KeyedConfig):
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         require_multiple(self, "num_attention_heads", "num_key_value_heads")
-        if self.rope_parameters.rotary_dim(self.head_dim) > self.head_dim:
+        rope = self.rope_parameters
+        if (rotary_dim := rope.rotary_dim(self.head_dim)) > self.head_dim:
             raise ValueError(f"head_dim is {self.head_dim}, but RoPE needs an even number")
+        pairs = rotary_dim // 2
+        if type(rope) is LongRope and {len(rope.short_factor), len(rope.long_factor)} != {pairs}:
+            raise ValueError(f"longrope's short_factor and long_factor must have {pairs} values")
         if others := sorted(set(self.layer_types) - set(self.supported_layer_types)):
             raise ValueError(f"layers of type {', '.join(others)} are not supported")
         if SLIDING_ATTENTION in self.layer_types and not self.sliding_window:
@@ -257,8 +261,10 @@ def normalize_rope(config: Json, raw: Json | None = None, *, partial: bool = Fal
     rope.setdefault("rope_theta", config.get("rope_theta", 10_000))
     original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
     rope[original] = config.get(original) or rope.get(original) or longest
-    if rope["rope_type"] == "yarn":
+    if rope["rope_type"] in ("yarn", "longrope"):
         rope.setdefault("factor", longest / rope[original])
+    if rope["rope_type"] == "longrope":
+        rope["use_long_factor"] = (config.get("context_length") or longest) > rope[original]
     return rope
 
 

@@ -31,9 +31,7 @@ class _BaseRope(KeyedConfig):
         The angles are computed in float32, because models were trained with that rounding at
         distant positions.
         """
-        dim = int(head_dim * self.partial_rotary_factor)
-        exponents = torch.arange(0, dim, 2).float() / dim
-        frequencies = self.scale_frequencies(1.0 / self.rope_theta**exponents)
+        frequencies = self.scale_frequencies(self.base_frequencies(head_dim))
         table = torch.empty(positions, self.rotary_dim(head_dim))
         for start in range(0, positions, _CHUNK_POSITIONS):
             rows = table[start : start + _CHUNK_POSITIONS]
@@ -41,11 +39,18 @@ class _BaseRope(KeyedConfig):
             torch.cat([angles.cos(), angles.sin()], dim=1, out=rows).mul_(self.cos_sin_scale())
         return table
 
+    def base_frequencies(self, head_dim: int) -> Tensor:
+        """Returns the frequency of each rotated pair of features, before scaling."""
+        return self._geometric_frequencies(int(head_dim * self.partial_rotary_factor))
+
     def scale_frequencies(self, frequencies: Tensor) -> Tensor:
         return frequencies
 
     def cos_sin_scale(self) -> float:
         return 1.0
+
+    def _geometric_frequencies(self, dim: int) -> Tensor:
+        return 1.0 / self.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
 
 
 class DefaultRope(_BaseRope):
@@ -63,6 +68,29 @@ class LinearRope(_BaseRope):
     factor: PositiveFloat
 
     kv_key_fields: ClassVar[tuple[str, ...]] = (*_BaseRope.kv_key_fields, "rope_type", "factor")
+
+    def scale_frequencies(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+class ProportionalRope(_BaseRope):
+    """Gemma 4's partial RoPE, which keeps the pairs and frequencies of a whole head.
+
+    Only the fastest `partial_rotary_factor` of the pairs rotate. The others have frequency 0.
+    """
+
+    rope_type: Literal["proportional"]
+    factor: PositiveFloat = 1
+
+    kv_key_fields: ClassVar[tuple[str, ...]] = (*_BaseRope.kv_key_fields, "rope_type", "factor")
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return head_dim + head_dim % 2
+
+    def base_frequencies(self, head_dim: int) -> Tensor:
+        frequencies = self._geometric_frequencies(head_dim)
+        frequencies[int(self.partial_rotary_factor * head_dim // 2) :] = 0
+        return frequencies
 
     def scale_frequencies(self, frequencies: Tensor) -> Tensor:
         return frequencies / self.factor
@@ -136,8 +164,41 @@ class YarnRope(_BaseRope):
         return 1 + 0.1 * math.log(max(self.factor, 1)) * mscale
 
 
+class LongRope(_BaseRope):
+    """Phi-3's LongRoPE, which divides each frequency by its own factor, and scales attention.
+
+    transformers switches from `short_factor` to `long_factor` when a sequence outgrows the original
+    context, and then recomputes its KV. Cached KV cannot switch, so a worker uses one list for all
+    sequences: `long_factor` if its context length exceeds the original one.
+    """
+
+    rope_type: Literal["longrope"]
+    factor: PositiveFloat
+    original_max_position_embeddings: int = Field(gt=1)
+    short_factor: tuple[PositiveFloat, ...]
+    long_factor: tuple[PositiveFloat, ...]
+    attention_factor: float | None = None
+    use_long_factor: bool
+
+    kv_key_fields: ClassVar[tuple[str, ...]] = (
+        *_BaseRope.kv_key_fields,
+        *("rope_type", "factor", "original_max_position_embeddings", "short_factor"),
+        *("long_factor", "attention_factor", "use_long_factor"),
+    )
+
+    def scale_frequencies(self, frequencies: Tensor) -> Tensor:
+        factors = self.long_factor if self.use_long_factor else self.short_factor
+        return frequencies / torch.tensor(factors)
+
+    def cos_sin_scale(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
+
+
 RopeConfig = Annotated[
-    DefaultRope | LinearRope | Llama3Rope | YarnRope, Field(discriminator="rope_type")
+    DefaultRope | LinearRope | ProportionalRope | Llama3Rope | YarnRope | LongRope,
+    Field(discriminator="rope_type"),
 ]
 
 

@@ -16,7 +16,7 @@ _SKIPPED_OPS = (
     *("embed", "linear", "linear_float32", "per_head_linear", "gate_up_glu", "concat", "rms_norm"),
     *("layer_norm", "scale", "gate", "soft_cap", "apply_rope", "attention", "latent_attention"),
     *("write_cache", "compress_kv", "indexer_topk", "causal_conv1d", "mamba", "gated_delta"),
-    *("hyper_read", "hyper_write", "keep_logits_rows", "all_reduce", "all_gather"),
+    *("hyper_read", "hyper_write", "activate", "keep_logits_rows", "all_reduce", "all_gather"),
 )
 
 

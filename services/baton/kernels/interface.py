@@ -46,6 +46,18 @@ IndexerSelection = Any  # the cache rows that `Ops.indexer_topk` selected for ea
 
 
 @dataclass(frozen=True)
+class ExpertWeights:
+    """One expert's matrices on the host, each `[out_features, in_features]`."""
+
+    gate: Weight | None  # None if the expert computes `down(activation(up(x)))`
+    up: Weight
+    down: Weight
+    # The gate, up and down biases. Under tensor parallelism the ranks' results are added, so the
+    # down bias must be zero on all ranks but one.
+    biases: tuple[Tensor | None, Tensor, Tensor] | None = None
+
+
+@dataclass(frozen=True)
 class BatchLimits:
     """Upper bounds on every `ForwardBatch`, from which a backend sizes its buffers."""
 
@@ -244,6 +256,9 @@ class Ops(Protocol):
     def scale(self, x: Tensor, factor: float, *, residual: Tensor | None = None) -> Tensor:
         """Returns `residual + factor * x`."""
 
+    def activate(self, x: Tensor, activation: params.Activation) -> Tensor:
+        """Returns `activation(x)`."""
+
     def gate(self, x: Tensor, gate: Tensor, activation: params.Activation) -> Tensor:
         """Returns `x * activation(gate)`. `gate` is as wide as `x`, or has a single column."""
 
@@ -265,9 +280,10 @@ class Ops(Protocol):
     ) -> Tensor:
         """Runs a mixture-of-experts layer on `[hidden]`, and adds `residual`.
 
-        Each token gets the weighted sum of `down(glu(gate(x), up(x)))` over its top-k experts.
-        `logits` are the router's, `[num_experts]` from `linear_float32`, and `weight` comes from
-        `KernelBackend.pack_experts`. Routing by token id cannot come after `keep_logits_rows`.
+        Each token gets the weighted sum of `down(glu(gate(x), up(x)))` over its top-k experts,
+        where each projection includes its bias. `logits` are the router's, `[num_experts]` from
+        `linear_float32`, and `weight` comes from `KernelBackend.pack_experts`. Routing by token id
+        cannot come after `keep_logits_rows`.
 
         Under expert parallelism, `weight` has only `routing.local_experts`, and the `MoEDispatcher`
         exchanges tokens with the other DP groups. The result still lacks the experts of this
@@ -275,10 +291,10 @@ class Ops(Protocol):
         """
 
     def attention(self, qkv: Tensor, layer: params.AttentionParams, pool: KVPool) -> Tensor:
-        """Applies the QK norms and RoPE, writes K and V to `pool`, and runs causal paged attention.
+        """Applies the norms and RoPE, writes K and V to `pool`, and runs causal paged attention.
 
-        `qkv` is the concatenation of Q, K and V, `[(num_heads + 2 * num_kv_heads) * head_dim]`. The
-        result is `[num_heads * head_dim]`.
+        `qkv` is the concatenation of Q, K and V, `[(num_heads + 2 * num_kv_heads) * head_dim]`. It
+        is only Q if the layer writes no KV. The result is `[num_heads * head_dim]`.
         """
 
     def causal_conv1d(self, x: Tensor, layer: params.Conv1dParams, pool: KVPool) -> Tensor:
@@ -424,12 +440,11 @@ class KernelBackend(Protocol):
     def pack_heads(self, weight: Tensor) -> PackedWeight:
         """Packs `[heads, out_dim, in_dim]` matrices, for `Ops.per_head_linear`."""
 
-    def pack_experts(
-        self, num_experts: int, experts: Iterable[tuple[Weight, Weight, Weight]]
-    ) -> PackedWeight:
+    def pack_experts(self, num_experts: int, experts: Iterable[ExpertWeights]) -> PackedWeight:
         """Packs each expert's gate, up and down projections, for `Ops.moe`.
 
-        `experts` is consumed one expert at a time, so that the host never holds all of them.
+        `experts` is consumed one expert at a time, so that the host never holds all of them. All
+        experts have the same shapes and formats, and either all or none have a gate, or biases.
         """
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> KVPool:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from torch import Tensor
 
-Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu", "relu2"]  # relu2 is relu ** 2
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,18 @@ class NormParams:
 
 @dataclass(frozen=True)
 class GluParams:
-    """A gated linear unit: `activation(min(gate, limit)) * clamp(up, -limit, limit)`."""
+    """A gated linear unit, which computes:
+
+        activation(alpha * min(gate, limit)) / alpha * (clamp(up, -limit, limit) + up_offset)
+
+    With SiLU, the first factor is `gate * sigmoid(alpha * gate)`, as in gpt-oss. An expert that has
+    no gate computes `activation(up)`, and uses no other field.
+    """
 
     activation: Activation = "silu"
     limit: float = float("inf")
+    alpha: float = 1.0
+    up_offset: float = 0.0
 
 
 SWIGLU = GluParams()
@@ -49,7 +57,7 @@ class KVScales:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """One layer of causal grouped-query attention, with its QK norms and rotary embedding."""
+    """One layer of causal grouped-query attention, with its norms and rotary embedding."""
 
     kv_group: int  # an index into `ForwardBatch.block_tables`
     layer_index: int  # counts the layers of that group, not of the model
@@ -60,10 +68,15 @@ class AttentionParams:
     # [context_length, rotary_dim]: the cosines, then the sines. The first `rotary_dim` features of
     # each head are rotated in NeoX style, and the others are not. `rotary_dim` may be 0.
     cos_sin_cache: Tensor
-    q_norm: NormParams | None = None  # both norms apply to each head, before RoPE
+    q_norm: NormParams | None = None  # the norms apply to each head, before RoPE
     k_norm: NormParams | None = None
     sliding_window: int | None = None  # how many positions a token attends to, including its own
     kv_scales: KVScales | None = None  # present if and only if the group is quantized
+    v_norm: NormParams | None = None
+    sinks: Tensor | None = None  # [num_heads]: an extra logit in the softmax, whose value is zero
+    # A layer that writes no KV has only queries. It attends to the KV that an earlier layer of the
+    # same forward pass wrote to `layer_index`, and must have that layer's `kv_scales`.
+    writes_kv: bool = True
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,7 @@ class MoERouting:
     # scores. A row may name the same expert twice.
     token_to_experts: Tensor | None = None
     local_experts: LocalExperts | None = None  # None without expert parallelism
+    expert_scales: Tensor | None = None  # [num_experts]: multiplies the final weight of each expert
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from baton.cluster import process_settings
 from baton.kernels.cpu.backend import CpuBackend
 from baton.kernels.cpu.isa import supported_isas
 from baton.kernels.cuda.backend import CudaBackend
+from baton.kernels.interface import ExpertWeights
 from baton.kernels.reference import ReferenceBackend
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
@@ -128,11 +129,11 @@ def test_the_packed_types_of_every_backend_survive_a_round_trip(backend):
     fp8, _ = random_fp8(24, 24, height=8, offset=120)
     packed = [
         backend.pack(fp8, bias),
-        backend.pack_experts(2, [(fp8, fp8, fp8)] * 2),
+        backend.pack_experts(2, [ExpertWeights(fp8, fp8, fp8)] * 2),
         backend.pack(matrix, bias),
         backend.pack_gated(matrix, matrix.T),
         backend.pack_heads(matrix.view(2, 12, 24)),
-        backend.pack_experts(2, [(matrix, matrix, matrix)] * 2),
+        backend.pack_experts(2, [ExpertWeights(matrix, matrix, matrix)] * 2),
         (matrix.T, matrix[1:, ::2], torch.empty(0, 3), torch.tensor(3), 1.0, 1, True, None),
     ]
     found = manifest.replay(build, FakeLoader(), backend, *recorded(packed, backend))

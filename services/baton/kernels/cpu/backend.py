@@ -26,7 +26,7 @@ from baton.kernels.cpu.runtime.threads.pool import CpuThreadPool
 from baton.kernels.cpu.weights import PackedExpert, PackedHeads, PackedMatrix, pack_matrix
 from baton.kernels.fp8 import Weight
 from baton.kernels.host_copier import GenericHostCopier
-from baton.kernels.interface import BatchLimits, ForwardBatch, KVPool, Ops
+from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
 from baton_common.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -98,9 +98,18 @@ class CpuBackend:
         return PackedHeads(self.pack(stacked), num_heads, out_features)
 
     def pack_experts(
-        self, num_experts: int, experts: Iterable[tuple[Weight, Weight, Weight]]
+        self, num_experts: int, experts: Iterable[ExpertWeights]
     ) -> list[PackedExpert]:
-        return [(self.pack_gated(gate, up), self.pack(down)) for gate, up, down in experts]
+        def pack(expert: ExpertWeights) -> PackedExpert:
+            gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
+            if expert.gate is None:
+                return self.pack(expert.up, up_bias), self.pack(expert.down, down_bias)
+            biases = None if gate_bias is None or up_bias is None else (gate_bias, up_bias)
+            return self.pack_gated(expert.gate, expert.up, biases), self.pack(
+                expert.down, down_bias
+            )
+
+        return list(map(pack, experts))
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> CpuPool:
         if group.parts == ("k", "v"):

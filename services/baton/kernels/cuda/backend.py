@@ -27,7 +27,7 @@ from baton.kernels.cuda.moe.experts import CudaExpertWeights, pack_experts
 from baton.kernels.cuda.op_tracer import OpTracer
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaLinearWeight
 from baton.kernels.fp8 import Fp8Weight, Weight
-from baton.kernels.interface import BatchLimits, ForwardBatch, KVPool, Ops
+from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
 from baton_common.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -85,10 +85,9 @@ class CudaBackend:
 
     pack_heads = pack
 
-    def pack_experts(
-        self, num_experts: int, experts: Iterable[tuple[Weight, Weight, Weight]]
-    ) -> CudaExpertWeights:
-        return pack_experts(num_experts, experts, self.dtype, self.device)
+    def pack_experts(self, num_experts: int, experts: Iterable[ExpertWeights]) -> CudaExpertWeights:
+        matrices = ((each.gate, each.up, each.down) for each in experts)
+        return pack_experts(num_experts, matrices, self.dtype, self.device)
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> CudaPool:
         return CudaPool(group, num_pages, self.device)

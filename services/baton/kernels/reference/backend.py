@@ -14,8 +14,15 @@ from baton.kernels import checksum
 from baton.kernels.fp8 import Fp8Weight, Weight
 from baton.kernels.host_copier import GenericHostCopier
 from baton.kernels.idle import run_idle_forward
-from baton.kernels.interface import BatchLimits, ForwardBatch, HiSparsePool, KVPool, Ops
-from baton.kernels.reference.ops import ExpertWeights, ReferenceLinearWeight, ReferenceOps
+from baton.kernels.interface import (
+    BatchLimits,
+    ExpertWeights,
+    ForwardBatch,
+    HiSparsePool,
+    KVPool,
+    Ops,
+)
+from baton.kernels.reference.ops import ReferenceExpert, ReferenceLinearWeight, ReferenceOps
 from baton.kernels.reference.pool import ReferencePool
 from baton_common.errors import StartupError
 
@@ -50,9 +57,14 @@ class ReferenceBackend:
     pack_heads = pack
 
     def pack_experts(
-        self, num_experts: int, experts: Iterable[tuple[Weight, Weight, Weight]]
-    ) -> list[ExpertWeights]:
-        return [(self.pack_gated(gate, up), self.pack(down)) for gate, up, down in experts]
+        self, num_experts: int, experts: Iterable[ExpertWeights]
+    ) -> list[ReferenceExpert]:
+        def pack(expert: ExpertWeights) -> ReferenceExpert:
+            gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
+            gate = None if expert.gate is None else self.pack(expert.gate, gate_bias)
+            return gate, self.pack(expert.up, up_bias), self.pack(expert.down, down_bias)
+
+        return list(map(pack, experts))
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> ReferencePool:
         return ReferencePool(group, num_pages, self.device)

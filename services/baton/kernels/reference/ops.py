@@ -26,7 +26,8 @@ class ReferenceLinearWeight:
 
 
 GateUpWeights = tuple[ReferenceLinearWeight, ReferenceLinearWeight]
-ExpertWeights = tuple[GateUpWeights, ReferenceLinearWeight]  # the second is the down projection
+# The gate, up and down projections.
+ReferenceExpert = tuple[ReferenceLinearWeight | None, ReferenceLinearWeight, ReferenceLinearWeight]
 
 
 class ReferenceOps:
@@ -104,6 +105,9 @@ class ReferenceOps:
     def scale(self, x: Tensor, factor: float, *, residual: Tensor | None = None) -> Tensor:
         return factor * x if residual is None else residual + factor * x
 
+    def activate(self, x: Tensor, activation: params.Activation) -> Tensor:
+        return rowwise.ACTIVATIONS[activation](x)
+
     def gate(self, x: Tensor, gate: Tensor, activation: params.Activation) -> Tensor:
         return x * rowwise.ACTIVATIONS[activation](gate)
 
@@ -118,7 +122,7 @@ class ReferenceOps:
         x: Tensor,
         logits: Tensor,
         routing: params.MoERouting,
-        weight: Sequence[ExpertWeights],
+        weight: Sequence[ReferenceExpert],
         *,
         glu: GluParams = SWIGLU,
         residual: Tensor | None = None,
@@ -138,27 +142,35 @@ class ReferenceOps:
             x = self.apply_rope(rowwise.rms_norm(x, norm).flatten(1), rope)
             return torch.unflatten(x, 1, (-1, layer.head_dim)).transpose(0, 1)
 
-        sizes = [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads]
-        q, k, v = torch.split(torch.unflatten(qkv, 1, (-1, layer.head_dim)), sizes, dim=1)
+        q, kv = torch.unflatten(qkv, 1, (-1, layer.head_dim)).tensor_split([layer.num_heads], dim=1)
         q = norm_and_rope(q, layer.q_norm).to(self._matmul_dtype)  # [heads, rows, head_dim]
-        new_kv = torch.stack([norm_and_rope(k, layer.k_norm), v.transpose(0, 1)], dim=1)
-        scales = new_kv.new_ones(())
+        scales = qkv.new_ones(())
         if layer.kv_scales:
             scales = torch.stack([layer.kv_scales.keys, layer.kv_scales.values], dim=1)[:, :, None]
 
         # All writes come first, because a span may read pages that another span fills.
         spans = list(span_views(self._batch, CacheLayer(layer.kv_group, layer.layer_index), pool))
-        for span in spans:
-            span.write(span.positions, new_kv[:, :, span.rows] / scales)
+        if layer.writes_kv:
+            k, v = kv.chunk(2, dim=1)
+            k, v = norm_and_rope(k, layer.k_norm), rowwise.rms_norm(v, layer.v_norm).transpose(0, 1)
+            new_kv = torch.stack([k, v], dim=1) / scales
+            for span in spans:
+                span.write(span.positions, new_kv[:, :, span.rows])
         outputs = []
         for span in spans:
             context, visible = span.visible(layer.sliding_window)
             keys, values = (span.read(context) * scales).to(self._matmul_dtype).unbind(1)
+            mask = visible
+            if layer.sinks is not None:  # a sink is a key and a value of zeros, with its own bias
+                keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+                sinks = layer.sinks[:, None, None].expand(-1, len(visible), 1)
+                biases = visible.float().log().expand(layer.num_heads, -1, -1)
+                mask = torch.cat([biases, sinks], dim=2).to(self._matmul_dtype)
             attended = functional.scaled_dot_product_attention(
                 q[None, :, span.rows],
                 keys[None],
                 values[None],
-                attn_mask=visible,
+                attn_mask=mask,
                 scale=layer.scale,
                 enable_gqa=True,
             )
@@ -262,17 +274,21 @@ class ReferenceOps:
     def _run_experts(
         self,
         routed: RoutedTokens,
-        weight: Sequence[ExpertWeights],
+        weight: Sequence[ReferenceExpert],
         glu: GluParams,
         residual: Tensor | None = None,
     ) -> Tensor:
         x, topk_ids, weights = routed
         out = torch.zeros_like(x) if residual is None else residual
-        for expert, (gate_up, down) in enumerate(weight):
+        for expert, (gate, up, down) in enumerate(weight):
             row, choice = torch.where(topk_ids == expert)
-            if len(row):
-                y = self.linear(self.gate_up_glu(x[row], gate_up, glu=glu), down)
-                out = out.index_add(0, row, y * weights[row, choice, None])
+            if not len(row):
+                continue
+            if gate is None:
+                inner = self.activate(self.linear(x[row], up), glu.activation)
+            else:
+                inner = self.gate_up_glu(x[row], (gate, up), glu=glu)
+            out = out.index_add(0, row, self.linear(inner, down) * weights[row, choice, None])
         return out
 
     def _to_device(self, values: Ints) -> Tensor:

@@ -16,6 +16,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": torch.relu,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -29,7 +30,8 @@ def rms_norm(x: Tensor, norm: NormParams | None, heads: int = 1) -> Tensor:
 
 def gated(gate: Tensor, up: Tensor, glu: GluParams) -> Tensor:
     """Combines a gate and an up projection as `GluParams` defines."""
-    return ACTIVATIONS[glu.activation](gate.clamp(max=glu.limit)) * up.clamp(-glu.limit, glu.limit)
+    activated = ACTIVATIONS[glu.activation](glu.alpha * gate.clamp(max=glu.limit)) / glu.alpha
+    return activated * (up.clamp(-glu.limit, glu.limit) + glu.up_offset)
 
 
 def apply_rope(x: Tensor, positions: Tensor, rope: params.RopeParams) -> Tensor:
@@ -68,6 +70,8 @@ def route(logits: Tensor, input_ids: Tensor, routing: params.MoERouting) -> tupl
     weights = scores.gather(1, topk_ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[topk_ids]
     return topk_ids, weights * routing.routed_scaling_factor
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels import fp8
 from baton.kernels.fp8 import Fp8Weight, Weight
-from baton.kernels.interface import KernelBackend, PackedWeight
+from baton.kernels.interface import ExpertWeights, KernelBackend, PackedWeight
 from baton.kernels.params import NormParams
 from baton.models.config import ModelConfig
 from baton.models.layers.projection import MixedPrecisionWeight
@@ -92,10 +92,10 @@ class WeightLoader:
     ) -> PackedWeight:
         is_fp8 = self._fp8.has_fp8_experts(name)
 
-        def read(expert: int) -> tuple[Weight, Weight, Weight]:
+        def read(expert: int) -> ExpertWeights:
             matrices = expert_matrices(f"{name}.{expert}", inner, hidden)
             gate, up, down = (self._read(*each, is_fp8=is_fp8, is_expert=True) for each in matrices)
-            return gate, up, down
+            return ExpertWeights(gate, up, down)
 
         experts = self.shard.local_experts(count)
         return self._backend.pack_experts(len(experts), map(read, experts))

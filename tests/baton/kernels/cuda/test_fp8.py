@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from baton.kernels.cuda import fp8_matmul
 from baton.kernels.cuda.moe import experts
-from baton.kernels.interface import ForwardBatch
+from baton.kernels.interface import ExpertWeights, ForwardBatch
 from baton.kernels.params import GluParams, MoERouting
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.reference.ops import ReferenceOps
@@ -83,7 +83,9 @@ def test_an_moe_layer_matches(dtype, count, hidden, inner, cut):
     quantized, exact = ([[pair[side] for pair in each] for each in pairs] for side in range(2))
     x, logits, tokens = noise(count, hidden, dtype=dtype), noise(count, 3), ints([0] * count)
     batch = ForwardBatch(tokens, np.array([0, count]), np.array([count]), (), np.array([]))
-    plain = ReferenceBackend(DEVICE, F32).pack_experts(routing.num_experts, exact)
+    plain = ReferenceBackend(DEVICE, F32).pack_experts(
+        routing.num_experts, [ExpertWeights(*each) for each in exact]
+    )
     expected = ReferenceOps(batch, F32, None).moe(x.float(), logits, routing, plain, glu=glu)
     weight = experts.pack_experts(routing.num_experts, quantized, dtype, DEVICE)
     assert_near(experts.fused_moe(x, logits, tokens, routing, weight, glu), expected, dtype)

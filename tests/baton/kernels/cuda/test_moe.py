@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from baton.kernels.cuda.moe import experts, routing
-from baton.kernels.interface import ForwardBatch
+from baton.kernels.interface import ExpertWeights, ForwardBatch
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.reference import rowwise as reference
@@ -84,7 +84,9 @@ def mixture(dtype, count, router, hidden, inner):
         logits=noise(count, router.num_experts),
         tokens=ints([row % 3 for row in range(count)]),
         weight=experts.pack_experts(router.num_experts, iter(matrices), dtype, DEVICE),
-        plain=ReferenceBackend(DEVICE, dtype).pack_experts(router.num_experts, matrices),
+        plain=ReferenceBackend(DEVICE, dtype).pack_experts(
+            router.num_experts, [ExpertWeights(*each) for each in matrices]
+        ),
     )
 
 

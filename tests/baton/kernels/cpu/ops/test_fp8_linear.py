@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import SWIGLU, GluParams, MoERouting, NormParams
 from baton.kernels.reference import ReferenceBackend
 from tests.support.cpu import LIMITS, VOCABULARY, assert_close, random, rows_of, spans
@@ -62,7 +63,7 @@ def test_a_mixture_of_experts_matches(backends, target, layout):
     def model(rows, backend, side):
         def matrices(seed):
             gate, up = (random_fp8(21, 140, seed=seed + part)[side] for part in range(2))
-            return gate, up, random_fp8(140, 21, **layout, seed=seed + 2)[side]
+            return ExpertWeights(gate, up, random_fp8(140, 21, **layout, seed=seed + 2)[side])
 
         weight = backend.pack_experts(5, map(matrices, range(0, 15, 3)))
         x, logits = rows_of(rows, 140), rows_of(rows, 5, seed=1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import CpuBackend
+from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
 from tests.support.cpu import LIMITS, VOCABULARY, assert_close, random, rows_of, spans
 
@@ -31,7 +32,7 @@ ROUTERS = {
 def experts_on(backend, router, hidden=37, inner=21, glu=SWIGLU, added=False, logits=None):
     def matrices(seed):
         gate, up = (random(inner, hidden, seed=seed + part) / hidden**0.5 for part in (0, 1))
-        return gate, up, random(hidden, inner, seed=seed + 2) / inner**0.5
+        return ExpertWeights(gate, up, random(hidden, inner, seed=seed + 2) / inner**0.5)
 
     weight = backend.pack_experts(
         router.num_experts, map(matrices, range(0, 3 * router.num_experts, 3))

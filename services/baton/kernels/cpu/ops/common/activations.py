@@ -35,6 +35,7 @@ def activate(x: Value, activation: Value) -> Value:
         "gelu": lambda: x * _normal_cdf(x),
         "gelu_tanh": lambda: x * sigmoid((x * x).fma(0.044715, 1.0) * x * math.sqrt(8 / math.pi)),
         "relu": lambda: x.max(0.0),
+        "relu2": lambda: x.max(0.0) * x.max(0.0),
     }
     result = Variable(x)
     for index, name in enumerate(ACTIVATIONS):

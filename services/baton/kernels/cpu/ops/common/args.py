@@ -3,7 +3,8 @@
 from baton.kernels.cpu.abi import BytePtr, F32Ptr, I32Ptr, I64Ptr, OpArgs, Struct, StructArray
 
 ROWS_PER_TASK = 8  # in an operation that treats each row separately
-ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh", "relu")  # structs hold an index into this
+# Structs hold an index into this.
+ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh", "relu", "relu2")
 
 
 class BatchOpArgs(OpArgs):

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cuda import fp8_matmul
 from baton.kernels.cuda.launch import TileConfig, cdiv
 from baton.kernels.cuda.moe import experts
 from baton.kernels.cuda.moe.routing import route
-from baton.kernels.fp8 import FP8_BLOCK_SIZE, Fp8Weight
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
+from baton.kernels.quantized import QuantizedWeight
 from benchmarks import roofline
 from benchmarks.roofline import KernelCase, num_calls, tilings
 
@@ -144,7 +145,9 @@ class Fp8Cases:
         scales = torch.rand(
             *count, outputs // height, cdiv(inputs, FP8_BLOCK_SIZE), device=self.device
         )
-        return fp8_matmul.pack(Fp8Weight(codes, scales, height), self.device)
+        return fp8_matmul.pack(
+            QuantizedWeight("fp8", codes, scales, FP8_BLOCK_SIZE, height), self.device
+        )
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)

@@ -5,7 +5,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.kernels.fp8 import Fp8Weight
+from baton.kernels.quantized import QuantizedWeight
 from baton.models.to_fp8 import convert
 from tests.support.checkpoints import edit_config
 from tests.support.families import family_checkpoint
@@ -65,18 +65,21 @@ def dequantized(folder):
 
 
 def random_fp8(outputs, inputs, height=1, offset=0, *, by_row=False, seed=0):
-    """Returns a random `Fp8Weight` and its values in float32."""
+    """Returns a random `QuantizedWeight` and its values in float32."""
     generator = torch.Generator().manual_seed(seed)
     codes = (torch.randn(outputs, inputs, generator=generator) * 64).to(torch.float8_e4m3fn)
     blocks = 1 if by_row else -(-(offset + inputs) // 128)
     scales = (0.5 + torch.rand(outputs // height, blocks, generator=generator)) / 64 / inputs**0.5
     block = (offset + torch.arange(inputs)) // 128 * (not by_row)
     values = codes.float() * scales[torch.arange(outputs) // height][:, block]
-    return Fp8Weight(codes.view(torch.uint8), scales, height, offset if blocks > 1 else 0), values
+    size, offset = (128, offset) if blocks > 1 else (inputs, 0)
+    return QuantizedWeight("fp8", codes.view(torch.uint8), scales, size, height, offset), values
 
 
 def every_code():
     """Like `random_fp8`, but 256 x 256, with every non-NaN code in each row and column."""
     codes = ((torch.arange(256) + torch.arange(256)[:, None]) % 256).to(torch.uint8)
     codes[codes & 0x7F == 0x7F] = 0
-    return Fp8Weight(codes, torch.ones(2, 2), 128), codes.view(torch.float8_e4m3fn).float()
+    return QuantizedWeight("fp8", codes, torch.ones(2, 2), 128, 128), codes.view(
+        torch.float8_e4m3fn
+    ).float()

@@ -35,9 +35,9 @@ from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import params
-from baton.kernels.fp8 import Weight
 from baton.kernels.hisparse import HiSparseState
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
+from baton.kernels.quantized import Weight
 
 Ints = NDArray[np.int32]
 # Models pass these two along unopened. Only the backend that made one knows its layout.
@@ -428,8 +428,9 @@ class KernelBackend(Protocol):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
         """Copies an `[out_features, in_features]` matrix from the host into the backend's layout.
 
-        A float matrix is converted to `dtype`. An `Fp8Weight` stays in 8 bits, and cannot be an
-        embedding table. Matrices that are packed together are either all FP8 or all float.
+        A float matrix is converted to `dtype`. A `QuantizedWeight` stays packed, and can be an
+        embedding table only if it is int8. Matrices that are packed together are all float, or all
+        have the same `WeightLayout`.
         """
 
     def pack_gated(

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from baton.kernels.fp8 import FP8_BLOCK_SIZE, quantize
+from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.models.config import Json, parse_config, read_json
 from baton.models.families import find_family
 from baton.models.loading.tensors import iter_tensors, make_renamer, safetensors_files
@@ -25,6 +26,21 @@ _PROJECTION = re.compile(
 )
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
 _SMALL_FILES = ".json", ".jinja", ".txt", ".model"
+
+
+def quantize(matrix: Tensor, *, by_row: bool) -> tuple[Tensor, Tensor]:
+    """Quantizes a matrix by blocks or by rows, and returns checkpoint-style codes and scales.
+
+    The largest magnitude in each block or row becomes 448.
+    """
+    rows, columns = matrix.shape
+    block_rows, block_columns = (1, columns) if by_row else (FP8_BLOCK_SIZE, FP8_BLOCK_SIZE)
+    padding = 0, -columns % block_columns, 0, -rows % block_rows
+    padded = torch.nn.functional.pad(matrix.float(), padding)
+    blocks = padded.view(len(padded) // block_rows, block_rows, -1, block_columns)
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-20) / 448
+    codes = (blocks / scales).view_as(padded)[:rows, :columns].to(torch.float8_e4m3fn)
+    return codes.contiguous(), scales[:, 0, :, 0].contiguous()
 
 
 def convert(source: Path, target: Path, *, by_row: bool = False) -> None:

@@ -24,9 +24,9 @@ from baton.kernels.cpu.runtime.pool import CpuPool, RowPool
 from baton.kernels.cpu.runtime.program import CpuOps, Program
 from baton.kernels.cpu.runtime.threads.pool import CpuThreadPool
 from baton.kernels.cpu.weights import PackedExpert, PackedHeads, PackedMatrix, pack_matrix
-from baton.kernels.fp8 import Weight
 from baton.kernels.host_copier import GenericHostCopier
 from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
+from baton.kernels.quantized import Weight
 from baton_common.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cpu.isa import CompileTarget
 from baton.kernels.cpu.runtime.memory import Arena, round_up
-from baton.kernels.fp8 import Fp8Weight, Weight
+from baton.kernels.quantized import QuantizedWeight, Weight
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PackedMatrix:
     depth: int  # `in_features`, rounded up to whole vectors
     is_gated: bool
     num_fp8_blocks: int = 0  # 0 unless the matrix is FP8
-    fp8_offset: int = 0  # the `column_offset` of the `Fp8Weight`
+    fp8_offset: int = 0  # the `column_offset` of the `QuantizedWeight`
 
     @property
     def num_panels(self) -> int:
@@ -65,8 +65,8 @@ def pack_matrix(
     if biases:
         padded = [pad(each.detach().float(), (0, padded_out - out_features)) for each in biases]
         bias = torch.cat([each.view(-1, num_vectors, lanes) for each in padded], dim=1)
-    if isinstance(first := weights[0], Fp8Weight):
-        data = _pack_fp8_panels(target, arena, cast(Sequence[Fp8Weight], weights), padded_out)
+    if isinstance(first := weights[0], QuantizedWeight):
+        data = _pack_fp8_panels(target, arena, cast(Sequence[QuantizedWeight], weights), padded_out)
         fp8 = {"num_fp8_blocks": first.scales.shape[1], "fp8_offset": first.column_offset}
     else:
         data = _pack_panels(target, arena, cast(Sequence[Tensor], weights), padded_out, depth)
@@ -95,7 +95,7 @@ def _pack_panels(
 
 
 def _pack_fp8_panels(
-    target: CompileTarget, arena: Arena, weights: Sequence[Fp8Weight], padded_out: int
+    target: CompileTarget, arena: Arena, weights: Sequence[QuantizedWeight], padded_out: int
 ) -> Tensor:
     (out_features, in_features), offset = weights[0].shape, weights[0].column_offset
     lanes, has_bf16_dot = target.isa.lanes, target.operand_dtype != "float32"

@@ -11,7 +11,7 @@ from baton.cache.host.pool import HostPool
 from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
-from baton.kernels import fp8
+from baton.kernels import quantized
 from baton.kernels.cuda import compiled, fp8_matmul
 from baton.kernels.cuda.attention import flashinfer_backend
 from baton.kernels.cuda.attention.metadata import AttentionBackend, max_decode_pages
@@ -26,8 +26,8 @@ from baton.kernels.cuda.launch import num_sms
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, pack_experts
 from baton.kernels.cuda.op_tracer import OpTracer
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaLinearWeight
-from baton.kernels.fp8 import Fp8Weight, Weight
 from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
+from baton.kernels.quantized import QuantizedWeight, Weight
 from baton_common.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -170,8 +170,8 @@ class CudaBackend:
     ) -> CudaLinearWeight:
         """Packs several linear layers as one, by stacking their weights' rows (output features)."""
         bias = None if biases is None else self._concat(biases)
-        if isinstance(weights[0], Fp8Weight):
-            weight = fp8.concat_rows(cast(Sequence[Fp8Weight], weights))
+        if isinstance(weights[0], QuantizedWeight):
+            weight = quantized.concat_rows(cast(Sequence[QuantizedWeight], weights))
             return CudaLinearWeight(fp8_matmul.pack(weight, self.device), bias)
         return CudaLinearWeight(self._concat(cast(Sequence[Tensor], weights)), bias)
 

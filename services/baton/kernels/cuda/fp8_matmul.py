@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cuda.device_math import dot
 from baton.kernels.cuda.launch import (
     INTERPRETED,
@@ -24,7 +25,7 @@ from baton.kernels.cuda.launch import (
     num_sms,
     stages_that_fit,
 )
-from baton.kernels.fp8 import FP8_BLOCK_SIZE, Fp8Weight
+from baton.kernels.quantized import QuantizedWeight
 
 # With more tokens than this, it is faster to `dequantize` the whole matrix and call cuBLAS.
 MAX_FUSED_ROWS = 256
@@ -70,7 +71,7 @@ _TO_FLOAT16 = tl.constexpr(_conversion_ptx("f16", 7, 0xBF80, unit=0x5C00))  # 2 
 
 @dataclass(frozen=True)
 class PackedFp8:
-    """An `Fp8Weight` in the kernels' layout, in which two codes share a 16-bit word.
+    """A `QuantizedWeight` in the kernels' layout, in which two codes share a 16-bit word.
 
     The columns are padded to whole groups of `PAIR_GROUP`, aligned with the scale blocks. A word's
     low byte comes from the first half of its group, and its high byte from the second half. Triton
@@ -92,7 +93,7 @@ class PackedFp8:
         return self.words.nbytes + self.scales.nbytes
 
 
-def pack(weight: Fp8Weight, device: torch.device) -> PackedFp8:
+def pack(weight: QuantizedWeight, device: torch.device) -> PackedFp8:
     """Copies `weight` to the device, and pairs its codes."""
     weight, inputs, offset = weight.copy_to(device), weight.shape[-1], weight.column_offset
     codes = pad(weight.codes, (offset % PAIR_GROUP, -(offset + inputs) % PAIR_GROUP))
@@ -104,7 +105,7 @@ def scale_constants(weight: Tensor | PackedFp8) -> dict[str, int]:
     """Returns the constexpr arguments with which a kernel finds a weight's scales, if any.
 
     `SCALE_ROWS` rows of weights share a row of scales, which has `SCALE_COLS` columns. `OFFSET` is
-    `Fp8Weight.column_offset`.
+    `QuantizedWeight.column_offset`.
     """
     if not isinstance(weight, PackedFp8):
         return {"SCALE_ROWS": 1, "OFFSET": 0, "SCALE_COLS": 1}

@@ -11,7 +11,6 @@ from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import checksum
-from baton.kernels.fp8 import Fp8Weight, Weight
 from baton.kernels.host_copier import GenericHostCopier
 from baton.kernels.idle import run_idle_forward
 from baton.kernels.interface import (
@@ -22,6 +21,7 @@ from baton.kernels.interface import (
     KVPool,
     Ops,
 )
+from baton.kernels.quantized import QuantizedWeight, Weight
 from baton.kernels.reference.ops import ReferenceExpert, ReferenceLinearWeight, ReferenceOps
 from baton.kernels.reference.pool import ReferencePool
 from baton_common.errors import StartupError
@@ -44,7 +44,7 @@ class ReferenceBackend:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> ReferenceLinearWeight:
         # The tensors are copied, so that nothing keeps a checkpoint's file mapped.
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        if isinstance(weight, Fp8Weight):
+        if isinstance(weight, QuantizedWeight):
             return ReferenceLinearWeight(weight.copy_to(self.device), bias)
         return ReferenceLinearWeight(weight.to(self.device, self.dtype, copy=True), bias)
 

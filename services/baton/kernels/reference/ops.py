@@ -10,9 +10,9 @@ from torch.nn import functional
 from baton.distributed.collectives import Collectives, get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels import params
-from baton.kernels.fp8 import Weight, dequantize
 from baton.kernels.interface import ForwardBatch, Ints, KVPool, LatentSource
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
+from baton.kernels.quantized import Weight, dequantize
 from baton.kernels.reference import recurrent, rowwise
 from baton.kernels.reference.pool import SpanCacheView, span_views
 

@@ -7,10 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from baton.kernels import fp8
-from baton.kernels.fp8 import Fp8Weight, Weight
+from baton.kernels import quantized
 from baton.kernels.interface import ExpertWeights, KernelBackend, PackedWeight
 from baton.kernels.params import NormParams
+from baton.kernels.quantized import QuantizedWeight, Weight
 from baton.models.config import ModelConfig
 from baton.models.layers.projection import MixedPrecisionWeight
 from baton.models.layers.rope import RopeConfig
@@ -84,7 +84,7 @@ class WeightLoader:
         self, name: str, outputs: Axis, inputs: Axis, *views: ArrangeHeads
     ) -> list[PackedWeight]:
         is_fp8 = self._fp8.is_fp8(f"{name}.weight")
-        matrix = fp8.dequantize(self._read(f"{name}.weight", outputs, inputs, is_fp8=is_fp8))
+        matrix = quantized.dequantize(self._read(f"{name}.weight", outputs, inputs, is_fp8=is_fp8))
         return [self._backend.pack_heads(view(matrix).contiguous()) for view in views]
 
     def experts(
@@ -194,18 +194,18 @@ def _merge_adjacent(ranges: tuple[ShardRange, ...]) -> list[ShardRange]:
 
 
 def _zero_bias(weight: Weight) -> Tensor:
-    values = weight.codes if isinstance(weight, Fp8Weight) else weight
+    values = weight.codes if isinstance(weight, QuantizedWeight) else weight
     return torch.zeros(len(values), device=values.device)
 
 
 def _narrow(weight: Weight, start: int, count: int) -> Weight:
-    if isinstance(weight, Fp8Weight):
+    if isinstance(weight, QuantizedWeight):
         return weight.slice_rows(start, start + count)
     return weight.narrow(0, start, count)
 
 
 def _stack(parts: list[Weight]) -> Weight:
     """Concatenates the rows of weights that are all FP8 or all unquantized."""
-    if isinstance(parts[0], Fp8Weight):
-        return fp8.concat_rows(cast(list[Fp8Weight], parts))
+    if isinstance(parts[0], QuantizedWeight):
+        return quantized.concat_rows(cast(list[QuantizedWeight], parts))
     return parts[0] if len(parts) == 1 else torch.cat(cast(list[Tensor], parts))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 from pydantic import ConfigDict, Field
 
-from baton.kernels.fp8 import FP8_BLOCK_SIZE
+from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.models.kv_key import KeyedConfig
 from baton_common.errors import StartupError
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.kernels.fp8 import FP8_BLOCK_SIZE, Fp8Weight
+from baton.kernels.constants import FP8_BLOCK_SIZE
+from baton.kernels.quantized import QuantizedWeight
 from baton.models.loading.tensors import Shape, TensorSlice, TensorSource
 from baton.models.quantization.config import Fp8Config
 from baton_common.errors import StartupError
@@ -55,7 +56,7 @@ class Fp8Reader:
         self.tensors.check(scale_name, self.config.scale_shape(shape), kind="scales")
 
     def num_scales(self, row_ranges: Sequence[range], columns: range) -> int:
-        """Returns the number of scales in the `Fp8Weight` that stacks these ranges of rows."""
+        """Returns the number of scales in the weight that stacks these ranges of rows."""
         assert self.config
         num_rows = sum(map(len, row_ranges))
         if self.config.per_channel:
@@ -63,7 +64,9 @@ class Fp8Reader:
         edges = (edge for rows in row_ranges for edge in (rows.start, rows.stop))
         return num_rows // math.gcd(FP8_BLOCK_SIZE, *edges) * len(_blocks(columns))
 
-    def read_fp8(self, name: str, shape: Shape, part: TensorSlice) -> tuple[Fp8Weight, ScaleSlice]:
+    def read_fp8(
+        self, name: str, shape: Shape, part: TensorSlice
+    ) -> tuple[QuantizedWeight, ScaleSlice]:
         """Reads a slice of an FP8 matrix, and returns it with the scales for this rank to hash.
 
         A scale block can span two ranks' slices. Its scale is hashed by the rank in whose slice the
@@ -83,7 +86,9 @@ class Fp8Reader:
         block_rows = math.gcd(height, rows.start, rows.stop)
         repeated = scales.repeat_interleave(height // block_rows, dim=0)
         local = repeated[top // block_rows :][: len(rows) // block_rows]
-        matrix = Fp8Weight(codes, local, block_rows, left if len(blocks[1]) > 1 else 0)
+        matrix = QuantizedWeight(
+            "fp8", codes, local, width, block_rows, left if len(blocks[1]) > 1 else 0
+        )
 
         row, column = int(top > 0), int(left > 0)  # skip the blocks that begin outside the slice
         hashed = blocks[0][row:], blocks[1][column:]

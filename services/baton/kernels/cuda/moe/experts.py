@@ -26,8 +26,8 @@ from baton.kernels.cuda.launch import (
     stages_that_fit,
 )
 from baton.kernels.cuda.moe.routing import ExpertAssignments, assign_local_experts, route
-from baton.kernels.fp8 import Fp8Weight, Weight
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
+from baton.kernels.quantized import QuantizedWeight, Weight
 
 # Each dtype has at most two tiles, so that the warm-up's smallest and largest steps compile all.
 _SMALL_TILE = TileConfig(16, 64, warps=4, stages=4, block_k=128)
@@ -76,7 +76,7 @@ def pack_experts(
     packed = None
     for index, matrices in zip(range(num_experts), experts, strict=True):
         gate, up, down = (
-            fp8_matmul.pack(m, device) if isinstance(m, Fp8Weight) else m for m in matrices
+            fp8_matmul.pack(m, device) if isinstance(m, QuantizedWeight) else m for m in matrices
         )
         packed = packed or CudaExpertWeights(allocate(gate, 2), allocate(down, 1))
         put(packed.gate_up, index, gate, up)

@@ -1,4 +1,4 @@
-"""Prepares each test process's environment, and adds the `--shard` option."""
+"""Prepares each test process, adds the `--shard` option, and marks most families' cases `full`."""
 
 import argparse
 import os
@@ -19,6 +19,12 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as `baton` does, for routers in 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Together, these families have every kind of layer and of cached state.
+_QUICK_FAMILIES = {
+    *("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "granitemoehybrid", "qwen3_5_text"),
+    *("qwen3_5_moe_text", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"),
+}
+
 
 def _shard(text):
     match = re.fullmatch(r"(\d+)/(\d+)", text)
@@ -29,6 +35,19 @@ def _shard(text):
 
 def pytest_addoption(parser):
     parser.addoption("--shard", type=_shard, metavar="i/n", help="run the i-th of n parts")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_family: runs in `make test` whatever its `family`")
+
+
+def pytest_itemcollected(item):
+    """In a module that uses `FAMILIES`, marks a case `full` unless its family is a quick one."""
+    family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+    is_other = isinstance(family, str) and family not in _QUICK_FAMILIES
+    is_listed = is_other and family in getattr(item.module, "FAMILIES", ())
+    if is_listed and not item.get_closest_marker("every_family"):
+        item.add_marker(pytest.mark.full)
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have made their selection

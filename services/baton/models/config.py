@@ -19,7 +19,7 @@ from baton.cache.spec import FullAttentionSpec, SlidingWindowSpec
 from baton.kernels.params import Activation, CacheLayer, GluParams
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.kv_key import KeyedConfig
-from baton.models.layers.rope import LongRope, RopeConfig, YarnRope
+from baton.models.layers.rope import LongRope, RopeConfig, YarnRope, yarn_mscale
 from baton.models.quantization.config import Fp8Config, parse_quantization_config
 from baton_common.errors import StartupError
 
@@ -30,6 +30,14 @@ FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 LINEAR_ATTENTION = "linear_attention"
 _MAX_LAYERS = 4096  # checked first, since per-layer lists are built before validation
+# Like `ModelConfig.fixed_keys`, for every family and for every RoPE's parameters.
+_FIXED_KEYS = {"rope_interleaved": False, "is_causal": True}
+_FIXED_ROPE_KEYS = {
+    "extrapolation_factor": 1,
+    "llama_4_scaling_beta": 0,
+    "short_mscale": None,
+    "long_mscale": None,
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -67,6 +75,8 @@ class ModelConfig(KeyedConfig):
     norm_offset: ClassVar[float] = 0  # added to norm weights, for families that store `weight - 1`
     # Regular expressions and replacements that map a checkpoint's tensor names to the layers'.
     tensor_renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    # Keys that would change the arithmetic, each with the only value that the family implements.
+    fixed_keys: ClassVar[Mapping[str, object]] = {}
 
     model_type: str
     vocab_size: PositiveInt
@@ -219,8 +229,7 @@ def parse_config(
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
         config["dense_layers"] = None
         config["quant_config"] = parse_quantization_config(config)
-        if config.get("rope_interleaved"):
-            raise StartupError("config.json: rope_interleaved is not supported")
+        _check_fixed_keys(config, {**_FIXED_KEYS, **schema.fixed_keys})
         if type(layers := config["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
             raise StartupError(f"config.json: num_hidden_layers is {layers!r}, which is not valid")
         config |= schema.normalize_config(config)
@@ -252,6 +261,7 @@ def normalize_rope(config: Json, raw: Json | None = None, *, partial: bool = Fal
     if raw is None:
         raw = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = _without_nulls(raw)
+    _check_fixed_keys(rope, _FIXED_ROPE_KEYS)
     fraction = rope.setdefault("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     if fraction != 1 and not partial:
         raise StartupError(f"config.json: a partial_rotary_factor of {fraction} is not supported")
@@ -263,6 +273,8 @@ def normalize_rope(config: Json, raw: Json | None = None, *, partial: bool = Fal
     rope[original] = config.get(original) or rope.get(original) or longest
     if rope["rope_type"] in ("yarn", "longrope"):
         rope.setdefault("factor", longest / rope[original])
+    if rope["rope_type"] == "yarn" and rope.get("attn_factor", 1) != 1:  # vLLM's and SGLang's key
+        rope.setdefault("attention_factor", rope["attn_factor"] * yarn_mscale(rope["factor"]))
     if rope["rope_type"] == "longrope":
         rope["use_long_factor"] = (config.get("context_length") or longest) > rope[original]
     return rope
@@ -284,6 +296,15 @@ def _text_config(raw: Json) -> Json:
     keys = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
     outer = {key: raw[key] for key in keys if raw.get(key)}
     return {"model_type": f"{raw['model_type']}_text", **text, **outer}
+
+
+def _check_fixed_keys(config: Json, fixed: Mapping[str, object]) -> None:
+    for key, supported in fixed.items():
+        if (value := config.get(key, supported)) != supported:
+            raise StartupError(
+                f"config.json: {key} is not supported with the value {json.dumps(value)}; "
+                f"Baton implements only {json.dumps(supported)} for this model"
+            )
 
 
 def _decode_float(content: Json) -> Any:

@@ -30,6 +30,7 @@ def dry_run(raw):
     return find_family(raw).build(parse(raw), DryRunLoader(RandomTensorSource(), Shard()))
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_transformers_defaults(family):
     theirs = AutoConfig.for_model(family).to_dict()
@@ -58,6 +59,7 @@ def test_workers_of_different_releases_agree_on_a_weights_id(tmp_path, family, w
     assert load_small(tmp_path, load_format="dummy").weights_id == weights_id
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     ("family", "change"),
     [
@@ -117,6 +119,7 @@ def test_kv_groups_that_keep_all_tokens_come_first(family, expected):
     assert all((each.dtype == "float32") == each.spec.is_recurrent for each in groups)
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     ("family", "change", "message"),
     [

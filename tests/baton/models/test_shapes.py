@@ -145,7 +145,10 @@ def assert_matches(folder, backend="reference", ranks=1):
     pytest.fail("every prompt differs, and has a near tie")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param(each, marks=[pytest.mark.every_family] * (each == "cpu")) for each in BACKENDS],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches(tmp_path, family, backend):
     assert_matches(family_checkpoint(tmp_path, family), backend)

@@ -161,7 +161,7 @@ class YarnRope(_BaseRope):
         return self.get_mscale(1)
 
     def get_mscale(self, mscale: float) -> float:
-        return 1 + 0.1 * math.log(max(self.factor, 1)) * mscale
+        return yarn_mscale(self.factor, mscale)
 
 
 class LongRope(_BaseRope):
@@ -200,6 +200,11 @@ RopeConfig = Annotated[
     DefaultRope | LinearRope | ProportionalRope | Llama3Rope | YarnRope | LongRope,
     Field(discriminator="rope_type"),
 ]
+
+
+def yarn_mscale(factor: float, mscale: float = 1) -> float:
+    """Returns the gain that YaRN gives queries and keys in a context `factor` times as long."""
+    return 1 + 0.1 * math.log(max(factor, 1)) * mscale
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

@@ -1,20 +1,26 @@
 """Grouped-query attention (GQA), over the full context or a sliding window."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from baton.kernels.interface import KVPool, Ops, PackedWeight
-from baton.kernels.params import AttentionParams, NormParams
+from baton.kernels.params import AttentionParams, NormParams, RopeParams
 from baton.models.config import SLIDING_ATTENTION, ModelConfig
 from baton.models.layers.decoder import keep_logits_rows
-from baton.models.layers.norms import load_block_norm, load_rms_norm
+from baton.models.layers.norms import load_block_norm, load_rms_norm, rms_norm_over_ranks
 from baton.models.layers.projection import FusedProjection
 from baton.models.layers.rope import RopeConfig
 from baton.models.loading.weights import Weights
 from baton.models.quantization.kv_scales import KVScaleLoader
-from baton.models.shard import OutAxis, Shard, split_head_ranges
+from baton.models.shard import OutAxis, Shard, ShardRange, concat_ranges, split_head_ranges
+
+# Turns the output of the QKV projection into the input of `Ops.attention`.
+QKVTransform = Callable[[Ops, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,12 @@ class SelfAttention:
     o_proj: PackedWeight
     shard: Shard
     post_norm: NormParams | None = None  # applied to the output, before the residual addition
+    transforms: Sequence[QKVTransform] = ()
 
     def __call__(self, ops: Ops, x: Tensor, pools: Sequence[KVPool], *, is_last: bool) -> Tensor:
         *gates, qkv = self.qkv_proj(ops, x)
+        for transform in self.transforms:
+            qkv = transform(ops, qkv)
         y = ops.attention(qkv, self.attention, pools[self.attention.kv_group])
         for gate in gates:
             y = ops.gate(y, gate, "sigmoid")
@@ -43,53 +52,130 @@ def build_attention(
     *,
     qkv_bias: bool,
     out_bias: bool,
-    qk_norm: bool = False,
+    qk_norm: bool | Literal["all_heads"] = False,
     scale: float | None = None,
     window_rope: RopeConfig | None = None,
     gated: bool = False,
     post_norm: str | None = None,
+    sinks: bool = False,
+    fused_qkv: bool = False,
+    k_eq_v: bool = False,
+    query_scaling: RopeParams | None = None,
 ) -> SelfAttention:
     """Loads one layer's attention block.
 
-    `scale` is the softmax scale, by default `head_dim ** -0.5`. `window_rope` replaces the config's
-    RoPE in sliding-window layers. With `gated`, each head of `q_proj` holds a query followed by an
-    output gate. `post_norm` names the layer's norm for the block's output, if it has one.
+    - `qk_norm` normalizes each head of the queries and keys, or with "all_heads" all together.
+    - `scale` is the softmax scale, by default `head_dim ** -0.5`.
+    - `window_rope` replaces the config's RoPE in sliding-window layers.
+    - With `gated`, each head of `q_proj` holds a query followed by an output gate.
+    - `post_norm` names the layer's norm for the block's output, if it has one.
+    - With `sinks`, each head has a learned attention sink.
+    - With `fused_qkv`, the checkpoint has one `qkv_proj` in place of three matrices.
+    - With `k_eq_v`, the checkpoint has no `v_proj`, and the output of `k_proj` is also the value.
+    - `query_scaling` comes from `build_query_scaling`.
     """
     name = f"model.layers.{layer}.self_attn"
     num_heads, head_dim, shard = config.num_attention_heads, config.head_dim, weights.shard
     q = shard.split_heads(num_heads, head_dim)
     kv = shard.split_heads(config.num_key_value_heads, head_dim)
-    q_outputs: OutAxis = q
+    q_width, kv_width = len(q.local), len(kv.local)
+    rows: dict[str, OutAxis] = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+    widths = [q_width + 2 * kv_width]
+    transforms: list[QKVTransform] = []
+    if fused_qkv:
+        rows = {f"{name}.qkv_proj": concat_ranges(q, kv, kv)}
     if gated:
         both = shard.split_heads(num_heads, 2 * head_dim)
         queries, gates = split_head_ranges(both, [head_dim, head_dim])
-        q_outputs = gates + queries
-    projections = {f"{name}.q_proj": q_outputs, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        rows[f"{name}.q_proj"] = gates + queries
+        widths.insert(0, q_width)
+    if k_eq_v:
+        del rows[f"{name}.v_proj"]
+        widths[-1] -= kv_width
+        transforms.append(partial(_repeat_keys, [q_width, kv_width]))
+    if qk_norm == "all_heads":
+        q_norm = _load_all_heads_norm(config, weights, f"{name}.q_norm", q)
+        k_norm = _load_all_heads_norm(config, weights, f"{name}.k_norm", kv)
+        transforms.append(partial(_normalize_all_heads, shard, q_norm, k_norm, q_width, kv_width))
+    if query_scaling:
+        transforms.append(partial(_scale_queries, query_scaling, [q_width, 2 * kv_width]))
+
     sliding = layer in config.layers_of_type(SLIDING_ATTENTION)
     cache_layer = config.cache_layer("window" if sliding else "full", layer)
     rope = window_rope if sliding else None
     rotary_dim = (rope or config.rope_parameters).rotary_dim(head_dim)
-    kv_scales = KVScaleLoader(config, layer, qkv_bias, qk_norm, gated, rotary_dim)
+    per_head = qk_norm is True
+    kv_scales = KVScaleLoader(config, layer, qkv_bias, per_head, gated, rotary_dim)
+    heads = shard.split_heads(num_heads, 1)
     return SelfAttention(
         qkv_proj=FusedProjection(
             load_block_norm(config, weights, layer),
-            weights.linear(projections, config.hidden_size, bias=qkv_bias),
-            ([len(q.local)] if gated else []) + [len(q.local) + 2 * len(kv.local)],
+            weights.linear(rows, config.hidden_size, bias=qkv_bias),
+            widths,
         ),
         attention=AttentionParams(
             kv_group=cache_layer.kv_group,
             layer_index=cache_layer.layer_index,
-            num_heads=len(q.local) // head_dim,
-            num_kv_heads=len(kv.local) // head_dim,
+            num_heads=q_width // head_dim,
+            num_kv_heads=kv_width // head_dim,
             head_dim=head_dim,
             scale=head_dim**-0.5 if scale is None else scale,
             cos_sin_cache=weights.rope(rope) if rope else weights.rope(),
-            q_norm=load_rms_norm(config, weights, f"{name}.q_norm", head_dim) if qk_norm else None,
-            k_norm=load_rms_norm(config, weights, f"{name}.k_norm", head_dim) if qk_norm else None,
+            q_norm=load_rms_norm(config, weights, f"{name}.q_norm", head_dim) if per_head else None,
+            k_norm=load_rms_norm(config, weights, f"{name}.k_norm", head_dim) if per_head else None,
             sliding_window=config.sliding_window if sliding else None,
             kv_scales=kv_scales.load(weights),
+            sinks=weights.parameter(f"{name}.sinks", heads) if sinks else None,
         ),
         o_proj=weights.linear({f"{name}.o_proj": config.hidden_size}, q, bias=out_bias),
         shard=shard,
         post_norm=load_block_norm(config, weights, layer, post_norm) if post_norm else None,
+        transforms=transforms,
     )
+
+
+def build_query_scaling(weights: Weights, beta: float, period: int) -> RopeParams | None:
+    """Returns Llama 4's query scale, `1 + beta * log(1 + position // period)`, for all layers.
+
+    The scale takes the form of a rotary embedding whose cosines are the scale and whose sines are
+    zero. The result is None if the scale is 1 throughout the worker's context.
+    """
+    table = weights.rope()
+    if not beta or len(table) <= period:
+        return None
+    scales = 1 + beta * torch.log1p((torch.arange(len(table)) // period).float())
+    return RopeParams(torch.stack([scales, torch.zeros_like(scales)], 1).to(table.device), 2)
+
+
+def _load_all_heads_norm(
+    config: ModelConfig, weights: Weights, name: str, rows: ShardRange
+) -> NormParams:
+    """Loads this rank's part of a norm over all heads, for `rms_norm_over_ranks`."""
+    norm = load_rms_norm(config, weights, name, rows.full_size)
+    local = norm.weight[rows.local.start : rows.local.stop]
+    return replace(norm, weight=local.repeat(weights.shard.tp_size))
+
+
+def _normalize_all_heads(
+    shard: Shard,
+    q_norm: NormParams,
+    k_norm: NormParams,
+    q_width: int,
+    kv_width: int,
+    ops: Ops,
+    qkv: Tensor,
+) -> Tensor:
+    # Replicated KV heads all have the same number of copies, which leaves the mean square as it is.
+    q, k, v = ops.split(qkv, [q_width, kv_width, kv_width])
+    q, k = rms_norm_over_ranks(ops, shard, q, q_norm), rms_norm_over_ranks(ops, shard, k, k_norm)
+    return ops.concat([q, k, v])
+
+
+def _repeat_keys(widths: Sequence[int], ops: Ops, qk: Tensor) -> Tensor:
+    q, k = ops.split(qk, widths)
+    return ops.concat([q, k, k])
+
+
+def _scale_queries(scaling: RopeParams, widths: Sequence[int], ops: Ops, qkv: Tensor) -> Tensor:
+    q, kv = ops.split(qkv, widths)
+    return ops.concat([ops.apply_rope(q, scaling), kv])

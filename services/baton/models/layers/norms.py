@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
+from baton.kernels.interface import Ops
 from baton.kernels.params import NormParams
 from baton.models.config import ModelConfig
 from baton.models.loading.weights import Weights
+from baton.models.shard import Shard
 
 
 def load_rms_norm(config: ModelConfig, weights: Weights, name: str, size: int) -> NormParams:
@@ -33,3 +37,17 @@ def load_block_norm(
 def scale_norm(norm: NormParams, factor: float) -> NormParams:
     """Returns a norm whose output is multiplied by `factor`."""
     return norm if factor == 1 else replace(norm, weight=norm.weight * factor)
+
+
+def rms_norm_over_ranks(
+    ops: Ops, shard: Shard, x: Tensor, norm: NormParams, *, heads: int = 1
+) -> Tensor:
+    """Normalizes all TP ranks' `x` as one row of `heads` heads, and returns this rank's part.
+
+    The norm's weight is as wide as that row.
+    """
+    if shard.tp_size == 1:
+        return ops.rms_norm(x, norm, heads=heads)
+    width = len(norm.weight)
+    y = ops.rms_norm(ops.all_gather(x, width), norm, heads=heads)
+    return ops.split(y, [width // shard.tp_size] * shard.tp_size)[shard.tp_rank]

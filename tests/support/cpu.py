@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu.isa import AMX, AVX512_BF16, SSE2, CompileTarget, supported_isas
-from baton.kernels.interface import BatchLimits, ForwardBatch
+from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch
 
 LIMITS = BatchLimits(max_num_tokens=700, max_num_spans=40, context_length=1100)
 VOCABULARY = 97
@@ -36,6 +36,14 @@ def ints(values):
 def rope(width, positions=1100):
     angles = torch.outer(torch.arange(float(positions)), 100 ** -torch.linspace(0, 1, width // 2))
     return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def expert_of(gate, up, down, seed, *, gated=True, biased=False):
+    """Makes an expert of three matrices, with random biases if it is `biased`."""
+    sizes = enumerate(each.shape[0] for each in (gate, up, down))
+    gate_bias, *biases = (random(size, seed=seed + part) for part, size in sizes)
+    gate, gate_bias = (gate, gate_bias) if gated else (None, None)
+    return ExpertWeights(gate, up, down, (gate_bias, *biases) if biased else None)
 
 
 def rows_of(backend, width, seed=0, scale=1):

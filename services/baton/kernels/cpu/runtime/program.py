@@ -31,6 +31,7 @@ class CpuOps(Tape):
     rms_norm = rowwise_ops.rms_norm
     layer_norm = rowwise_ops.layer_norm
     scale = rowwise_ops.scale
+    activate = rowwise_ops.activate
     gate = rowwise_ops.gate
     soft_cap = rowwise_ops.soft_cap
     apply_rope = rowwise_ops.apply_rope

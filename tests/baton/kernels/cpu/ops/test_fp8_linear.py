@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import SWIGLU, GluParams, MoERouting, NormParams
 from baton.kernels.reference import ReferenceBackend
-from tests.support.cpu import LIMITS, VOCABULARY, assert_close, random, rows_of, spans
+from tests.support.cpu import LIMITS, VOCABULARY, assert_close, expert_of, random, rows_of, spans
 from tests.support.fp8 import every_code, random_fp8
 
 EXACT = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -58,12 +57,17 @@ def test_a_gated_matmul_matches(backends, target, glu):
     compare(backends, target, model)
 
 
-@pytest.mark.parametrize("layout", [{"offset": 117}, {"by_row": True}], ids=str)
-def test_a_mixture_of_experts_matches(backends, target, layout):
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [({"offset": 117}, {}), ({"by_row": True}, {"biased": True}), ({}, {"gated": False})],
+    ids=str,
+)
+def test_a_mixture_of_experts_matches(backends, target, layout, kind):
     def model(rows, backend, side):
         def matrices(seed):
             gate, up = (random_fp8(21, 140, seed=seed + part)[side] for part in range(2))
-            return ExpertWeights(gate, up, random_fp8(140, 21, **layout, seed=seed + 2)[side])
+            down = random_fp8(140, 21, **layout, seed=seed + 2)[side]
+            return expert_of(gate, up, down, seed, **kind)
 
         weight = backend.pack_experts(5, map(matrices, range(0, 15, 3)))
         x, logits = rows_of(rows, 140), rows_of(rows, 5, seed=1)

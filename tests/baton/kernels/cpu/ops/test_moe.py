@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import CpuBackend
-from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
-from tests.support.cpu import LIMITS, VOCABULARY, assert_close, random, rows_of, spans
+from tests.support.cpu import LIMITS, VOCABULARY, assert_close, expert_of, random, rows_of, spans
 
 TABLE = torch.randint(4, (VOCABULARY, 3), generator=torch.Generator().manual_seed(0)).int()
 ROUTERS = {
@@ -25,14 +24,19 @@ ROUTERS = {
         topk_groups=2,
     ),
     "sqrtsoftplus": MoERouting(33, 2, "sqrtsoftplus", correction_bias=random(33) / 4),
+    "expert scales": MoERouting(7, 3, expert_scales=random(7)),
     "table": MoERouting(4, 3, "sqrtsoftplus", token_to_experts=TABLE),
 }
 
 
-def experts_on(backend, router, hidden=37, inner=21, glu=SWIGLU, added=False, logits=None):
+def experts_on(
+    backend, router, hidden=37, inner=21, glu=SWIGLU, added=False, logits=None, **layout
+):
     def matrices(seed):
         gate, up = (random(inner, hidden, seed=seed + part) / hidden**0.5 for part in (0, 1))
-        return ExpertWeights(gate, up, random(hidden, inner, seed=seed + 2) / inner**0.5)
+        return expert_of(
+            gate, up, random(hidden, inner, seed=seed + 2) / inner**0.5, seed, **layout
+        )
 
     weight = backend.pack_experts(
         router.num_experts, map(matrices, range(0, 3 * router.num_experts, 3))
@@ -67,6 +71,22 @@ def test_each_kind_of_routing_matches_the_reference(backends, target, router):
 def test_any_shape_matches_with_many_rows_for_an_expert(backends, target, shape):
     run, reference = (experts_on(backend, MoERouting(3, 2), *shape) for backend in backends)
     for rows in (300, 1):
+        assert_close(run(spans([rows])), reference(spans([rows])), target.operand_dtype)
+
+
+@pytest.mark.parametrize(
+    ("glu", "layout"),
+    [
+        (GluParams(limit=1.5, alpha=1.702, up_offset=1), {"biased": True}),
+        (GluParams("relu2"), {"gated": False}),
+        (GluParams("sigmoid"), {"gated": False, "biased": True}),
+    ],
+    ids=["biased", "ungated", "both"],
+)
+def test_experts_with_biases_or_without_a_gate_match(backends, target, glu, layout):
+    router = MoERouting(3, 2, renormalize=False)
+    run, reference = (experts_on(each, router, 70, 37, glu, **layout) for each in backends)
+    for rows in (100, 1):
         assert_close(run(spans([rows])), reference(spans([rows])), target.operand_dtype)
 
 

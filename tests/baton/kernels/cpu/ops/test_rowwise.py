@@ -72,13 +72,20 @@ def test_gates_match(backends, activation, columns, scale):
     assert_alike(backends, forward, 37, columns, scale=scale)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_match(backends, activation):
+    assert_alike(backends, lambda ops, x: ops.activate(x, activation), 37, scale=2)
+
+
 @pytest.mark.parametrize(("cap", "scale"), [(30, 0.1), (30, 10), (1000, 1), (0.5, 1000)])
 def test_logits_are_capped(backends, cap, scale):
     assert_alike(backends, lambda ops, x: ops.soft_cap(x, cap), 75, scale=scale)
 
 
 @pytest.mark.parametrize(
-    "glu", [*map(GluParams, ACTIVATIONS), GluParams("silu", 0.5), GluParams("gelu", 1.0)], ids=str
+    "glu",
+    [*map(GluParams, ACTIVATIONS), GluParams("silu", 0.5, 1.702, 1), GluParams("gelu", 1.0)],
+    ids=str,
 )
 def test_a_gated_matmul_has_any_activation_and_limit(backends, glu):
     def pack(backend):

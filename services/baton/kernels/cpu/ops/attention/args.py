@@ -95,6 +95,8 @@ class AttentionArgs(OpArgs):
     rotary_dim: int
     q_norm: RmsNormArgs
     k_norm: RmsNormArgs
+    v_norm: RmsNormArgs
+    sinks: F32Ptr  # [num_heads]; may be null
     qkv: F32Rows
     out: F32Rows
     num_segment_groups: I64Ptr
@@ -105,7 +107,7 @@ class AttentionArgs(OpArgs):
 
 
 class WriteKVArgs(AttentionArgs):
-    """Normalizes and rotates the keys in `qkv`, and writes them and the values to the pool."""
+    """Normalizes the keys and values in `qkv`, rotates the keys, and writes both to the pool."""
 
 
 class GatherScatterArgs(OpArgs):

@@ -20,6 +20,8 @@ Positions count from one of four points:
 
 import math
 
+import numpy as np
+
 from baton.kernels.cpu.compiler import amx, jit
 from baton.kernels.cpu.compiler.jit import Address, ceil_div, emits_ir, jitted, not_null
 from baton.kernels.cpu.compiler.target import HAS_AMX, LANES, PACK, QUERY_ROWS
@@ -61,21 +63,36 @@ def context_bounds(op: AttentionArgs, segment: args.QuerySegment) -> tuple[int, 
 
 
 @jitted
+def norm_head(x: Address, norm: RmsNormArgs, head_dim: int, out: Address) -> Address:
+    """Returns one head's RMS norm, which it writes to `out`, or returns `x` if there is no norm."""
+    weight = norm.weight
+    if not not_null(weight):
+        return x
+    squares = x[0] * x[0]
+    for d in range(1, head_dim):
+        squares += x[d] * x[d]
+    scale = 1 / math.sqrt(squares / head_dim + norm.eps)
+    for d in range(head_dim):
+        out[d] = x[d] * scale * weight[d]
+    return out
+
+
+@jitted
+def sink_weight(op: AttentionArgs, head: int, max_logit: float) -> np.float32:
+    """Returns what a head's sink adds to a softmax denominator that is relative to `max_logit`.
+
+    If that overflows, the output becomes zero, which is then correct to float32's precision.
+    """
+    return np.float32(math.exp(op.sinks[head] - max_logit) if not_null(op.sinks) else 0)
+
+
+@jitted
 def norm_and_rope(
     op: AttentionArgs, x: Address, norm: RmsNormArgs, position: int, out: Address
 ) -> None:
     """Applies the optional RMS norm and then RoPE to one query head or key head."""
     head_dim, rope = op.pool.head_dim, op.cos_sin_cache + position * op.rotary_dim
-    weight = norm.weight
-    if not_null(weight):
-        squares = x[0] * x[0]
-        for d in range(1, head_dim):
-            squares += x[d] * x[d]
-        scale = 1 / math.sqrt(squares / head_dim + norm.eps)
-        for d in range(head_dim):
-            out[d] = x[d] * scale * weight[d]
-        x = out
-    half = op.rotary_dim // 2
+    x, half = norm_head(x, norm, head_dim, out), op.rotary_dim // 2
     for d in range(half):
         first, second, cos, sin = x[d], x[half + d], rope[d], rope[half + d]
         out[d] = first * cos - second * sin
@@ -92,12 +109,13 @@ def write_kv(op: AttentionArgs, head_seg: int, thread: int) -> None:
     key, value = work.scratch, work.scratch + pool.padded_dim
     for row in range(segment.num_rows):
         k = op.qkv.data + ((segment.first_row + row) * op.qkv.stride + (op.num_heads + head) * dim)
-        # In `qkv`, this head's value lies `num_kv_heads` heads after its key.
         norm_and_rope(op, k, op.k_norm, segment.position + row, work.head_scratch)
         for d in range(0, dim, LANES):
             copy_vector(work.head_scratch + d, key + d)
+        # In `qkv`, this head's value lies `num_kv_heads` heads after its key.
+        v = norm_head(k + op.num_kv_heads * dim, op.v_norm, dim, work.head_scratch)
         for d in range(dim):  # a vector load could run past the end of `qkv`
-            work.head_scratch[d] = k[op.num_kv_heads * dim + d]
+            work.head_scratch[d] = v[d]
         for d in range(0, dim, LANES):
             copy_vector(work.head_scratch + d, value + d)
         slot = layout.slot_of(pool, pages, first_query + row)
@@ -228,7 +246,8 @@ def _store_outputs(op: AttentionArgs, head_seg: int, work: PagedWorkspace, q_ind
         for head in range(kv_head * gqa_ratio, (kv_head + 1) * gqa_ratio):
             out = op.out.data + (row * op.out.stride + head * pool.head_dim)
             acc = work.acc + q_index * pool.padded_dim
-            _scale(acc, 1 / work.denominators[q_index], pool.head_dim, out)
+            sink = sink_weight(op, head, work.max_scores[q_index] * op.scale)
+            _scale(acc, 1 / (work.denominators[q_index] + sink), pool.head_dim, out)
             q_index += 1
 
 

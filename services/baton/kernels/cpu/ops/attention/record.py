@@ -19,7 +19,7 @@ from baton.kernels.params import AttentionParams, CacheLayer
 
 
 def attention(tape: Tape, qkv: Tensor, layer: AttentionParams, any_pool: KVPool) -> Tensor:
-    """Implements `Ops.attention` as two operations: writing the new KV, and then attending."""
+    """Implements `Ops.attention` as two operations: writing any new KV, and then attending."""
     pool, hot = unwrap_pool(any_pool)  # `hot` is the HiSparse pool, or None without HiSparse
     assert isinstance(pool, AttentionPool)
     inputs, group, scales = tape.inputs, pool.group, layer.kv_scales
@@ -33,7 +33,8 @@ def attention(tape: Tape, qkv: Tensor, layer: AttentionParams, any_pool: KVPool)
         or bool(scales) != bool(group.kv_codec)
     ):
         raise ValueError(f"attention layer {layer.layer_index} does not match its KV cache group")
-    tape.check_shape(qkv, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim)
+    num_written_heads = 2 * layer.num_kv_heads if layer.writes_kv else 0
+    tape.check_shape(qkv, (layer.num_heads + num_written_heads) * layer.head_dim)
     table = inputs.block_table(layer.kv_group, pool)
     table.require_lookback(window - 1)
     tasks = tape.shared(AttentionTasks, lambda: AttentionTasks(inputs, tape.num_threads))
@@ -53,6 +54,8 @@ def attention(tape: Tape, qkv: Tensor, layer: AttentionParams, any_pool: KVPool)
         rotary_dim=layer.cos_sin_cache.shape[1],
         q_norm=tape.rms_norm_args(layer.q_norm, layer.head_dim),
         k_norm=tape.rms_norm_args(layer.k_norm, layer.head_dim),
+        v_norm=tape.rms_norm_args(layer.v_norm, layer.head_dim),
+        sinks=tape.parameter(layer.sinks, layer.num_heads),
         qkv=Rows.of(qkv),
         out=Rows.of(out),
         num_segment_groups=tasks.num_segment_groups.address,
@@ -60,7 +63,8 @@ def attention(tape: Tape, qkv: Tensor, layer: AttentionParams, any_pool: KVPool)
         key_scales=tape.parameter(scales.keys, *kv_shape) if scales else 0,
         value_scales=tape.parameter(scales.values, *kv_shape) if scales else 0,
     )
-    tape.append((quantized.QuantizedWriteKVArgs if scales else args.WriteKVArgs)(**vars(op)))
+    if layer.writes_kv:
+        tape.append((quantized.QuantizedWriteKVArgs if scales else args.WriteKVArgs)(**vars(op)))
     if hot:
         cache, address = CacheLayer(layer.kv_group, layer.layer_index), tape.struct_address(op)
         pages = hisparse.select_pages(tape, cache, hot, qkv, layer.num_heads, layer.scale, address)

@@ -2,6 +2,7 @@
 
 import math
 
+from baton.kernels.cpu.compiler.jit import Fields
 from baton.kernels.cpu.compiler.vector import Value, Variable
 from baton.kernels.cpu.ops.common.args import ACTIVATIONS
 
@@ -44,9 +45,11 @@ def activate(x: Value, activation: Value) -> Value:
     return result.value
 
 
-def glu(gate: Value, up: Value, activation: Value, limit: Value) -> Value:
-    """Computes `activation(min(gate, limit)) * clamp(up, -limit, limit)`."""
-    return activate(gate.min(limit), activation) * up.min(limit).max(limit * -1.0)
+def glu(gate: Value, up: Value, params: Fields) -> Value:
+    """Combines gates and ups. `params` is a `GluParamsArgs`."""
+    limit, alpha = params.limit, params.alpha
+    activated = activate(gate.min(limit) * alpha, params.activation) / alpha
+    return activated * (up.min(limit).max(limit * -1.0) + params.up_offset)
 
 
 def _normal_cdf(x: Value) -> Value:

@@ -20,6 +20,15 @@ class RmsNormArgs(Struct):
     eps: float
 
 
+class GluParamsArgs(Struct):
+    """A gated linear unit, as `GluParams` defines it."""
+
+    activation: int
+    limit: float
+    alpha: float
+    up_offset: float
+
+
 class SpansArgs(Struct):
     """The spans of the current batch, as `ForwardBatch` describes them."""
 

@@ -155,7 +155,7 @@ def swap_in(op: args.SwapInArgs, task: int, thread: int) -> None:
         locations[num_survivors + index] = work.locations[index]
 
     # Fetch the misses into the freed locations. They are the items whose rank is still set.
-    free = op.capacity - num_evicted
+    free, is_newest_missing = op.capacity - num_evicted, newest >= 0 and work.ranks[newest] > 0
     for index in range(num_selected):
         item = selected[index]
         if work.ranks[item]:
@@ -167,8 +167,9 @@ def swap_in(op: args.SwapInArgs, task: int, thread: int) -> None:
             _fetch(op.layout, pages, head, item, out[index] - op.first_hot_item)
     if appends_newest:
         _fetch(op.layout, pages, head, newest, buffer_start + locations[free])
-    # An item that this step's row begins had nothing to fetch, so it does not count as a miss.
-    begins_item = is_newest_selected and (length // op.tokens_per_row - 1) % op.item_rows == 0
+    # An item that this step's row begins had nothing to fetch, so it does not count as a miss. It
+    # is a hit instead if an earlier layer that shares this KV has swapped it in.
+    begins_item = is_newest_missing and (length // op.tokens_per_row - 1) % op.item_rows == 0
     num_misses = num_selected - num_hits - begins_item
     op.hit_miss_counts[2 * task] += num_selected - num_misses
     op.hit_miss_counts[2 * task + 1] += num_misses

@@ -5,7 +5,7 @@ An *assignment* is one row's choice of one expert. Its index is `row * top_k + c
 
 from baton.kernels.cpu import abi
 from baton.kernels.cpu.abi import F32Ptr, F32Rows, I32Ptr, I64Ptr, Struct, StructArray, StructPtr
-from baton.kernels.cpu.ops.common.args import BatchOpArgs, PanelFormat
+from baton.kernels.cpu.ops.common.args import BatchOpArgs, GluParamsArgs, PanelFormat
 
 SCORING_FUNCS = ("softmax", "sigmoid", "sqrtsoftplus")  # `RouteArgs` holds an index into this
 
@@ -52,6 +52,7 @@ class RouteArgs(MoEArgs):
     renormalize: int
     scale: float
     correction_bias: F32Ptr  # may be null
+    expert_scales: F32Ptr  # may be null
     num_expert_groups: int
     topk_groups: int
     token_to_experts: I32Ptr  # [vocabulary, top_k] if the token chooses the experts, or else null
@@ -68,6 +69,7 @@ class GroupedMatmulArgs(MoEArgs):
     """The fields that both grouped matmuls have."""
 
     weights: I64Ptr  # [experts]: the address of each expert's packed matrix
+    biases: I64Ptr  # [experts]: the address of each expert's packed bias; null if there are none
     num_panels: int
     depth: int
     format: PanelFormat
@@ -78,8 +80,8 @@ class GateUpArgs(GroupedMatmulArgs):
     """Computes `glu(x @ gate.T, x @ up.T)` for each assignment, into `MoEBuffers.hidden`."""
 
     x: abi.OperandRows
-    activation: int
-    limit: float
+    glu: GluParamsArgs
+    is_gated: int  # if not, a panel has only ups, and the result is `activation(x @ up.T)`
 
 
 class DownArgs(GroupedMatmulArgs):

@@ -5,8 +5,10 @@ projection, a task owns some columns of the output, and adds every block to them
 threads add to the same element, so the result does not depend on timing.
 """
 
+import numpy as np
+
 from baton.kernels.cpu.compiler import jit
-from baton.kernels.cpu.compiler.jit import Address, Fields, ceil_div, emits_ir, jitted
+from baton.kernels.cpu.compiler.jit import Address, Fields, ceil_div, emits_ir, jitted, not_null
 from baton.kernels.cpu.compiler.target import LANES, PACK, PANEL, TILE_ROWS
 from baton.kernels.cpu.compiler.vector import I64, CodeGen, Pointer, Value, Variable
 from baton.kernels.cpu.ops.common import activations, fp8_tile
@@ -37,8 +39,12 @@ def gate_up(op: args.GateUpArgs, task: int, thread: int) -> None:
         for index in range(first, end):
             work.row_offsets[index - first] = buffers.sorted_ids[index] // op.top_k * op.x.stride
         _matmul(op, work, end - first, op.x.data, weight, ahead, tile, num_tiles)
-        hidden = buffers.hidden + (first * op.hidden_stride + panel * LANES)
-        _store_glu(op, work.tile, end - first, hidden)
+        _add_bias(op, work, end - first, block, panel)
+        hidden = buffers.hidden + first * op.hidden_stride
+        if op.is_gated:
+            _store_glu(op, work.tile, end - first, hidden + panel * LANES)
+        else:
+            _store_activated(op, work.tile, end - first, hidden + panel * PANEL)
 
 
 @jitted
@@ -69,6 +75,7 @@ def down(op: args.DownArgs, task: int, thread: int) -> None:
                 for index in range(first, end):
                     work.row_offsets[index - first] = index * op.hidden_stride
                 _matmul(op, work, end - first, buffers.hidden, weight, ahead, tile, num_tiles)
+                _add_bias(op, work, end - first, block, panel)
                 for index in range(first, end):
                     assignment = buffers.sorted_ids[index]
                     result = work.tile + (index - first) * PANEL
@@ -81,6 +88,17 @@ def _panel_of(op: args.GroupedMatmulArgs, block: int, panel: int) -> Address:
     """Returns a panel of a block's expert. Blocks beyond the last one stand for the last."""
     expert = op.buffers.block_experts[min(block, op.buffers.num_blocks[0] - 1)]
     return jit.as_bytes(op.weights[expert]) + panel * op.format.panel_bytes
+
+
+@jitted
+def _add_bias(
+    op: args.GroupedMatmulArgs, work: args.MoEWorkspace, rows: int, block: int, panel: int
+) -> None:
+    """Adds a panel of the bias of a block's expert, if it has one, to the rows of `work.tile`."""
+    if not_null(op.biases):
+        bias = jit.as_floats(op.biases[op.buffers.block_experts[block]]) + panel * PANEL
+        for row in range(rows):
+            _add_weighted(bias, np.float32(1), work.tile + row * PANEL)
 
 
 @jitted
@@ -157,7 +175,15 @@ def _matmul_tile(
 def _store_glu(code: CodeGen, op: Fields, tile: Pointer, rows: Value, out: Pointer) -> None:
     for row in code.range(rows):
         gates, ups = (tile + row * PANEL).load(), (tile + row * PANEL + LANES).load()
-        (out + row * op.hidden_stride).store(activations.glu(gates, ups, op.activation, op.limit))
+        (out + row * op.hidden_stride).store(activations.glu(gates, ups, op.glu))
+
+
+@emits_ir
+def _store_activated(code: CodeGen, op: Fields, tile: Pointer, rows: Value, out: Pointer) -> None:
+    for row in code.range(rows):
+        for k in (0, LANES):
+            activated = activations.activate((tile + row * PANEL + k).load(), op.glu.activation)
+            (out + row * op.hidden_stride + k).store(activated)
 
 
 @emits_ir

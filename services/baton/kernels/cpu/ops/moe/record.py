@@ -10,9 +10,9 @@ from torch import Tensor
 from baton.distributed.collectives import get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels.cpu.abi import Rows
-from baton.kernels.cpu.ops.common.args import ACTIVATIONS
 from baton.kernels.cpu.ops.linear.record import panel_format, prepare_input
 from baton.kernels.cpu.ops.moe import args
+from baton.kernels.cpu.ops.rowwise.record import glu_args
 from baton.kernels.cpu.runtime.tape import Tape
 from baton.kernels.cpu.weights import PackedExpert, PackedMatrix
 from baton.kernels.params import SWIGLU, GluParams, LocalExperts, MoERouting
@@ -37,7 +37,8 @@ def moe(
     shapes = {(u.in_features, u.out_features, d.out_features, d.in_features) for u, d in weight}
     formats = {(u.num_fp8_blocks, u.fp8_offset, d.num_fp8_blocks, d.fp8_offset) for u, d in weight}
     expected_shapes = {(up.in_features, up.out_features) * 2}
-    if len(weight) != num_local or len(formats) > 1 or shapes != expected_shapes:
+    kinds = {(u.is_gated, u.bias is None, d.bias is None) for u, d in weight}
+    if len(weight) != num_local or len(formats) > 1 or len(kinds) > 1 or shapes != expected_shapes:
         raise ValueError(f"expected {num_local} experts with the same shape and format")
     tape.check_shape(x if residual is None else residual, down.out_features, count)
     tape.check_shape(logits, routing.num_experts, count)
@@ -110,6 +111,7 @@ def _route_args(
         renormalize=routing.renormalize,
         scale=routing.routed_scaling_factor,
         correction_bias=tape.parameter(routing.correction_bias, num_experts),
+        expert_scales=tape.parameter(routing.expert_scales, num_experts),
         num_expert_groups=num_groups,
         topk_groups=routing.topk_groups,
         token_to_experts=0 if table is None else tape.address(table.int().contiguous()),
@@ -128,10 +130,14 @@ def _run_experts(
     """Records the sort and both grouped matmuls, for rows that have been routed."""
     (up, down), out = weight[0], tape.activation_like(x) if residual is None else residual
 
+    def addresses(tensors: Sequence[Tensor]) -> int:
+        return tape.address(torch.tensor(list(map(tape.address, tensors)))) if tensors else 0
+
     def matmul_fields(matrices: Sequence[PackedMatrix]) -> dict[str, Any]:
         fields = args.GroupedMatmulArgs(
             **vars(base),
-            weights=tape.address(torch.tensor([tape.address(each.data) for each in matrices])),
+            weights=addresses([each.data for each in matrices]),
+            biases=addresses([each.bias for each in matrices if each.bias is not None]),
             num_panels=matrices[0].num_panels,
             depth=matrices[0].depth,
             format=panel_format(tape, matrices[0]),
@@ -141,9 +147,11 @@ def _run_experts(
 
     max_block_rows = max(_BLOCK_BYTES // (up.depth * tape.operand_dtype.itemsize), 32)
     tape.append(args.SortAssignmentsArgs(**vars(base), max_block_rows=max_block_rows))
-    operands, activation = prepare_input(tape, x, up), ACTIVATIONS.index(glu.activation)
+    operands = prepare_input(tape, x, up)
     ups, downs = map(matmul_fields, zip(*weight, strict=True))
-    tape.append(args.GateUpArgs(**ups, x=Rows.of(operands), activation=activation, limit=glu.limit))
+    tape.append(
+        args.GateUpArgs(**ups, x=Rows.of(operands), glu=glu_args(glu), is_gated=up.is_gated)
+    )
     # Down tasks are kept small enough that each thread gets at least eight.
     limits = _DOWN_TASK_BYTES // down.data[0].nbytes, down.num_panels // (8 * tape.num_threads)
     size, accumulate = max(1, min(limits)), residual is not None

@@ -33,6 +33,8 @@ def route(op: args.RouteArgs, row: int, thread: int) -> None:
     factor = op.scale / total if op.renormalize else op.scale
     for choice in range(top_k):
         weights[choice] = work.scores[ids[choice]] * factor
+        if not_null(op.expert_scales):
+            weights[choice] *= op.expert_scales[ids[choice]]
 
 
 @emits_ir

@@ -34,7 +34,7 @@ class QuantizedAttentionArgs(unquantized.AttentionArgs):
 
 
 class QuantizedWriteKVArgs(QuantizedAttentionArgs):
-    """Normalizes and rotates the keys, quantizes them and the values, and writes both."""
+    """Does what `WriteKVArgs` does, and quantizes the keys and values that it writes."""
 
 
 class QuantizedGatherScatterArgs(unquantized.GatherScatterArgs):

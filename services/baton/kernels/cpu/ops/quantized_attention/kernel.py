@@ -16,6 +16,8 @@ from baton.kernels.cpu.ops.attention.kernel import (
     count_head_segments,
     locate,
     norm_and_rope,
+    norm_head,
+    sink_weight,
 )
 from baton.kernels.cpu.ops.attention.layout import slot_of
 from baton.kernels.cpu.ops.common.activations import LOG2_E
@@ -36,8 +38,9 @@ def write_kv(op: QuantizedAttentionArgs, task: int, thread: int) -> None:
         for d in range(dim):
             x[d] /= op.key_scales[head * dim + d]
         quantize_row(codec, x, key)
+        v = norm_head(k + op.num_kv_heads * dim, op.v_norm, dim, x)
         for d in range(dim):
-            x[d] = k[op.num_kv_heads * dim + d] / op.value_scales[head * dim + d]
+            x[d] = v[d] / op.value_scales[head * dim + d]
         quantize_row(codec, x, value)
         slot = slot_of(pool, pages, first_query + row)
         layout.move_row(codec, layout.slab_of(pool, slot, op.layer, head), slot, key, value, 1)
@@ -91,7 +94,8 @@ def attention(op: QuantizedAttentionArgs, task: int, thread: int) -> None:
     for query in range(num_queries):
         row, head = query // gqa_ratio, kv_head * gqa_ratio + query % gqa_ratio
         out = op.out.data + ((segment.first_row + row) * op.out.stride + head * dim)
-        acc, factor = work.acc + query * padded, code_scale / work.denominators[query]
+        sink = sink_weight(op, head, work.max_scores[query] * op.scale * code_scale)
+        acc, factor = work.acc + query * padded, code_scale / (work.denominators[query] + sink)
         hadamard(codec, acc, dim, 1)
         for d in range(dim):
             out[d] = acc[d] * factor * op.value_scales[kv_head * dim + d]

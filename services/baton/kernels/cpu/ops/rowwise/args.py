@@ -1,7 +1,7 @@
 """The arguments of the row-wise operations."""
 
 from baton.kernels.cpu.abi import F32Ptr, F32Rows, StructPtr
-from baton.kernels.cpu.ops.common.args import BatchOpArgs, RopeArgs, SpansArgs
+from baton.kernels.cpu.ops.common.args import BatchOpArgs, GluParamsArgs, RopeArgs, SpansArgs
 
 
 class RowwiseArgs(BatchOpArgs):
@@ -40,6 +40,12 @@ class ScaleArgs(RowwiseArgs):
     addend: F32Rows  # may be null
 
 
+class ActivateArgs(RowwiseArgs):
+    """Computes `activation(x)`."""
+
+    activation: int
+
+
 class GateArgs(RowwiseArgs):
     """Computes `x * activation(gate)`."""
 
@@ -51,8 +57,7 @@ class GateArgs(RowwiseArgs):
 class GluArgs(RowwiseArgs):
     """Combines gates and ups. A row of `x` alternates between a vector of each."""
 
-    activation: int
-    limit: float
+    glu: GluParamsArgs
 
 
 class SoftCapArgs(RowwiseArgs):

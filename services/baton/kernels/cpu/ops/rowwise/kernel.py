@@ -55,6 +55,12 @@ def _plus_addend(op: Fields, row: Value, column: Value, vector: Value) -> Value:
 
 
 @emits_ir
+def activate(code: CodeGen, op: Fields, row: Value, x: Pointer, out: Pointer) -> None:
+    for k in code.range(op.width, step=LANES):
+        (out + k).store(activations.activate((x + k).load(), op.activation))
+
+
+@emits_ir
 def gate(code: CodeGen, op: Fields, row: Value, x: Pointer, out: Pointer) -> None:
     gates = op.gate.data + row * op.gate.stride
     for k in code.range(op.width, step=LANES):
@@ -66,7 +72,7 @@ def gate(code: CodeGen, op: Fields, row: Value, x: Pointer, out: Pointer) -> Non
 def glu(code: CodeGen, op: Fields, row: Value, x: Pointer, out: Pointer) -> None:
     for k in code.range(op.width, step=LANES):
         gates, ups = (x + k * 2).load(), (x + k * 2 + LANES).load()
-        (out + k).store(activations.glu(gates, ups, op.activation, op.limit))
+        (out + k).store(activations.glu(gates, ups, op.glu))
 
 
 @emits_ir
@@ -146,6 +152,7 @@ ENTRY_POINTS = (
     _entry_point(args.CopyFeaturesArgs, copy_features),
     _entry_point(args.NormArgs, norm),
     _entry_point(args.ScaleArgs, scale),
+    _entry_point(args.ActivateArgs, activate),
     _entry_point(args.GateArgs, gate),
     _entry_point(args.GluArgs, glu),
     _entry_point(args.SoftCapArgs, soft_cap),

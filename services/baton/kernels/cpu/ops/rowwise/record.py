@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from baton.kernels.cpu.abi import NO_ROWS, Rows
-from baton.kernels.cpu.ops.common.args import ACTIVATIONS, RopeArgs
+from baton.kernels.cpu.ops.common.args import ACTIVATIONS, GluParamsArgs, RopeArgs
 from baton.kernels.cpu.ops.rowwise import args
 from baton.kernels.cpu.runtime.tape import Tape
 from baton.kernels.params import (
@@ -90,6 +90,12 @@ def scale(tape: Tape, x: Tensor, factor: float, *, residual: Tensor | None = Non
     return out
 
 
+def activate(tape: Tape, x: Tensor, activation: Activation) -> Tensor:
+    out, index = tape.activation_like(x), ACTIVATIONS.index(activation)
+    tape.append(args.ActivateArgs(**_base(tape, x, out), activation=index))
+    return out
+
+
 def gate(tape: Tape, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     out, is_scalar = tape.activation_like(x), gate.shape[1] == 1
     tape.check_shape(gate, 1 if is_scalar else x.shape[1], tape.row_count(x))
@@ -101,9 +107,13 @@ def gate(tape: Tape, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
 
 def glu(tape: Tape, x: Tensor, width: int, params: GluParams) -> Tensor:
     """Combines the gates and ups in `x`, the result of a plain matmul with a gated weight."""
-    out, index = tape.activation(tape.row_count(x), width), ACTIVATIONS.index(params.activation)
-    tape.append(args.GluArgs(**_base(tape, x, out), activation=index, limit=params.limit))
+    out = tape.activation(tape.row_count(x), width)
+    tape.append(args.GluArgs(**_base(tape, x, out), glu=glu_args(params)))
     return out
+
+
+def glu_args(params: GluParams) -> GluParamsArgs:
+    return GluParamsArgs(**vars(params) | {"activation": ACTIVATIONS.index(params.activation)})
 
 
 def soft_cap(tape: Tape, logits: Tensor, cap: float) -> Tensor:

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from baton_common.checkpoint import read_json_object, revision_of, weight_files
+from baton_common.config_overrides import Overrides, read_overridden_config
 from baton_proto.v1.worker_pb2 import ModelIdentity
 
 RANDOM_WEIGHTS = "random"  # replaces the hash of the weight files under `--load-format dummy`
@@ -25,7 +27,9 @@ _SLOW_TOKENIZER_FILES = (
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
-def identify_model(name: str, folder: Path, *, is_random: bool = False) -> ModelIdentity:
+def identify_model(
+    name: str, folder: Path, *, is_random: bool = False, overrides: Overrides = None
+) -> ModelIdentity:
     """Returns the identity of the checkpoint in `folder`, without the `weights` field.
 
     A worker fills in that field once it has read all the weights. A model with random weights takes
@@ -33,7 +37,7 @@ def identify_model(name: str, folder: Path, *, is_random: bool = False) -> Model
     """
     identity = ModelIdentity(
         name=name,
-        config=_digest([_canonical(folder / "config.json")]),
+        config=_digest([_canonical(read_overridden_config(folder, overrides))]),
         tokenizer=_digest(_tokenizer_contents(folder)),
     )
     if is_random:
@@ -45,15 +49,15 @@ def identify_model(name: str, folder: Path, *, is_random: bool = False) -> Model
     return identity
 
 
-def _canonical(path: Path, *unused: str) -> bytes:
+def _canonical(content: dict[str, Any], *unused: str) -> bytes:
     """Returns a JSON file's content without formatting, key order, and the `unused` keys."""
-    content = read_json_object(path)
     kept = content.keys() - _INCIDENTAL_KEYS - set(unused)
     return json.dumps({key: content[key] for key in kept}, sort_keys=True).encode()
 
 
 def _tokenizer_contents(folder: Path) -> Iterator[bytes]:
-    yield _canonical(folder / "tokenizer_config.json", "chat_template")  # workers use no template
+    config = read_json_object(folder / "tokenizer_config.json")
+    yield _canonical(config, "chat_template")  # workers use no template
     is_fast = (folder / "tokenizer.json").is_file()
     for pattern in ("tokenizer.json",) if is_fast else _SLOW_TOKENIZER_FILES:
         for path in sorted(folder.glob(pattern)):

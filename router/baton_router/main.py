@@ -50,7 +50,8 @@ def run(settings: RouterSettings) -> None:
     sys.setswitchinterval(0.0005)  # This bounds how long those threads keep the GIL from the loop.
     _pin_mmap_threshold()
     folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
-    model = identify_model(settings.model_name, folder, is_random=settings.load_format == "dummy")
+    is_random, overrides = settings.load_format == "dummy", settings.json_model_override_args
+    model = identify_model(settings.model_name, folder, is_random=is_random, overrides=overrides)
 
     async def main() -> None:
         pool = WorkerPool(settings, model=model)

@@ -129,6 +129,8 @@ def _parse_object(given: object, example: str) -> dict[str, Any]:
             given = json.loads(given, object_pairs_hook=_reject_duplicate_keys)
         except json.JSONDecodeError as error:
             raise ValueError(f"not valid JSON: {error}") from None
+        except RecursionError:
+            raise ValueError("is nested too deeply") from None
     if not isinstance(given, dict):
         raise ValueError(f"must be a JSON object, such as {example}")
     return given

@@ -6,7 +6,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from baton_common.checkpoint import read_json_object, revision_of
+from baton_common.checkpoint import revision_of
+from baton_common.config_overrides import read_overridden_config
 from baton_common.settings import RouterSettings
 from baton_router.api.auth import ApiKeys
 from baton_router.health import RouterHealth
@@ -27,7 +28,8 @@ class ApiState:
         self.settings, self.pipeline, self.health = settings, pipeline, health
         self.keys, self.budget = ApiKeys.from_settings(settings), MemoryBudget()
         self.grpc_port = 0  # set once the port is bound
-        self._config, self._revision = read_json_object(path / "config.json"), revision_of(path)
+        self._config = read_overridden_config(path, settings.json_model_override_args)
+        self._revision = revision_of(path)
         self._names = {"model_path": settings.model_name, "served_model_name": pipeline.model_name}
 
     @property

@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from baton_common.checkpoint import read_json_object
+from baton_common.config_overrides import Overrides, read_overridden_config
 from baton_common.errors import StartupError
 from baton_common.tokenizer import read_tokenizer
 from baton_router.errors import RequestError
@@ -150,7 +151,9 @@ class ChatTemplate:
         self.content_format = ContentFormat(self._try_render)
 
     @classmethod
-    def load(cls, folder: Path, override: str | None = None) -> "ChatTemplate | None":
+    def load(
+        cls, folder: Path, override: str | None = None, config_overrides: Overrides = None
+    ) -> "ChatTemplate | None":
         """Loads the checkpoint's template, or else Baton's own for the model, or returns None.
 
         `override` is the value of `--chat-template`: the name of another of the checkpoint's
@@ -163,7 +166,7 @@ class ChatTemplate:
             return cls(templates.get(override) or _read_override(override), special_tokens)
         if templates.get("default"):
             return cls(templates["default"], special_tokens, templates.get("tool_use", ""))
-        model_type = str(read_json_object(folder / "config.json").get("model_type"))
+        model_type = str(read_overridden_config(folder, config_overrides).get("model_type"))
         if model_type in BUILT_IN_TEMPLATES:
             return cls(built_in_source(model_type), special_tokens)
         return None

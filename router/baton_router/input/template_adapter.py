@@ -53,7 +53,9 @@ class ChatTemplateAdapter:
     @classmethod
     def load(cls, folder: Path, settings: FrontendSettings) -> Self:
         """Returns the adapter for the checkpoint in `folder`."""
-        template = ChatTemplate.load(folder, settings.chat_template)
+        template = ChatTemplate.load(
+            folder, settings.chat_template, settings.json_model_override_args
+        )
         parsers = settings.tool_call_parser, settings.reasoning_parser
         return cls(template, *parsers, settings.default_chat_template_kwargs)
 

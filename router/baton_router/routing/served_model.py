@@ -23,7 +23,10 @@ class ServedModel:
         """Returns how a joining worker's model differs, or None if the worker may serve."""
         ours = self._identity
         if ours.config and theirs.config != ours.config:
-            return f"its config.json differs from that of the router's {ours.name}"
+            return (
+                f"its config.json differs from that of the router's {ours.name}, "
+                "or its --json-model-override-args do"
+            )
         if ours.tokenizer and theirs.tokenizer != ours.tokenizer:
             return f"its tokenizer differs from that of the router's {ours.name}"
         # Skip the revision check if the weights are the ones being served, because a new commit may

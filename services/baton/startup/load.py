@@ -96,7 +96,8 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
     family, config = memory_plan.resolve_model(settings, read_json(folder / "config.json"))
     shard.check_tp_size(config)
-    eos_tokens = read_eos_token_ids(folder, family.DEFAULTS, config.vocab_size)
+    overrides = settings.json_model_override_args
+    eos_tokens = read_eos_token_ids(folder, family.DEFAULTS, config.vocab_size, overrides)
     reserved_before = _reserved_gpu_bytes(device) if on_gpu else 0
 
     def profile_and_check(tensors: TensorSource) -> MemoryProfile:
@@ -114,7 +115,9 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)
         tensors = SafetensorsSource(checkpoint, config.tensor_renames)
         profile = profile_and_check(tensors)
-    identity = identify_model(settings.model_name, folder, is_random=checkpoint is None)
+    identity = identify_model(
+        settings.model_name, folder, is_random=checkpoint is None, overrides=overrides
+    )
 
     # Join the other ranks, and load the weights.
     collectives = None
@@ -265,7 +268,8 @@ class _WeightSource:
     def _load_shared(self, settings: WorkerSettings) -> _LoadedWeights:
         backend, profile, shard = self.backend, self.profile, self.shard
         build = partial(self.family.build, self.config)
-        current_key = partial(weights_key, self.checkpoint, self.config, shard, backend)
+        overrides = settings.json_model_override_args
+        current_key = partial(weights_key, self.checkpoint, self.config, shard, backend, overrides)
         label = f"{settings.model_path}, rank {shard.tp_rank} of {shard.tp_size}"
         if shard.ep_size > 1:
             label += f", experts {shard.ep_rank} of {shard.ep_size}"

@@ -24,6 +24,7 @@ from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import TensorSource
 from baton.models.shard import Shard
 from baton.startup import free_memory
+from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
@@ -192,6 +193,7 @@ class MemoryProfile:
 
 def resolve_model(settings: WorkerSettings, raw_config: Json) -> tuple[ModelFamily, ModelConfig]:
     """Parses a config.json, and applies the settings that change what the model computes."""
+    raw_config = apply_overrides(raw_config, settings.json_model_override_args)
     family = find_family(raw_config)
     config = parse_config(raw_config, family.DEFAULTS, settings.kv_cache_dtype)
     return family, adapt_model_config(config, settings)

@@ -12,6 +12,7 @@ from baton.kernels.interface import KernelBackend
 from baton.models.config import ModelConfig, read_json
 from baton.models.kv_key import kv_key_json
 from baton.models.shard import Shard
+from baton_common.config_overrides import Overrides
 
 
 def code_digest(package: Path) -> str:
@@ -28,12 +29,16 @@ _CODE_DIGEST = code_digest(Path(__file__).parent.parent)
 
 
 def weights_key(
-    folder: Path | None, config: ModelConfig, shard: Shard, backend: KernelBackend
+    folder: Path | None,
+    config: ModelConfig,
+    shard: Shard,
+    backend: KernelBackend,
+    overrides: Overrides = None,
 ) -> str:
     """Returns the key for one shard of the checkpoint in `folder`, or of random weights if None."""
     kernels = backend.weight_layout, backend.dtype, gpu_uuid(backend)
     files = _file_versions(folder) if folder else None
-    parts = (_CODE_DIGEST, files, kv_key_json(config), shard, kernels)
+    parts = (_CODE_DIGEST, files, overrides or None, kv_key_json(config), shard, kernels)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

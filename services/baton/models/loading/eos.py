@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from baton.models.config import read_json
+from baton_common.config_overrides import Overrides, read_overridden_config
 from baton_common.errors import StartupError
 from baton_common.tokenizer import read_tokenizer
 
 
 def read_eos_token_ids(
-    folder: Path, defaults: Mapping[str, Any], vocab_size: int
+    folder: Path, defaults: Mapping[str, Any], vocab_size: int, overrides: Overrides = None
 ) -> tuple[int, ...]:
     """Returns every EOS id that generation_config.json, config.json or the tokenizer names.
 
     All sources count, because a chat model often lists its end-of-turn token in only one of them.
     The family's `defaults` apply if no config file has an `eos_token_id`.
     """
-    paths = [folder / "generation_config.json", folder / "config.json"]
-    configs = [read_json(path) for path in paths if path.is_file()]
+    generation = folder / "generation_config.json"
+    configs = [read_json(generation)] if generation.is_file() else []
+    configs.append(read_overridden_config(folder, overrides))
     configs += [text for each in configs if isinstance(text := each.get("text_config"), dict)]
     tokens = []
     for config in [each for each in configs if "eos_token_id" in each] or [dict(defaults)]:

@@ -1,16 +1,12 @@
 """Compares serving a model with FP8 weights and with bfloat16 weights."""
 
 import asyncio
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from random import Random
 from statistics import median
 
 import click
 
-from baton.models.to_fp8 import convert
-from baton_common.checkpoint import locate_checkpoint
 from baton_common.errors import StartupError
 from baton_loadtest.client import connect
 from baton_loadtest.runner import LatencyPercentiles, RunResult, run_workload
@@ -42,17 +38,13 @@ def _p50(latency: LatencyPercentiles | None) -> float:
     return latency.p50 if latency else float("nan")
 
 
-def figures(
-    model: str, by_row: bool, workload: str, rounds: int, flags: Sequence[str]
-) -> Iterator[Figure]:
+def figures(model: str, workload: str, rounds: int, flags: Sequence[str]) -> Iterator[Figure]:
     common = "--dtype", "bfloat16", "--served-model-name", _NAME, *flags
-    with tempfile.TemporaryDirectory() as folder:
-        convert(locate_checkpoint(model, weights=True), Path(folder), by_row=by_row)
-        with (
-            serve(["--model-path", folder, *common]) as fp8,
-            serve(["--model-path", model, *common]) as bf16,
-        ):
-            runs = asyncio.run(_play([fp8.url, bf16.url], workload, rounds))
+    with (
+        serve(["--model-path", model, "--quantization", "fp8", *common]) as fp8,
+        serve(["--model-path", model, *common]) as bf16,
+    ):
+        runs = asyncio.run(_play([fp8.url, bf16.url], workload, rounds))
 
     def ratio(
         name: str, unit: str, of: Callable[[RunResult], float], least: float | None = None
@@ -71,15 +63,12 @@ def figures(
 
 @benchmark_command
 @click.option("--model", default=SMOL)
-@click.option("--scales", type=click.Choice(["block", "channel"]), default="block")
 @click.option("--workload", type=click.Choice(list(WORKLOADS)), default="single")
 @click.option("--rounds", type=click.IntRange(min=1), default=5)
 @click.argument("flags", nargs=-1)
-def main(
-    model: str, scales: str, workload: str, rounds: int, flags: tuple[str, ...]
-) -> Iterator[Figure]:
-    """Converts the model, serves both, and gives the median of the rounds' ratios."""
-    yield from figures(model, scales == "channel", workload, rounds, flags)
+def main(model: str, workload: str, rounds: int, flags: tuple[str, ...]) -> Iterator[Figure]:
+    """Serves the model both ways, and gives the median of the rounds' ratios."""
+    yield from figures(model, workload, rounds, flags)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def config_of(shape: Shape, kv_cache_dtype: str = "auto") -> ModelConfig:
 
 def kv_groups_of(config: ModelConfig, page_size: int) -> tuple[KVCacheGroup, ...]:
     """Returns the model's KV cache groups in bfloat16. It needs no weights and no device."""
-    model = _build(config, DryRunLoader(RandomTensorSource(), Shard()))
+    model = _build(config, DryRunLoader(RandomTensorSource(), config, Shard()))
     return model.kv_groups("bfloat16", page_size)
 
 

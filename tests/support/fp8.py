@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.kernels.quantized import QuantizedWeight
-from baton.models.to_fp8 import convert
 from tests.support.checkpoints import edit_config
 from tests.support.families import family_checkpoint
+from tests.support.fp8_converter import convert
 
 KINDS = ["block", "channel"]
 # At TP 2 these sizes are split inside a scale block, and most also inside a SIMD vector.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from baton.cli.chat_report import describe_chat
 from baton.cli.hardware import TargetHardware
 from baton.cli.options import flag_name
-from baton.models.config import Json, read_json
+from baton.models.config import Json, read_model_config
 from baton.startup.capacity import (
     DRIVER_BYTES,
     MAX_RANKS,
@@ -28,7 +28,7 @@ def run(settings: ServeSettings, hardware: TargetHardware) -> bool:
     if settings.device == "cpu" or settings.kernel_backend == "cpu":
         raise StartupError("--gpu-memory-gb sizes GPU workers, but the CPU was asked for")
     folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
-    raw_config = read_json(folder / "config.json")
+    raw_config = read_model_config(folder)
     gpu_bytes, working = _bytes(hardware.gpu_memory_gb) or 0, _bytes(hardware.working_memory_gb)
     roles = [role for role, count in settings.worker_counts.items() if count]
     workers = [_worker_settings(settings, role, hardware) for role in roles]

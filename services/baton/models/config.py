@@ -20,7 +20,8 @@ from baton.kernels.params import Activation, CacheLayer, GluParams
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.kv_key import KeyedConfig
 from baton.models.layers.rope import LongRope, RopeConfig, YarnRope, yarn_mscale
-from baton.models.quantization.config import Fp8Config, parse_quantization_config
+from baton.models.quantization.config import parse_quantization_config
+from baton.models.quantization.format import QuantizationConfig
 from baton_common.errors import StartupError
 
 Json = dict[str, Any]
@@ -75,6 +76,8 @@ class ModelConfig(KeyedConfig):
     norm_offset: ClassVar[float] = 0  # added to norm weights, for families that store `weight - 1`
     # Regular expressions and replacements that map a checkpoint's tensor names to the layers'.
     tensor_renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    # The reverse for linear modules, so that a `quantization_config`'s lists apply without files.
+    checkpoint_renames: ClassVar[Sequence[tuple[str, str]]] = ()
     # Keys that would change the arithmetic, each with the only value that the family implements.
     fixed_keys: ClassVar[Mapping[str, object]] = {}
 
@@ -97,20 +100,21 @@ class ModelConfig(KeyedConfig):
     sliding_window: PositiveInt | None = None
     max_position_embeddings: PositiveInt
     dtype: str | None = None
-    quant_config: Fp8Config | None = Field(None, serialization_alias="quantisation")
+    quant_config: QuantizationConfig | None = Field(None, serialization_alias="quantisation")
 
-    # The last two fields come from the worker's settings. They are part of the config because
+    # The last three fields come from the worker's settings. They are part of the config because
     # they change the KV that the model computes, and therefore the key under which it is stored.
     kv_format: str = ""  # `--kv-cache-dtype`, or empty if the KV cache is not quantized
     # When HiSparse makes a dense model sparse, the number of full-attention layers that stay dense.
     dense_layers: int | None = None
+    online_quantization: str = ""  # `--quantization`, or empty if the weights load as they are
 
     kv_key_fields: ClassVar[tuple[str, ...]] = (
         *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
         *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
         *("rms_norm_eps", "attention_bias", "mlp_bias", "tie_word_embeddings"),
         *("rope_parameters", "layer_types", "sliding_window", "kv_format", "quantisation"),
-        "dense_layers",
+        *("dense_layers", "online_quantization"),
     )
 
     @classmethod
@@ -215,6 +219,12 @@ def read_json(path: Path) -> Json:
     return content
 
 
+def read_model_config(folder: Path) -> Json:
+    """Reads config.json. ModelOpt's hf_quant_config.json, if any, is added as `hf_quant_config`."""
+    config, extra = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    return config | {"hf_quant_config": read_json(extra)} if extra.is_file() else config
+
+
 def parse_config(
     raw: Json, defaults: Mapping[str, Any], kv_cache_dtype: str = "auto"
 ) -> ModelConfig:
@@ -227,7 +237,7 @@ def parse_config(
     try:
         config = _without_nulls({**defaults, **_text_config(raw)})
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
-        config["dense_layers"] = None
+        config["dense_layers"], config["online_quantization"] = None, ""
         config["quant_config"] = parse_quantization_config(config)
         _check_fixed_keys(config, {**_FIXED_KEYS, **schema.fixed_keys})
         if type(layers := config["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
@@ -293,7 +303,7 @@ def _text_config(raw: Json) -> Json:
     if "text_config" not in raw:
         return raw
     text = raw["text_config"] or {}
-    keys = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
+    keys = "dtype", "torch_dtype", "quantization_config", "hf_quant_config", "tie_word_embeddings"
     outer = {key: raw[key] for key in keys if raw.get(key)}
     return {"model_type": f"{raw['model_type']}_text", **text, **outer}
 

@@ -16,7 +16,11 @@ _OMITTED = {
     "kv_format": "",
     "quantisation": None,
     "dense_layers": None,
+    "online_quantization": "",
     "partial_rotary_factor": 1,
+    "attn_output_gate": True,
+    "output_gate_type": "silu",
+    "latent_norm_eps": 1e-6,
 }
 # Fields that need not be listed. The storage key includes the dtype that the worker really uses.
 _NOT_IN_KEY = "max_position_embeddings", "dtype"

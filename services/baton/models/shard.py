@@ -37,10 +37,20 @@ def local_size(rows: OutAxis) -> int:
     return len(rows.local) if isinstance(rows, ShardRange) else rows
 
 
+def full_size(rows: OutAxis) -> int:
+    """Returns the length of an axis in the checkpoint."""
+    axis = rows[0] if isinstance(rows, tuple) else rows
+    return axis.full_size if isinstance(axis, ShardRange) else axis
+
+
+def local_range(axis: Axis) -> range:
+    """Returns this rank's range of an axis."""
+    return axis.local if isinstance(axis, ShardRange) else range(axis)
+
+
 def shape_and_slice(axes: tuple[Axis, ...]) -> tuple[Shape, TensorSlice]:
     """Returns a tensor's shape in the checkpoint, and the slice of it that this rank reads."""
-    ranges = [ShardRange(axis, range(axis)) if isinstance(axis, int) else axis for axis in axes]
-    return tuple(axis.full_size for axis in ranges), tuple(axis.local for axis in ranges)
+    return tuple(map(full_size, axes)), tuple(map(local_range, axes))
 
 
 def concat_ranges(*axes: ShardRange) -> ShardRanges:

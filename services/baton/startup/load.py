@@ -25,7 +25,7 @@ from baton.extension import Extension
 from baton.kernels.interface import KernelBackend
 from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
 from baton.kernels.streams import DeviceStream
-from baton.models.config import ModelConfig, read_json
+from baton.models.config import ModelConfig, read_model_config
 from baton.models.families import ModelFamily
 from baton.models.layers.decoder import DecoderModel
 from baton.models.loading import hashing
@@ -94,7 +94,7 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     on_gpu, parallel = device.type != "cpu", settings.parallel_config
     shard = Shard.for_rank(parallel, dist_init.rank)
     folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
-    family, config = memory_plan.resolve_model(settings, read_json(folder / "config.json"))
+    family, config = memory_plan.resolve_model(settings, read_model_config(folder))
     shard.check_tp_size(config)
     overrides = settings.json_model_override_args
     eos_tokens = read_eos_token_ids(folder, family.DEFAULTS, config.vocab_size, overrides)

@@ -196,7 +196,19 @@ def resolve_model(settings: WorkerSettings, raw_config: Json) -> tuple[ModelFami
     raw_config = apply_overrides(raw_config, settings.json_model_override_args)
     family = find_family(raw_config)
     config = parse_config(raw_config, family.DEFAULTS, settings.kv_cache_dtype)
-    return family, adapt_model_config(config, settings)
+    return family, adapt_model_config(_with_quantization(config, settings.quantization), settings)
+
+
+def _with_quantization(config: ModelConfig, quantization: str | None) -> ModelConfig:
+    """Applies `--quantization`, which changes nothing if it names the checkpoint's own format."""
+    if not config.quant_config:
+        return config.model_copy(update={"online_quantization": quantization or ""})
+    if quantization and quantization not in (elements := config.quant_config.elements):
+        raise StartupError(
+            f"--quantization {quantization} needs an unquantized checkpoint, and this one is "
+            f"quantized already ({' and '.join(sorted(elements))}): leave the flag out"
+        )
+    return config
 
 
 def profile_model(
@@ -223,13 +235,12 @@ def profile_model(
         raise StartupError(
             f"--context-length {context_length} is more than the model's {config.context_length}"
         )
-    dry_run = DryRunLoader(tensors, shard, config.quant_config)
+    dry_run = DryRunLoader(tensors, config, shard)
     model = family.build(config, dry_run)
     if shard.ep_size > 1 and not dry_run.local_experts:
         raise StartupError(f"an EP size of {shard.ep_size} needs experts, and this model has none")
     kv_groups = model.kv_groups(dtype, settings.page_size)
-    ropes = {rope or config.rope_parameters for rope in dry_run.rope_configs}
-    rope_values = context_length * sum(rope.rotary_dim(config.head_dim) for rope in ropes)
+    rope_values = context_length * sum(rope.rotary_dim(size) for rope, size in dry_run.rope_tables)
     packed_bytes, rope_bytes = dry_run.packed_bytes(dtype), rope_values * DTYPE_BYTES["float32"]
     max_num_spans = settings.max_running_requests
     max_num_tokens = settings.max_prefill_tokens(on_gpu=device.type != "cpu") + max_num_spans

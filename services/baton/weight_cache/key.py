@@ -55,7 +55,7 @@ def _file_versions(folder: Path) -> list[tuple[object, ...]]:
     Every write changes a file's ctime, even if its size and mtime are restored afterwards.
     """
     index = folder / "model.safetensors.index.json"
-    names = {"config.json", "model.safetensors", index.name}
+    names = {"config.json", "hf_quant_config.json", "model.safetensors", index.name}
     if index.is_file() and not (folder / "model.safetensors").is_file():
         names.update(map(str, read_json(index)["weight_map"].values()))
     stats = {name: (folder / name).stat() for name in sorted(names) if (folder / name).is_file()}

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from baton.cache.storage.format import EntryCodec, KeyChain
-from baton.models.to_fp8 import convert
 from baton.runner import warmup
 from baton.startup.load import load_model
 from baton_common.settings import WorkerSettings
 from tests.support.checkpoints import edit_config
 from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.fp8 import rewrite
+from tests.support.fp8_converter import convert
 
 RELEASED = json.loads(Path(__file__).with_name("released_kv_keys.json").read_text())
 _LONG_ROPE = {"rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 512}

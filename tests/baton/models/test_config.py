@@ -27,7 +27,8 @@ def tiny(family, **changes):
 
 
 def dry_run(raw):
-    return find_family(raw).build(parse(raw), DryRunLoader(RandomTensorSource(), Shard()))
+    config = parse(raw)
+    return find_family(raw).build(config, DryRunLoader(RandomTensorSource(), config, Shard()))
 
 
 @pytest.mark.every_family

@@ -10,28 +10,16 @@ from baton.models.families import find_family
 from baton.models.loading import hashing
 from baton.models.loading.eos import read_eos_token_ids
 from baton.models.loading.loader import WeightLoader
-from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
 from baton.startup.capacity import WorkerEstimate
 from baton_common.parallel_config import ParallelConfig
 from baton_common.settings import WorkerSettings
+from tests.support.meta import MetaTensors
 from tests.support.published import PUBLISHED, config_folder
 
 META = torch.device("meta")
 # As their makers state them. Qwen's includes 0.45 billion for images, which Baton does not load.
 BILLIONS = {"qwen3.5": 397, "deepseek-v3.2": 671, "glm-5": 744}
-
-
-class MetaTensors(RandomTensorSource):
-    def read(self, name, shape, part, dtype=torch.bfloat16):
-        assert all(0 <= p.start < p.stop <= size for p, size in zip(part, shape, strict=True))
-        return torch.empty(*map(len, part), dtype=dtype, device=META)
-
-    def read_fp8_codes(self, name, shape, part):
-        return self.read(name, shape, part, torch.uint8)
-
-    def read_scales(self, name, shape, part):
-        return self.read(name, shape, part, torch.float32)
 
 
 def estimate_for(name, layout):

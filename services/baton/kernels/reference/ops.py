@@ -46,12 +46,13 @@ class ReferenceOps:
         self._positions = self._to_device(batch.locate_tokens()[1])
 
     def embed(self, table: ReferenceLinearWeight, *, first: int | None = None) -> Tensor:
-        assert isinstance(table.weight, Tensor)
-        if first is None:
-            return table.weight.index_select(0, self._batch.input_ids).float()
-        local_ids = self._batch.input_ids - first
+        local_ids = self._batch.input_ids - (first or 0)
         clamped = local_ids.clamp(0, len(table.weight) - 1)
-        return table.weight.index_select(0, clamped).float() * (clamped == local_ids).unsqueeze(1)
+        if isinstance(table.weight, Tensor):
+            rows = table.weight.index_select(0, clamped).float()
+        else:
+            rows = table.weight.map_tensors(lambda each: each.index_select(0, clamped)).dequantize()
+        return rows if first is None else rows * (clamped == local_ids).unsqueeze(1)
 
     def linear(
         self,

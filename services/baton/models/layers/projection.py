@@ -12,7 +12,7 @@ from baton.kernels.params import NormParams
 
 @dataclass(frozen=True)
 class MixedPrecisionWeight:
-    """Stacked projections of which only some are FP8, packed as one matrix for each precision."""
+    """Stacked projections in different formats, packed as one matrix for each format."""
 
     matrices: Sequence[PackedWeight]
     # For each projection in stacking order: its index in `matrices`, and its number of rows.
@@ -36,7 +36,7 @@ class FusedProjection:
 def _apply_mixed(
     ops: Ops, x: Tensor, weight: MixedPrecisionWeight, widths: Sequence[int]
 ) -> list[Tensor]:
-    """Runs one matmul for each precision, and reassembles the outputs in stacking order.
+    """Runs one matmul for each format, and reassembles the outputs in stacking order.
 
     The results are split wherever a projection or an output ends. An output that spans several
     projections is concatenated from its pieces.

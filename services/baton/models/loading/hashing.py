@@ -4,6 +4,8 @@ The hash is a sum over tensor elements, so each rank hashes only the slices that
 ranks' results are added.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 import xxhash
@@ -16,6 +18,16 @@ from baton.models.loading.tensors import Shape, TensorSlice
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
+@dataclass(frozen=True)
+class TensorPart:
+    """The slice `part` of the tensor with this name and shape, with its values."""
+
+    name: str
+    shape: Shape
+    part: TensorSlice
+    values: Tensor
+
+
 def hash_tensor_part(name: str, shape: Shape, part: TensorSlice, values: Tensor) -> int:
     """Hashes `values`, which is the slice `part` of the tensor with this name and shape.
 
@@ -26,7 +38,7 @@ def hash_tensor_part(name: str, shape: Shape, part: TensorSlice, values: Tensor)
     random = np.random.PCG64(seed)  # numpy keeps raw bits stable, but not its distributions
     total = values.view(_INTEGERS[values.element_size()]).numpy()
     for size, local in reversed(list(zip(shape, part, strict=True))):
-        weights = random.random_raw(size).view(np.int64)[local.start : local.stop] | 1
+        weights = random.random_raw(size).view(np.int64)[local.start : local.stop : local.step] | 1
         total = np.einsum("...i,i->...", total, weights)
     return int(total)
 

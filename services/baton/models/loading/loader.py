@@ -1,6 +1,6 @@
 """`WeightLoader`, which reads a rank's weights from a checkpoint and packs them for a backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -15,10 +15,19 @@ from baton.models.config import ModelConfig
 from baton.models.layers.projection import MixedPrecisionWeight
 from baton.models.layers.rope import RopeConfig
 from baton.models.loading import hashing
+from baton.models.loading.hashing import TensorPart
+from baton.models.loading.matrices import Matrix, MatrixFinder
 from baton.models.loading.tensors import Shape, TensorSlice, TensorSource
-from baton.models.loading.weights import ArrangeHeads, Bias, ReadTensor, expert_matrices
-from baton.models.quantization.reader import Fp8Reader
-from baton.models.shard import Axis, OutAxis, Shard, ShardRange, local_size, shape_and_slice
+from baton.models.loading.weights import ArrangeHeads, Bias, ReadTensor
+from baton.models.shard import (
+    Axis,
+    OutAxis,
+    Shard,
+    ShardRange,
+    local_range,
+    local_size,
+    shape_and_slice,
+)
 
 
 class WeightLoader:
@@ -41,70 +50,103 @@ class WeightLoader:
         # The part of `partial_hash` that comes from KV scales, which only an FP8 KV cache reads.
         self.kv_scales_hash = 0
         self._tensors = tensors
-        self._fp8 = Fp8Reader(tensors, config.quant_config)
+        self._matrices = MatrixFinder(tensors, config)
         self._config = config
         self._backend = backend
         self._context_length = context_length
         self._on_read = on_read
-        self._cos_sin_caches: dict[RopeConfig, Tensor] = {}
+        self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}
 
     def linear(
         self, outputs: Mapping[str, OutAxis], inputs: Axis, *, bias: Bias = False
     ) -> PackedWeight:
         biased = self.shard.biased_names(outputs, inputs, bias)
-        is_fp8 = {name: self._fp8.is_fp8(f"{name}.weight") for name in outputs}
+        matrices = {name: self._matrices.find(name, rows, inputs) for name, rows in outputs.items()}
+        encodings = list(dict.fromkeys(matrix.encoding for matrix in matrices.values()))
+        index = {name: encodings.index(matrix.encoding) for name, matrix in matrices.items()}
 
-        def pack(in_fp8: bool) -> PackedWeight:
-            stack = {name: rows for name, rows in outputs.items() if is_fp8[name] == in_fp8}
-            parts = [self._read_rows(f"{n}.weight", stack[n], inputs, is_fp8=in_fp8) for n in stack]
+        def pack(stack: Sequence[str]) -> PackedWeight:
+            parts = [self._read_matrix(matrices[name], outputs[name], inputs) for name in stack]
             if not any(name in biased for name in stack):
                 return self._backend.pack(_stack(parts), None)
             biases = [
-                self._read_floats(f"{name}.bias", rows) if name in biased else _zero_bias(part)
-                for (name, rows), part in zip(stack.items(), parts, strict=True)
+                self._read_bias(matrices[name], outputs[name])
+                if name in biased
+                else _zero_bias(part)
+                for name, part in zip(stack, parts, strict=True)
             ]
             return self._backend.pack(_stack(parts), torch.cat(biases))
 
-        packed = [pack(in_fp8) for in_fp8 in sorted(set(is_fp8.values()))]
-        segments = [(int(is_fp8[name]), local_size(rows)) for name, rows in outputs.items()]
+        packed = [
+            pack([name for name in outputs if index[name] == i]) for i in range(len(encodings))
+        ]
+        segments = [(index[name], local_size(rows)) for name, rows in outputs.items()]
         return packed[0] if len(packed) == 1 else MixedPrecisionWeight(packed, segments)
 
     def gate_up(
         self, gate: str, up: str, outputs: Axis, inputs: int, *, bias: bool
     ) -> PackedWeight:
-        names = f"{gate}.weight", f"{up}.weight"
-        is_fp8 = self._fp8.are_fp8(names)
-        weights = [self._read(name, outputs, inputs, is_fp8=is_fp8) for name in names]
+        matrices = [self._matrices.find(name, outputs, inputs) for name in (gate, up)]
+        weights = [self._read_matrix(matrix, outputs, inputs) for matrix in matrices]
         if not bias:
             return self._backend.pack_gated(weights[0], weights[1])
-        gate_bias, up_bias = (self._read_floats(f"{name}.bias", outputs) for name in (gate, up))
+        gate_bias, up_bias = (self._read_bias(matrix, outputs) for matrix in matrices)
         return self._backend.pack_gated(weights[0], weights[1], (gate_bias, up_bias))
 
     def per_head(
         self, name: str, outputs: Axis, inputs: Axis, *views: ArrangeHeads
     ) -> list[PackedWeight]:
-        is_fp8 = self._fp8.is_fp8(f"{name}.weight")
-        matrix = quantized.dequantize(self._read(f"{name}.weight", outputs, inputs, is_fp8=is_fp8))
-        return [self._backend.pack_heads(view(matrix).contiguous()) for view in views]
+        matrix = self._matrices.find_as_stored(name, outputs, inputs)
+        floats = quantized.dequantize(self._read_matrix(matrix, outputs, inputs))
+        return [self._backend.pack_heads(view(floats).contiguous()) for view in views]
 
     def experts(
-        self, name: str, count: int, inner: ShardRange, hidden: int, *, top_k: int
+        self,
+        name: str,
+        count: int,
+        inner: ShardRange,
+        hidden: int,
+        *,
+        top_k: int,
+        gated: bool = True,
+        bias: bool = False,
+        interleaved: bool = False,
     ) -> PackedWeight:
-        is_fp8 = self._fp8.has_fp8_experts(name)
+        # No other rank holds the same part of an expert, so this rank hashes all that it reads.
+        def read_weight(matrix: Matrix, outputs: Axis, inputs: Axis) -> Weight:
+            return self._take(*matrix.read(local_range(outputs), local_range(inputs)), True)
 
-        def read(expert: int) -> ExpertWeights:
-            matrices = expert_matrices(f"{name}.{expert}", inner, hidden)
-            gate, up, down = (self._read(*each, is_fp8=is_fp8, is_expert=True) for each in matrices)
-            return ExpertWeights(gate, up, down)
+        def read_bias(matrix: Matrix, outputs: Axis, inputs: Axis, weight: Weight) -> Tensor:
+            if local_range(inputs).start:  # the ranks' results are added, so one has the bias
+                return _zero_bias(weight)
+            return self._take_floats(matrix.read_floats("bias", local_range(outputs)), True)
 
-        experts = self.shard.local_experts(count)
-        return self._backend.pack_experts(len(experts), map(read, experts))
+        def read(matrices: Sequence[tuple[Matrix, Axis, Axis]]) -> ExpertWeights:
+            weights = [read_weight(*each) for each in matrices]
+            expert = ExpertWeights(weights[0] if gated else None, weights[-2], weights[-1])
+            if not bias:
+                return expert
+            biases = [
+                read_bias(*each, weight) for each, weight in zip(matrices, weights, strict=True)
+            ]
+            return replace(expert, biases=(biases[0] if gated else None, biases[-2], biases[-1]))
+
+        local = self.shard.local_experts(count)
+        found = self._matrices.find_experts(
+            name, local, inner, hidden, gated=gated, interleaved=interleaved
+        )
+        return self._backend.pack_experts(len(local), map(read, found))
 
     def norm(self, name: str, size: int) -> NormParams:
         return NormParams(self.parameter(f"{name}.weight", size), self._config.rms_norm_eps)
 
     def parameter(self, name: str, rows: OutAxis, *axes: Axis) -> Tensor:
-        values = self._read_floats(name, rows, *axes)
+        def read(axis: Axis) -> Tensor:
+            shape, part = shape_and_slice((axis, *axes))
+            floats = TensorPart(name, shape, part, self._tensors.read(name, shape, part))
+            return self._take_floats(floats, self._should_hash((axis, *axes)))
+
+        values = cast(Tensor, _read_rows(rows, read))
         return values.to(self._backend.device, torch.float32, copy=True)
 
     def indices(self, name: str, shape: Shape, bound: int) -> Tensor:
@@ -113,15 +155,18 @@ class WeightLoader:
             self._add_to_hash(name, *shape_and_slice(shape), table)
         return table.to(self._backend.device)
 
-    def rope(self, rope: RopeConfig | None = None) -> Tensor:
-        rope = rope or self._config.rope_parameters
-        if rope not in self._cos_sin_caches:
-            table = rope.cos_sin_cache(self._context_length, self._config.head_dim)
-            self._cos_sin_caches[rope] = table.to(self._backend.device)
-        return self._cos_sin_caches[rope]
+    def rope(self, rope: RopeConfig | None = None, head_dim: int | None = None) -> Tensor:
+        key = rope, head_dim = (
+            rope or self._config.rope_parameters,
+            head_dim or self._config.head_dim,
+        )
+        if key not in self._cos_sin_caches:
+            table = rope.cos_sin_cache(self._context_length, head_dim)
+            self._cos_sin_caches[key] = table.to(self._backend.device)
+        return self._cos_sin_caches[key]
 
     def has_distinct_weight(self, name: str, original: str) -> bool:
-        return self._tensors.differs(f"{name}.weight", f"{original}.weight")
+        return self._matrices.has_distinct_weight(name, original)
 
     def optional_values(self, name: str) -> tuple[float, ...]:
         if (values := self._tensors.read_optional(name)) is None:
@@ -134,51 +179,67 @@ class WeightLoader:
     def derived_parameter(
         self, label: str, shape: Shape, compute: Callable[[ReadTensor], Tensor]
     ) -> Tensor:
-        return compute(self._fp8.read_dequantized).to(self._backend.device, torch.float32)
+        return compute(self._read_dequantized).to(self._backend.device, torch.float32)
 
-    def _read_floats(self, name: str, rows: OutAxis, *axes: Axis) -> Tensor:
-        return cast(Tensor, self._read_rows(name, rows, *axes, is_fp8=False))
+    def _read_dequantized(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
+        module, _, tensor = name.rpartition(".")
+        if tensor == "bias":
+            matrix = self._matrices.find_as_stored(module, shape[0], self._config.hidden_size)
+            return matrix.read_floats("bias", *part).values
+        if tensor == "weight" and len(shape) == 2:
+            weight, _ = self._matrices.find_as_stored(module, *shape).read(*part)
+            return quantized.dequantize(weight)
+        return self._tensors.read(name, shape, part)
 
-    def _read_rows(self, name: str, rows: OutAxis, *axes: Axis, is_fp8: bool) -> Weight:
-        """Reads a tensor whose first axis may have several ranges, and stacks those in order."""
-        if not isinstance(rows, tuple):
-            return self._read(name, rows, *axes, is_fp8=is_fp8)
-        merged = _merge_adjacent(rows)
-        reads = [(axis.local, self._read(name, axis, *axes, is_fp8=is_fp8)) for axis in merged]
-        parts = [
-            _narrow(tensor, covered.index(wanted.local.start), len(wanted.local))
-            for wanted in rows
-            for covered, tensor in reads
-            if wanted.local.start in covered
-        ]
-        return _stack(parts)
+    def _read_matrix(self, matrix: Matrix, rows: OutAxis, inputs: Axis) -> Weight:
+        def read(axis: Axis) -> Weight:
+            weight, parts = matrix.read(local_range(axis), local_range(inputs))
+            return self._take(weight, parts, self._should_hash((axis, inputs)))
 
-    def _read(self, name: str, *axes: Axis, is_fp8: bool, is_expert: bool = False) -> Weight:
-        """Reads one contiguous slice of a tensor, and adds it to the hash."""
-        (shape, part), should_hash = shape_and_slice(axes), self._should_hash(axes, is_expert)
-        weight: Weight
-        if is_fp8:
-            weight, scales = self._fp8.read_fp8(name, shape, part)
-            values = weight.codes
-            if should_hash:
-                self._add_to_hash(scales.name, scales.shape, scales.part, scales.values)
-        else:
-            weight = values = self._tensors.read(name, shape, part)
-        if should_hash:
-            self._add_to_hash(name, shape, part, values)
-        self._on_read(values.numel())
+        return _read_rows(rows, read)
+
+    def _read_bias(self, matrix: Matrix, rows: OutAxis) -> Tensor:
+        def read(axis: Axis) -> Tensor:
+            floats = matrix.read_floats("bias", local_range(axis))
+            return self._take_floats(floats, self._should_hash((axis,)))
+
+        return cast(Tensor, _read_rows(rows, read))
+
+    def _take(self, weight: Weight, parts: Sequence[TensorPart], should_hash: bool) -> Weight:
+        """Adds a slice that has been read to the hash and to the progress, and returns it."""
+        for each in parts if should_hash else ():
+            self._add_to_hash(each.name, each.shape, each.part, each.values)
+        self._on_read(weight.shape.numel())
         return weight
 
-    def _should_hash(self, axes: tuple[Axis, ...], is_expert: bool = False) -> bool:
+    def _take_floats(self, floats: TensorPart, should_hash: bool) -> Tensor:
+        self._take(floats.values, [floats], should_hash)
+        return floats.values
+
+    def _should_hash(self, axes: tuple[Axis, ...]) -> bool:
         """Whether this rank hashes a slice. A replicated slice is hashed by its first holder."""
         sharded = [axis.is_first_copy for axis in axes if isinstance(axis, ShardRange)]
         is_first_copy = all(sharded) if sharded else self.shard.tp_rank == 0
-        return is_first_copy and (is_expert or self.shard.is_in_first_dp_group)
+        return is_first_copy and self.shard.is_in_first_dp_group
 
     def _add_to_hash(self, name: str, shape: Shape, part: TensorSlice, values: Tensor) -> int:
         term = hashing.hash_tensor_part(name, shape, part, values)
         self.partial_hash = hashing.wrap_int64(self.partial_hash + term)
         return term
+
+
+def _read_rows(rows: OutAxis, read: Callable[[Axis], Weight]) -> Weight:
+    """Reads a tensor whose first axis may have several ranges, and stacks those in order."""
+    if not isinstance(rows, tuple):
+        return read(rows)
+    reads = [(axis.local, read(axis)) for axis in _merge_adjacent(rows)]
+    parts = [
+        _narrow(tensor, covered.index(wanted.local.start), len(wanted.local))
+        for wanted in rows
+        for covered, tensor in reads
+        if wanted.local.start in covered
+    ]
+    return _stack(parts)
 
 
 def _merge_adjacent(ranges: tuple[ShardRange, ...]) -> list[ShardRange]:
@@ -205,7 +266,7 @@ def _narrow(weight: Weight, start: int, count: int) -> Weight:
 
 
 def _stack(parts: list[Weight]) -> Weight:
-    """Concatenates the rows of weights that are all FP8 or all unquantized."""
+    """Concatenates the rows of weights that all have the same layout, or are all floats."""
     if isinstance(parts[0], QuantizedWeight):
         return quantized.concat_rows(cast(list[QuantizedWeight], parts))
     return parts[0] if len(parts) == 1 else torch.cat(cast(list[Tensor], parts))

@@ -6,34 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from baton.models.config import read_json
+from baton_common.checkpoint import read_json_object
 from baton_common.errors import StartupError
 
 Shape = tuple[int, ...]
 TensorSlice = tuple[range, ...]  # a range for each axis
-TensorKind = Literal["floats", "indices", "codes", "scales"]
 
-_FLOAT_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_FP8 = "F8_E4M3"
-_ALLOWED_DTYPES: dict[TensorKind, tuple[str, ...]] = {
-    "floats": tuple(_FLOAT_DTYPES),
-    "indices": ("I32", "I64"),
-    "codes": (_FP8,),
-    "scales": (*_FLOAT_DTYPES, "F8_E8M0", "U8"),  # F8_E8M0 and U8 hold only an exponent
-}
-_DTYPE_HINTS = {
-    "floats": ": the only quantized tensors that Baton reads are FP8 weights of linear layers, and "
-    "only with a quantization_config",
-    "codes": ": the experts of a layer must be stored alike",
-}
-_RANDOM_FP8_GAIN = 128  # random FP8 codes are this much larger than random floats
+_TORCH_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+FLOAT_DTYPES = tuple(_TORCH_DTYPES)  # under safetensors' names
 # A file is closed after this many bytes have been read from it, which unmaps its pages. Closing it
 # after every tensor would be slow: parsing the header takes longer than reading an expert.
 _MAX_MAPPED_BYTES = 64 * 2**20
@@ -41,7 +28,19 @@ _MAX_MAPPED_BYTES = 64 * 2**20
 _MULTIMODAL_RENAMES = [
     (r"^(model\.language_model|language_model\.model)\.(model\.)?", "model."),
     (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^language_model\.(?=layers\.|embed_tokens\.|norm\.)", "model."),
 ]
+# A tensor that stacks the experts of a layer, such as `experts.up_proj` or `experts.up_proj_bias`.
+_STACKED = re.compile(r"(.*\.experts\.[a-z_]+?_proj)(?:[._](\w+))?")
+_EXPERT_INDEX = re.compile(r"(?<=\.experts\.)(\d+)\.")
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    """What is known of a stored tensor without reading it."""
+
+    dtype: str  # under safetensors' name, such as "BF16", "I32" or "F8_E4M3"
+    shape: Shape
 
 
 class TensorSource(Protocol):
@@ -49,31 +48,32 @@ class TensorSource(Protocol):
 
     @property
     def dtype(self) -> str:
-        """The dtype of the largest tensor that is not FP8."""
+        """The dtype of the largest unquantized tensor."""
 
-    def check(self, name: str, shape: Shape, *, kind: TensorKind = "floats") -> None:
+    @property
+    def has_files(self) -> bool:
+        """False if the source makes up any tensor that it is asked for."""
+
+    def header(self, name: str) -> TensorHeader | None:
+        """Returns a tensor's dtype and shape, or None if no file holds it."""
+
+    def stored_name(self, module: str) -> str | None:
+        """Returns a module's name in the files, or None if no file holds a tensor of it."""
+
+    def check(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOAT_DTYPES) -> None:
         """Raises a `StartupError` if the tensor is missing, or has the wrong dtype or shape.
 
         It reads no tensor data.
         """
 
-    def is_fp8(self, name: str) -> bool | None:
-        """Whether the tensor is stored in FP8, or None if the source can provide either form."""
-
-    def read_fp8_codes(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        """Reads a slice of an FP8 matrix as its raw uint8 bits."""
-
-    def read_scales(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        """Reads a slice of an FP8 matrix's scales as float32."""
-
     def read(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        """Reads a slice of a tensor into host memory."""
+        """Reads a slice of a tensor into host memory, in its stored dtype."""
 
     def read_indices(self, name: str, shape: Shape, bound: int) -> Tensor:
         """Reads a whole integer tensor as int32. Its values must lie in `range(bound)`."""
 
     def differs(self, name: str, original: str) -> bool:
-        """Whether `name` is stored, and is not a copy of `original`."""
+        """Whether two stored tensors differ."""
 
     def read_optional(self, name: str) -> Tensor | None:
         """Reads a small tensor of any shape and flattens it, or returns None if it is absent."""
@@ -81,23 +81,26 @@ class TensorSource(Protocol):
 
 @dataclass(frozen=True)
 class _Entry:
-    """The location of one tensor, which may be a part of a fused tensor in the file."""
+    """The location of one tensor, which may be one expert's part of a tensor in the file."""
 
     file: Path
     key: str  # the name in the file
     shape: Shape
     dtype: str
     expert: tuple[int, ...] = ()  # the expert's index, if the stored tensor holds all experts
-    first_row: int = 0  # the row offset, if the stored tensor holds both gate and up
+    is_transposed: bool = False  # whether the file has the last two axes of `shape` swapped
 
 
 class SafetensorsSource:
     """Reads tensors from a checkpoint of one or several safetensors files.
 
     Tensors get the same names whichever way the checkpoint stores them. `renames` are regular
-    expressions and replacements, which are applied in order. Fused expert tensors and fused gate/up
-    matrices appear as separate matrices.
+    expressions and replacements, which are applied in order. A tensor that stacks a layer's experts
+    appears as one tensor for each expert: `experts.down_proj` gives `experts.0.down_proj.weight`,
+    and `experts.down_proj_bias` gives `experts.0.down_proj.bias`.
     """
+
+    has_files = True
 
     def __init__(self, folder: Path, renames: Sequence[tuple[str, str]] = ()) -> None:
         rename = make_renamer(renames)
@@ -109,25 +112,37 @@ class SafetensorsSource:
                 for key in shard.keys():  # noqa: SIM118 (it is not iterable)
                     header = shard.get_slice(key)
                     entry = _Entry(file, key, tuple(header.get_shape()), header.get_dtype())
-                    self._entries.update(_unfuse(rename(key), entry))
+                    self._entries[_name_stacked(rename(key))] = entry
         if not self._entries:
             raise StartupError(f"the weights in {folder} hold no tensors")
+        self._entries |= dict(_transposed_experts(self._entries))
+        self._modules = {_module(name): _module(entry.key) for name, entry in self._entries.items()}
 
     @property
     def dtype(self) -> str:
-        plain = (entry for entry in self._entries.values() if entry.dtype != _FP8)
+        plain = (entry for entry in self._entries.values() if entry.dtype in FLOAT_DTYPES)
         largest = max(plain, key=lambda entry: math.prod(entry.shape), default=None)
-        return _FLOAT_DTYPES.get(largest.dtype if largest else "", "float32")
+        return _TORCH_DTYPES[largest.dtype] if largest else "float32"
 
-    def check(self, name: str, shape: Shape, *, kind: TensorKind = "floats") -> None:
-        entry = self._entries.get(name)
+    def header(self, name: str) -> TensorHeader | None:
+        entry = self._find(name)
+        return TensorHeader(entry.dtype, entry.shape) if entry else None
+
+    def stored_name(self, module: str) -> str | None:
+        return self._modules.get(module) or self._modules.get(_EXPERT_INDEX.sub("", module))
+
+    def check(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOAT_DTYPES) -> None:
+        entry = self._find(name)
         if entry is None:
             raise StartupError(f"the checkpoint lacks the tensor {name}, of shape {list(shape)}")
-        if entry.dtype not in _ALLOWED_DTYPES[kind]:
-            raise StartupError(
-                f"the tensor {entry.key} is {entry.dtype}, not {' or '.join(_ALLOWED_DTYPES[kind])}"
-                + _DTYPE_HINTS.get(kind, "")
-            )
+        if entry.dtype not in dtypes:
+            message = f"the tensor {entry.key} is {entry.dtype}, not {' or '.join(dtypes)}"
+            if dtypes == FLOAT_DTYPES and name.endswith(".weight"):
+                message += (
+                    ": Baton reads quantized weights only of linear layers, and only with a "
+                    "quantization_config that covers them"
+                )
+            raise StartupError(message)
         if entry.shape != shape:
             raise StartupError(
                 f"the tensor {name} has shape {list(entry.shape)}, "
@@ -135,36 +150,20 @@ class SafetensorsSource:
             )
 
     def read(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        entry = self._entries[name]
-        rows = range(entry.first_row + part[0].start, entry.first_row + part[0].stop)
-        index = (*entry.expert, *_slices((rows, *part[1:])))
+        entry = self._find(name)
+        assert entry, "the dry run has checked the tensor"
         with _translate_errors(entry.file):
             if entry.file not in self._open_file:
                 self._open_file = {entry.file: safe_open(entry.file, framework="pt")}
                 self._mapped_bytes = 0
-            tensor: Tensor = self._open_file[entry.file].get_slice(entry.key)[index]
-        self._mapped_bytes += math.prod(shape) * tensor.element_size()
+            # This maps the tensor. Only the pages of the slice are read from the file.
+            tensor: Tensor = self._open_file[entry.file].get_tensor(entry.key)[entry.expert]
+        self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._open_file = {}
-        return tensor
-
-    def is_fp8(self, name: str) -> bool | None:
-        return name in self._entries and self._entries[name].dtype == _FP8
-
-    def read_fp8_codes(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        codes = self.read(name, shape, part).view(torch.uint8)
-        if codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F:
-            raise StartupError(f"the tensor {name} is damaged: it holds NaN")
-        return codes
-
-    def read_scales(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        stored = self.read(name, shape, part)
-        if stored.dtype == torch.uint8:
-            stored = stored.view(torch.float8_e8m0fnu)
-        scales = stored.to(torch.float32, copy=True)
-        if not (scales.isfinite() & (scales >= 0)).all():
-            raise StartupError(f"the tensor {name} is damaged: a scale is negative or not finite")
-        return scales
+        return (
+            tensor.T[_slices(part)].contiguous() if entry.is_transposed else tensor[_slices(part)]
+        )
 
     def read_indices(self, name: str, shape: Shape, bound: int) -> Tensor:
         values = self.read(name, shape, tuple(map(range, shape)))
@@ -173,10 +172,6 @@ class SafetensorsSource:
         return values.to(torch.int32, copy=True)
 
     def differs(self, name: str, original: str) -> bool:
-        if name not in self._entries:
-            return False
-        if self.is_fp8(name):
-            return True
         shape = self._entries[original].shape
         whole = tuple(map(range, shape))
         return not torch.equal(self.read(name, shape, whole), self.read(original, shape, whole))
@@ -189,6 +184,15 @@ class SafetensorsSource:
             values: Tensor = shard.get_tensor(entry.key)
             return values.flatten().clone()
 
+    def _find(self, name: str) -> _Entry | None:
+        if name in self._entries or not (index := _EXPERT_INDEX.search(name)):
+            return self._entries.get(name)
+        stacked, expert = self._entries.get(_EXPERT_INDEX.sub("", name)), int(index[1])
+        if stacked is None or stacked.shape in ((), (1,)):  # one scale may serve all experts
+            return stacked
+        one = replace(stacked, shape=stacked.shape[1:], expert=(expert,))
+        return one if expert < stacked.shape[0] else None
+
 
 @dataclass(frozen=True)
 class RandomTensorSource:
@@ -197,31 +201,35 @@ class RandomTensorSource:
     dtype: str = "bfloat16"
     _expert_values: dict[Shape, Tensor] = field(default_factory=dict, compare=False, repr=False)
 
-    def check(self, name: str, shape: Shape, *, kind: TensorKind = "floats") -> None:
-        """Accepts every tensor, since any can be generated."""
+    has_files = False
 
-    def is_fp8(self, name: str) -> bool | None:
+    def header(self, name: str) -> TensorHeader | None:
         return None
 
-    def read_fp8_codes(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        values = self.read(name, shape, part) * _RANDOM_FP8_GAIN
-        return values.to(torch.float8_e4m3fn).view(torch.uint8)
+    def stored_name(self, module: str) -> str | None:
+        return None
 
-    def read_scales(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
-        steps = torch.randint(96, 160, shape, generator=_generator(name))
-        return steps[_slices(part)] / (128 * _RANDOM_FP8_GAIN)
+    def check(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOAT_DTYPES) -> None:
+        """Accepts every tensor, since any can be generated."""
 
     def read(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
+        # Start from integers, because torch's random floats depend on the CPU's vector width.
+        values = self.integers(name, shape, part).bfloat16()
+        if len(shape) == 1 and name.endswith("weight"):
+            return values / 1024 + 1
+        return values.div_(64 * math.isqrt(shape[-1]))
+
+    def integers(self, name: str, shape: Shape, part: TensorSlice) -> Tensor:
+        """Returns a slice of a tensor of random int8 from -127 to 127. It must not be modified."""
         if ".experts." not in name:
-            return _random_values(name, shape, part)
+            return _random_integers(name, shape)[_slices(part)]
         # Generating thousands of experts would take minutes, so each is a window of one buffer.
         if shape not in self._expert_values:
             twice = (2 * shape[0], *shape[1:])
-            values = _random_values("experts", twice, tuple(map(range, twice)))
-            self._expert_values[shape] = values.flatten()
+            self._expert_values[shape] = _random_integers("experts", twice).flatten()
         size = math.prod(shape)
         start = xxhash.xxh32_intdigest(name.encode()) % size
-        return self._expert_values[shape][start : start + size].view(shape)[_slices(part)].clone()
+        return self._expert_values[shape][start : start + size].view(shape)[_slices(part)]
 
     def read_indices(self, name: str, shape: Shape, bound: int) -> Tensor:
         first = torch.randint(bound, (*shape[:-1], 1), generator=_generator(name))
@@ -238,32 +246,43 @@ def _generator(name: str) -> torch.Generator:
     return torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
 
 
-def _random_values(name: str, shape: Shape, part: TensorSlice) -> Tensor:
-    # Start from integers, because torch's random floats depend on the CPU's vector width.
-    values = torch.randint(-127, 128, shape, generator=_generator(name), dtype=torch.int8)
-    values = values[_slices(part)].bfloat16()
-    if len(shape) == 1 and name.endswith("weight"):
-        return values / 1024 + 1
-    return values.div_(64 * math.isqrt(shape[-1]))
+def _random_integers(name: str, shape: Shape) -> Tensor:
+    return torch.randint(-127, 128, shape, generator=_generator(name), dtype=torch.int8)
 
 
-def _unfuse(name: str, entry: _Entry) -> Iterator[tuple[str, _Entry]]:
-    """Splits a stacked tensor into one matrix per expert, and a fused matrix into gate and up."""
-    module, _, last = name.removesuffix(".weight").rpartition(".")
-    if len(entry.shape) == 3 and module.endswith(".experts"):
-        for index in range(entry.shape[0]):
-            one = replace(entry, shape=entry.shape[1:], expert=(index,))
-            yield from _unfuse(f"{module}.{index}.{last}.weight", one)
-    elif len(entry.shape) == 2 and last == "gate_up_proj" and entry.shape[0] % 2 == 0:
-        half = replace(entry, shape=(entry.shape[0] // 2, entry.shape[1]))
-        yield f"{module}.gate_proj.weight", half
-        yield f"{module}.up_proj.weight", replace(half, first_row=half.shape[0])
-    else:
-        yield name, entry
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _name_stacked(name: str) -> str:
+    """Names a tensor that stacks a layer's experts as a linear module's tensor would be named."""
+    if not (match := _STACKED.fullmatch(name)):
+        return name
+    tensor = match[2] or "weight"
+    return f"{match[1]}.weight_{tensor}" if tensor == "scale_inv" else f"{match[1]}.{tensor}"
+
+
+def _transposed_experts(entries: dict[str, _Entry]) -> Iterator[tuple[str, _Entry]]:
+    """Yields corrected entries for stacked experts that are stored as `[experts, in, out]`.
+
+    Either matrix alone can be square, but the shapes of both together tell the two forms apart.
+    """
+    for name, gate_up in entries.items():
+        if not name.endswith(".experts.gate_up_proj.weight") or len(gate_up.shape) != 3:
+            continue
+        experts, (count, hidden, width) = _module(_module(name)), gate_up.shape
+        down = entries.get(f"{experts}.down_proj.weight")
+        if not down or down.shape != (count, width // 2, hidden):
+            continue
+        tensors = "weight", "weight_scale", "weight_scale_inv"
+        for key in (f"{experts}.{m}_proj.{t}" for m in ("gate_up", "down") for t in tensors):
+            if (entry := entries.get(key)) and len(entry.shape) == 3:
+                shape = count, entry.shape[2], entry.shape[1]
+                yield key, replace(entry, shape=shape, is_transposed=True)
 
 
 def _slices(part: TensorSlice) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop) for axis in part)
+    return tuple(slice(axis.start, axis.stop, axis.step) for axis in part)
 
 
 def make_renamer(renames: Sequence[tuple[str, str]]) -> Callable[[str], str]:
@@ -278,12 +297,6 @@ def make_renamer(renames: Sequence[tuple[str, str]]) -> Callable[[str], str]:
     return rename
 
 
-def iter_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
-    with _translate_errors(file), safe_open(file, framework="pt") as shard:
-        for key in shard.keys():  # noqa: SIM118 (it is not iterable)
-            yield key, shard.get_tensor(key)
-
-
 def safetensors_files(folder: Path) -> list[Path]:
     """Returns a checkpoint's weight files, and raises a `StartupError` if any is missing."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
@@ -293,7 +306,7 @@ def safetensors_files(folder: Path) -> list[Path]:
         raise StartupError(
             f"{folder} has neither {single.name} nor {index.name}; Baton reads only safetensors"
         )
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise StartupError(f"{index} has no weight_map")
     names = sorted(set(map(str, weight_map.values())))

@@ -4,7 +4,7 @@ A model is built twice: first on a `DryRunLoader`, which only validates and meas
 and then on a `WeightLoader`, which reads them.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -24,7 +24,8 @@ class Weights(Protocol):
     """Gives a model this rank's part of each weight, in the form that the kernels take.
 
     Methods take the checkpoint's module names, without `.weight` or `.bias`, unless they say that
-    they take a tensor's full name.
+    they take a tensor's full name. A module may be in any format. `q_proj`, `k_proj` and `v_proj`
+    are also found in a fused `qkv_proj`, and `gate_proj` and `up_proj` in a `gate_up_proj`.
     """
 
     shard: Shard
@@ -49,13 +50,26 @@ class Weights(Protocol):
     ) -> Sequence[PackedWeight]:
         """Loads a matrix once, and returns each of its `views` for `Ops.per_head_linear`.
 
-        A view cuts across the scale blocks of an FP8 matrix, so such a matrix is dequantized.
+        A view cuts across the groups of a quantized matrix, so such a matrix is dequantized.
         """
 
     def experts(
-        self, name: str, count: int, inner: ShardRange, hidden: int, *, top_k: int
+        self,
+        name: str,
+        count: int,
+        inner: ShardRange,
+        hidden: int,
+        *,
+        top_k: int,
+        gated: bool = True,
+        bias: bool = False,
+        interleaved: bool = False,
     ) -> PackedWeight:
-        """Loads this rank's share of a layer's `count` experts, of which a token uses `top_k`."""
+        """Loads this rank's share of a layer's `count` experts, of which a token uses `top_k`.
+
+        An expert that is not `gated` has no `gate_proj`. `interleaved` says that a fused
+        `gate_up_proj` alternates the rows of gate and up.
+        """
 
     def norm(self, name: str, size: int) -> NormParams:
         """Loads an RMS norm, with the config's epsilon."""
@@ -66,8 +80,8 @@ class Weights(Protocol):
     def indices(self, name: str, shape: Shape, bound: int) -> Tensor:
         """Loads an int32 table by its full name. Its values must lie in `range(bound)`."""
 
-    def rope(self, rope: RopeConfig | None = None) -> Tensor:
-        """Returns the cos/sin cache of `rope`, by default the config's. All layers share it."""
+    def rope(self, rope: RopeConfig | None = None, head_dim: int | None = None) -> Tensor:
+        """Returns a cos/sin cache, which all layers share. The defaults are the config's."""
 
     def has_distinct_weight(self, name: str, original: str) -> bool:
         """Whether the checkpoint has a matrix `name` that is not a copy of `original`."""
@@ -83,10 +97,3 @@ class Weights(Protocol):
         `compute` may read any rank's slice. Its reads are not hashed, so it must read only tensors
         that the model also loads. `label` identifies the result in the weight cache.
         """
-
-
-def expert_matrices(name: str, inner: ShardRange, hidden: int) -> Iterator[tuple[str, Axis, Axis]]:
-    """Yields the tensor name, output axis and input axis of an expert's gate, up and down."""
-    yield f"{name}.gate_proj.weight", inner, hidden
-    yield f"{name}.up_proj.weight", inner, hidden
-    yield f"{name}.down_proj.weight", hidden, inner

@@ -1,14 +1,16 @@
 """Parses config.json's `quantization_config`, and rejects all but the supported FP8 schemes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
 from pydantic import ConfigDict, Field
 
 from baton.kernels.constants import FP8_BLOCK_SIZE
-from baton.models.kv_key import KeyedConfig
+from baton.kernels.quantized import Element
+from baton.models.quantization.format import QuantizationConfig, StoredModule
+from baton.models.quantization.fp8 import FP8_BY_BLOCK, FP8_BY_ROW, FP8_DTYPE, Fp8Format
 from baton_common.errors import StartupError
 
 _BLOCK_SHAPE = [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]
@@ -19,7 +21,7 @@ _NEVER_QUANTIZED = r".*\.(embed_tokens|mlp\.gate|fn)$"
 _IMPLICITLY_IGNORED = r"lm_head$|.*\.weights_proj$"
 
 
-class Fp8Config(KeyedConfig):
+class Fp8Config(QuantizationConfig):
     """Describes which modules of a checkpoint are FP8, and how their scales are stored.
 
     `targets` and `ignored` are regular expressions that match the start of a module's name.
@@ -35,22 +37,24 @@ class Fp8Config(KeyedConfig):
 
     kv_key_fields: ClassVar[tuple[str, ...]] = ("by_row", "suffix", "targets", "ignored")
 
-    @lru_cache(maxsize=4096)  # noqa: B019 (a process has few configs, and a match takes 1 ms)
-    def is_quantized(self, module: str) -> bool:
-        """Whether config.json says that a module is FP8.
+    @property
+    def elements(self) -> Collection[Element]:
+        return ("fp8",)
 
-        Only random weights rely on this. In a real checkpoint, the tensor's own dtype decides.
-        """
-        wrapped = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
-        names = module, *wrapped  # a multimodal checkpoint prefixes its text model's names
+    def format_of(self, module: StoredModule) -> Fp8Format | None:
+        if module.has_files:  # the tensor's own dtype decides
+            is_fp8 = (header := module.header("weight")) and header.dtype == FP8_DTYPE
+        else:
+            is_fp8 = self.is_quantized(module.checkpoint_names)
+        encoding = FP8_BY_ROW if self.per_channel else FP8_BY_BLOCK
+        return Fp8Format(encoding, f"weight{self.scale_suffix}") if is_fp8 else None
+
+    @lru_cache(maxsize=4096)  # noqa: B019 (a process has few configs, and a match takes 1 ms)
+    def is_quantized(self, names: tuple[str, ...]) -> bool:
+        """Whether config.json says that the module with these `checkpoint_names` is FP8."""
         wanted = _compile_alternatives(self.targets)
         unwanted = _compile_alternatives((_NEVER_QUANTIZED, *self.ignored))
         return any(map(wanted.match, names)) and not any(map(unwanted.match, names))
-
-    def scale_shape(self, shape: Sequence[int]) -> tuple[int, int]:
-        """Returns the shape of the scales of a matrix of this shape."""
-        block_rows, block_columns = (-(-size // FP8_BLOCK_SIZE) for size in shape)
-        return (shape[0], 1) if self.per_channel else (block_rows, block_columns)
 
 
 def parse_quantization_config(config: dict[str, Any]) -> Fp8Config | None:

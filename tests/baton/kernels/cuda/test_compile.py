@@ -42,6 +42,7 @@ from baton.scheduler.plan import PageCopy, Plan
 from tests.support.compiler import compile_launches, run_as_script
 from tests.support.cuda import Traffic, idle_spans, pretend_to_pin, random_executor
 from tests.support.families import FULL, HEAVY, LINEAR, SLIDING, SPARSE
+from tests.support.meta import MetaTensors
 
 KEYS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 DENSE = {
@@ -113,10 +114,7 @@ def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(shapes, dty
 def compile_all(dtype, *shapes):
     patch = pytest.MonkeyPatch()
     compiled = compile_launches(patch, 90)
-    patch.setattr(RandomTensorSource, "read", lambda *read: torch.empty(read[2], device="meta"))
-    patch.setattr(
-        RandomTensorSource, "read_scales", lambda *read: torch.empty(read[2], device="meta")
-    )
+    patch.setattr(RandomTensorSource, "integers", MetaTensors.integers)
     patch.setattr("baton.models.loading.hashing.hash_tensor_part", lambda *tensor: 0)
     patch.setattr(KVScaleLoader, "_balance", lambda scales, *head: np.ones(scales.config.head_dim))
     pinned = pretend_to_pin(patch)

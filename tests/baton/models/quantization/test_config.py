@@ -5,6 +5,7 @@ import json
 import pytest
 
 from baton.models.quantization.config import parse_quantization_config
+from baton.models.quantization.format import checkpoint_names
 from baton_common.errors import StartupError
 from tests.support.checkpoints import SHAPE
 from tests.support.plans import load_small
@@ -48,14 +49,16 @@ def compressed(*, targets=("Linear",), weights=(), **rest):
 def test_module_lists_mean_what_they_mean_to_the_quantization_tools(raw, covered):
     quant_config = parse_quantization_config({"quantization_config": raw})
     assert [
-        index for index, name in enumerate(MODULES) if quant_config.is_quantized(name)
+        index
+        for index, name in enumerate(MODULES)
+        if quant_config.is_quantized(checkpoint_names(name))
     ] == covered
 
 
 def test_compressed_tensors_may_have_blocks_too():
     raw = compressed(weights={"strategy": "block", "block_structure": [128, 128]})
     quant_config = parse_quantization_config({"quantization_config": raw})
-    assert (quant_config.scale_suffix, quant_config.scale_shape((576, 7168))) == ("_scale", (5, 56))
+    assert (quant_config.scale_suffix, quant_config.per_channel) == ("_scale", False)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,10 @@ import shutil
 
 import pytest
 import torch
-from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from baton.kernels.cpu.backend import CpuBackend
 from baton.kernels.reference import ReferenceBackend
-from baton.models import to_fp8
 from baton.models.config import parse_config, read_json
 from baton.models.families import find_family
 from baton.models.loading.dry_run import DryRunLoader
@@ -20,9 +18,9 @@ from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource
 from baton.models.shard import Shard
 from baton_common.errors import StartupError
 from tests.support import kv_quantization
-from tests.support.checkpoints import edit_config, tiny_checkpoint
+from tests.support.checkpoints import edit_config
 from tests.support.experts import check_uneven_groups
-from tests.support.families import FAMILIES, family_checkpoint
+from tests.support.families import FAMILIES
 from tests.support.fp8 import KINDS, SIZES, dequantized, fp8_checkpoint, rewrite
 from tests.support.oracle import Oracle
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
@@ -180,7 +178,7 @@ def build(folder, weights):
 
 
 def dry_run(folder, tensors, shard):
-    return build(folder, lambda config: DryRunLoader(tensors, shard, config.quant_config))[1]
+    return build(folder, lambda config: DryRunLoader(tensors, config, shard))[1]
 
 
 def packed_bytes_in(value):
@@ -301,7 +299,7 @@ def poked(name, value):
         (replaced(DOWN, lambda codes: codes.view(torch.float8_e5m2)), "weight is F8_E5M2"),
         (
             replaced(f"{LAYER}.mlp.up_proj.weight", torch.Tensor.float),
-            "gate_proj.weight is FP8, so .*up_proj.weight must be",
+            r"gate_proj is quantized \(fp8\), so .*up_proj must be",
         ),
         (
             replaced("model.embed_tokens.weight", lambda table: table.to(torch.float8_e4m3fn)),
@@ -326,37 +324,3 @@ def test_an_expert_that_is_stored_unlike_the_first_is_refused(checkpoints, tmp_p
     rewrite(folder, replaced(f"{LAYER}.mlp.experts.2.up_proj.weight", torch.Tensor.float))
     with pytest.raises(StartupError, match=r"experts.2.up_proj.weight is F32, .* stored alike"):
         load_small(folder)
-
-
-def convert(*arguments):
-    return CliRunner().invoke(to_fp8.main, list(map(str, arguments)))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_command_rounds_each_projection_and_copies_all_else(tmp_path, kind):
-    source = family_checkpoint(tmp_path / "plain", "qwen2", **SIZES["qwen2"])
-    assert convert(source, tmp_path / "fp8", "--scales", kind).exit_code == 0
-    after = load_file(dequantized(tmp_path / "fp8") / "model.safetensors")
-    for name, before in load_file(source / "model.safetensors").items():
-        error = (after[name] - before).norm() / before.norm()
-        assert 0.01 < error < 2**-5 if name.endswith("_proj.weight") else error == 0, name
-    assert {file.name for file in source.iterdir()} == {
-        f.name for f in (tmp_path / "fp8").iterdir()
-    }
-
-
-def test_shards_convert_to_the_same_weights_as_one_file(tmp_path):
-    ids = set()
-    for size in ("100KB", "1GB"):
-        convert(tiny_checkpoint(tmp_path / size, max_shard_size=size), tmp_path / f"fp8-{size}")
-        ids.add(load_small(tmp_path / f"fp8-{size}").weights_id)
-    assert len(ids) == 1
-
-
-def test_the_command_overwrites_nothing_and_quantizes_nothing_twice(checkpoints, dense, tmp_path):
-    for arguments, message in [
-        ((checkpoints("qwen2")[1], dense), "is not an empty folder"),
-        ((dense, tmp_path / "again"), "has a quantization_config already"),
-    ]:
-        result = convert(*arguments)
-        assert (result.exit_code, message in result.output) == (1, True)

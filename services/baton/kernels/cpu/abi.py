@@ -88,5 +88,6 @@ class Rows(Struct):
 
 F32Rows = Annotated[Rows, "float32"]
 OperandRows = Annotated[Rows, "operand"]
+ByteRows = Annotated[Rows, "uint8"]
 I32Rows = Annotated[Rows, "int32"]
 NO_ROWS = Rows(data=0, stride=0)

@@ -24,7 +24,9 @@ _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 # Dequantizing FP8 weights needs VBMI. Cooper Lake is the only processor with BF16 that lacks it.
-AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16", "avx512vbmi"), 16, 8)
+# All of them have VNNI.
+_BF16 = (*_V4, "avx512bf16", "avx512vbmi", "avx512vnni")
+AVX512_BF16 = Isa("AVX512-BF16", "x86_64", "x86-64-v4", _BF16, 16, 8)
 AMX = replace(AVX512_BF16, name="AMX", features=(*AVX512_BF16.features, "amx-tile", "amx-bf16"))
 AVX512 = Isa("AVX-512", "x86_64", "x86-64-v4", _V4, 16, 8)
 AVX2 = Isa("AVX2", "x86_64", "x86-64-v3", _V3, 8, 6)
@@ -91,6 +93,11 @@ class CompileTarget:
         """The dtype in which activations are multiplied. Accumulators are always float32."""
         has_bf16_dot = self.dtype == "bfloat16" and "avx512bf16" in self.isa.features
         return "bfloat16" if has_bf16_dot else "float32"
+
+    @property
+    def has_int_dot(self) -> bool:
+        """Whether matmuls with int8, int4 or FP4 weights quantize their activations."""
+        return self.dtype != "float32" and "avx2" in self.isa.features
 
     @property
     def has_amx(self) -> bool:

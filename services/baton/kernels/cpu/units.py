@@ -18,6 +18,7 @@ UNITS = {
     "rowwise": ("ops/rowwise",),
     "moe": ("ops/moe",),
     "fp8_linear": ("ops/fp8_linear",),
+    "int_linear": ("ops/int_linear",),
     "recurrent": ("ops/recurrent",),
     "latent": ("ops/latent",),
     "quantized_attention": ("ops/quantized_attention",),

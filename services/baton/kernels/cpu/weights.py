@@ -1,7 +1,8 @@
 """Packs weight matrices into panels, in the order in which a register tile reads them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import cast
 
@@ -9,10 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cpu.isa import CompileTarget
+from baton.kernels.cpu.ops.common.args import (
+    BLOCK_HEADER_BYTES,
+    INT_ELEMENTS,
+    SCALE_DTYPES,
+    IntFormat,
+)
 from baton.kernels.cpu.runtime.memory import Arena, round_up
 from baton.kernels.quantized import QuantizedWeight, Weight
+from baton_common.errors import StartupError
+
+_MIN_GROUP_SIZE = 16  # the widest vector
+_CHUNK_BYTES = 1 << 20  # of codes that are rearranged at a time, which bounds the temporaries
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,10 @@ class PackedMatrix:
 
     An FP8 panel is a run of bytes. For each block of inputs, it has a float32 scale for each output
     feature, followed by the codes. Each block is padded with zeros to whole vectors of inputs.
+    `IntFormat` describes the panels of the other quantized formats.
     """
 
-    # [panels, depth / k_pack, 2, lanes, k_pack], zero-padded; for FP8, [panels, bytes].
+    # [panels, depth / k_pack, 2, lanes, k_pack], zero-padded; if quantized, [panels, bytes].
     data: Tensor
     bias: Tensor | None  # [panels, 2, lanes] float32
     out_features: int
@@ -35,11 +46,18 @@ class PackedMatrix:
     depth: int  # `in_features`, rounded up to whole vectors
     is_gated: bool
     num_fp8_blocks: int = 0  # 0 unless the matrix is FP8
+    fp8_block_size: int = 0
     fp8_offset: int = 0  # the `column_offset` of the `QuantizedWeight`
+    int_format: IntFormat | None = None  # None unless the matrix is int8, int4 or FP4
 
     @property
     def num_panels(self) -> int:
         return len(self.data)
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """What must be equal for one operation to read several matrices of the same shape."""
+        return self.num_fp8_blocks, self.fp8_block_size, self.fp8_offset, self.int_format
 
 
 @dataclass(frozen=True)
@@ -65,13 +83,36 @@ def pack_matrix(
     if biases:
         padded = [pad(each.detach().float(), (0, padded_out - out_features)) for each in biases]
         bias = torch.cat([each.view(-1, num_vectors, lanes) for each in padded], dim=1)
-    if isinstance(first := weights[0], QuantizedWeight):
-        data = _pack_fp8_panels(target, arena, cast(Sequence[QuantizedWeight], weights), padded_out)
-        fp8 = {"num_fp8_blocks": first.scales.shape[1], "fp8_offset": first.column_offset}
-    else:
+    shape = out_features, in_features, depth, len(weights) == 2
+    if len({_columns_of(weight) for weight in weights}) > 1:
+        raise StartupError(
+            "The CPU kernels need a gate and an up projection to be quantized in the same way."
+        )
+    if not isinstance(first := weights[0], QuantizedWeight):
         data = _pack_panels(target, arena, cast(Sequence[Tensor], weights), padded_out, depth)
-        fp8 = {}
-    return PackedMatrix(data, bias, out_features, in_features, depth, len(weights) == 2, **fp8)
+        return PackedMatrix(data, bias, *shape)
+    quantized, group_size = cast(Sequence[QuantizedWeight], weights), first.layout.group_size or 0
+    if group_size % _MIN_GROUP_SIZE:
+        raise StartupError(
+            f"The CPU kernels need a group size that is a multiple of {_MIN_GROUP_SIZE}, but these "
+            f"weights have {group_size}. Use a checkpoint with other groups."
+        )
+    if first.element == "fp8":
+        data = _pack_fp8_panels(target, arena, quantized)
+        num_blocks = first.scales.shape[1]
+        return PackedMatrix(data, bias, *shape, num_blocks, group_size, first.column_offset)
+    if len({weight.scales.dtype for weight in quantized}) > 1:
+        quantized = [replace(weight, scales=weight.scales.float()) for weight in quantized]
+    layout = _int_format(target, quantized)
+    data = _pack_int_panels(target, arena, quantized, layout)
+    return PackedMatrix(data, bias, *shape, int_format=layout)
+
+
+def _columns_of(weight: Weight) -> tuple[object, ...]:
+    """Returns how a matrix's columns are encoded and grouped."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.element, weight.layout.group_size, weight.column_offset
+    return ()
 
 
 def _pack_panels(
@@ -95,22 +136,17 @@ def _pack_panels(
 
 
 def _pack_fp8_panels(
-    target: CompileTarget, arena: Arena, weights: Sequence[QuantizedWeight], padded_out: int
+    target: CompileTarget, arena: Arena, weights: Sequence[QuantizedWeight]
 ) -> Tensor:
-    (out_features, in_features), offset = weights[0].shape, weights[0].column_offset
+    in_features, offset = weights[0].shape[1], weights[0].column_offset
     lanes, has_bf16_dot = target.isa.lanes, target.operand_dtype != "float32"
-
-    def by_panel(matrices: Iterable[Tensor]) -> Tensor:
-        """Arranges one matrix, or a gate and an up, as `[panels, panel_width, columns]`."""
-        padded = [pad(each, (0, 0, 0, padded_out - out_features)) for each in matrices]
-        rows_each = target.panel_width // len(padded)
-        return torch.cat([torch.unflatten(each, 0, (-1, rows_each)) for each in padded], dim=1)
-
-    codes = by_panel(weight.codes for weight in weights)
-    scales = by_panel(weight.scales_for_block_rows(1) for weight in weights)
+    codes = _by_panel(target, [weight.codes for weight in weights])
+    scales = _by_panel(
+        target, [w.scales_for_block_rows(1).float() * _row_scales(w) for w in weights]
+    )
     if not has_bf16_dot:  # the kernel then reads a code as a float16, which is 256 times too small
         scales *= 256
-    block_starts = [block * FP8_BLOCK_SIZE - offset for block in range(1, scales.shape[2])]
+    block_starts = [block * weights[0].group_size - offset for block in range(1, scales.shape[2])]
     parts = []
     for block, (start, stop) in enumerate(pairwise([0, *block_starts, in_features])):
         pairs = pad(codes[:, :, start:stop], (start % lanes, -stop % lanes)).view(torch.int16).mT
@@ -120,3 +156,81 @@ def _pack_fp8_panels(
     flat = [part.contiguous().flatten(1).view(torch.uint8) for part in parts]
     data = arena.zeros(len(codes), sum(part.shape[1] for part in flat), dtype=torch.uint8)
     return torch.cat(flat, dim=1, out=data)
+
+
+def _int_format(target: CompileTarget, weights: Sequence[QuantizedWeight]) -> IntFormat:
+    first, has_zeros = weights[0], any(weight.zeros is not None for weight in weights)
+    in_features, scale_dtype = first.shape[1], first.scales.dtype
+    group_size = first.layout.group_size or round_up(in_features, 32)
+    block_size = math.gcd(group_size, 32)
+    skipped_blocks, padding = divmod(first.column_offset, block_size)
+    operand_bytes = first.bits // 4 if target.has_int_dot else 4
+    return IntFormat(
+        element=INT_ELEMENTS.index(first.element),
+        scale_dtype=SCALE_DTYPES.index(str(scale_dtype).removeprefix("torch.")),
+        has_zeros=has_zeros,
+        group_header_bytes=(scale_dtype.itemsize + has_zeros) * target.panel_width,
+        group_blocks=group_size // block_size,
+        skipped_blocks=skipped_blocks,
+        padding=padding,
+        num_blocks=round_up(padding + in_features, block_size) // block_size,
+        block_size=block_size,
+        block_bytes=BLOCK_HEADER_BYTES + block_size * operand_bytes,
+    )
+
+
+def _pack_int_panels(
+    target: CompileTarget, arena: Arena, weights: Sequence[QuantizedWeight], layout: IntFormat
+) -> Tensor:
+    first, width, header_bytes = weights[0], target.panel_width, layout.group_header_bytes
+    (num_rows, row_bytes), num_groups = first.codes.shape, first.scales.shape[1]
+    rows_each, block_bytes = width // len(weights), layout.block_size * first.bits // 8
+    panel_bytes = (4 + layout.num_blocks * block_bytes) * width + num_groups * header_bytes
+    data = arena.zeros(-(-num_rows // rows_each), panel_bytes, dtype=torch.uint8)
+    # The codes are padded to whole groups here. The blocks that this rank lacks are then left out.
+    before = first.column_offset * first.bits // 8
+    after = num_groups * layout.group_blocks * block_bytes - before - row_bytes
+    codes_start = header_bytes + layout.skipped_blocks * block_bytes * width
+    codes_end = codes_start + panel_bytes - 4 * width - header_bytes
+    chunk_panels = max(1, _CHUNK_BYTES // panel_bytes)
+    for index, out in enumerate(data.split(chunk_panels)):
+        start = index * chunk_panels * rows_each
+        parts = [w.slice_rows(start, min(start + len(out) * rows_each, num_rows)) for w in weights]
+        headers = [_by_panel(target, [_as_integers(part.scales) for part in parts]).mT]
+        if layout.has_zeros:
+            headers.append(_by_panel(target, [_zeros(part) for part in parts]).mT)
+        codes = _by_panel(target, [pad(part.codes, (before, after)) for part in parts])
+        steps = codes.view(torch.int32).mT.reshape(len(out), num_groups, -1)
+        groups = torch.cat([_as_bytes(each) for each in (*headers, steps)], dim=2).flatten(1)
+        row_scales = _by_panel(target, [_row_scales(part) for part in parts]).flatten(1)
+        if first.element == "fp4":  # the kernel doubles each value
+            row_scales /= 2
+        pieces = _as_bytes(row_scales), groups[:, :header_bytes], groups[:, codes_start:codes_end]
+        torch.cat(pieces, dim=1, out=out)
+    return data
+
+
+def _by_panel(target: CompileTarget, matrices: Sequence[Tensor]) -> Tensor:
+    """Arranges one matrix, or a gate and an up, as `[panels, panel_width, columns]`."""
+    rows_each = target.panel_width // len(matrices)
+    padded = [pad(each, (0, 0, 0, -len(each) % rows_each)) for each in matrices]
+    return torch.cat([torch.unflatten(each, 0, (-1, rows_each)) for each in padded], dim=1)
+
+
+def _row_scales(weight: QuantizedWeight) -> Tensor:
+    return torch.ones(len(weight), 1) if weight.row_scales is None else weight.row_scales[:, None]
+
+
+def _zeros(weight: QuantizedWeight) -> Tensor:
+    if weight.zeros is not None:
+        return weight.zeros
+    return torch.full(weight.scales.shape, 2 ** (weight.bits - 1), dtype=torch.uint8)
+
+
+def _as_integers(scales: Tensor) -> Tensor:
+    """Views 8-bit floats as bytes, because torch can pad only the latter."""
+    return scales.view(torch.uint8) if scales.dtype.itemsize == 1 else scales
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(torch.uint8)

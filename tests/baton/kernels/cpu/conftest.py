@@ -27,7 +27,7 @@ def poisoned_activations(monkeypatch):
     def poisoned(*arguments):
         x = allocate(*arguments)
         padded = x.as_strided((len(x), x.stride(0)), x.stride())
-        padded.fill_(torch.nan if x.is_floating_point() else 2**30)
+        padded.fill_(torch.nan if x.is_floating_point() else min(2**30, torch.iinfo(x.dtype).max))
         return x
 
     monkeypatch.setattr(Tape, "activation", poisoned)

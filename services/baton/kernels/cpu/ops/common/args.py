@@ -1,10 +1,22 @@
 """The structs and constants that several families of operations share."""
 
-from baton.kernels.cpu.abi import BytePtr, F32Ptr, I32Ptr, I64Ptr, OpArgs, Struct, StructArray
+from baton.kernels.cpu.abi import (
+    BytePtr,
+    F32Ptr,
+    I32Ptr,
+    I64Ptr,
+    OpArgs,
+    Struct,
+    StructArray,
+    StructPtr,
+)
 
 ROWS_PER_TASK = 8  # in an operation that treats each row separately
 # Structs hold an index into this.
 ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh", "relu", "relu2")
+INT_ELEMENTS = ("int8", "int4", "fp4")  # and into these two
+SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
+BLOCK_HEADER_BYTES = 8  # the float32 scale and sum that begin a block of activations
 
 
 class BatchOpArgs(OpArgs):
@@ -84,10 +96,40 @@ class Fp8Workspace(Struct):
     panel: BytePtr  # one panel with its codes converted to operands
 
 
+class IntFormat(Struct):
+    """The layout of a panel of int8, int4 or FP4 weights, and of the activations that it takes.
+
+    A panel begins with a float32 scale for each column. Each group then has a scale for each column,
+    a zero for each column if the format has them, and its codes. Those are a run of steps, each of
+    which has one 32-bit word of consecutive terms for each column.
+
+    The depth is padded at both ends to whole blocks, which divide the groups. A TP rank's blocks are
+    therefore those of the whole matrix, and it quantizes their activations to the same integers.
+    """
+
+    element: int
+    scale_dtype: int
+    has_zeros: int
+    group_header_bytes: int  # of one group's scales and zeros
+    group_blocks: int  # the blocks in a whole group
+    skipped_blocks: int  # the blocks of the first group that belong to another rank
+    padding: int  # the terms of the first block that belong to another rank
+    num_blocks: int
+    block_size: int  # 32 terms, or 16 if the groups require it
+    block_bytes: int  # of one block of activations
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of activations. Its extra line spreads rows over the cache's sets."""
+        return (self.num_blocks * self.block_bytes // 64 + 1 | 1) * 64
+
+
 class PanelFormat(Struct):
-    """The size of a packed matrix's panels and, if it is FP8, their division into scale blocks."""
+    """The size of a packed matrix's panels and, if it is quantized, how they are divided."""
 
     panel_bytes: int
     num_fp8_blocks: int  # 0 unless the matrix is FP8
+    fp8_block_size: int
     fp8_offset: int  # the inputs of the first block that belong to another rank
     workspaces: StructArray[Fp8Workspace]  # null unless the matrix is FP8
+    integers: StructPtr[IntFormat]  # null unless the matrix is int8, int4 or FP4

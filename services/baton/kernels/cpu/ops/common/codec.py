@@ -200,10 +200,14 @@ def decode_fp8(words: Value, mantissa_bits: int) -> list[Value]:
     """
     halves = words & -0x100 if mantissa_bits == 2 else words.signed_shift_right(1) & -0x4080
     starts = range(0, words.ir.type.count, LANES)
-    parts = [halves.shuffle(halves, list(range(start, start + LANES))) for start in starts]
+    return [decode_half(halves.shuffle(halves, list(range(at, at + LANES)))) for at in starts]
+
+
+def decode_half(bits: Value) -> Value:
+    """Converts a vector of 16-bit words, which hold finite float16 values, into float32."""
     if _HAS_FLOAT16:
-        return [p.bitcast(ir.VectorType(ir.HalfType(), LANES)).cast("fpext", FLOATS) for p in parts]
-    return [(p.cast("sext", INTS) << 13 & -0x70000001).bitcast(FLOATS) * 2.0**112 for p in parts]
+        return bits.bitcast(ir.VectorType(ir.HalfType(), LANES)).cast("fpext", FLOATS)
+    return (bits.cast("sext", INTS) << 13 & -0x70000001).bitcast(FLOATS) * 2.0**112
 
 
 def fp8_decode_scale(mantissa_bits: int) -> float:

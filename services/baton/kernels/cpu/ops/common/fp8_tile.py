@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cpu.compiler.jit import Address, Fields, emits_ir, jitted
 from baton.kernels.cpu.compiler.target import BF16_DOT, LANES, PANEL
 from baton.kernels.cpu.compiler.vector import (
@@ -98,11 +97,12 @@ def _convert_panel(code: CodeGen, op: Fields, panel: Pointer, out: Pointer) -> N
 def _scale_blocks(code: CodeGen, op: Fields) -> Iterator[tuple[Value, Value]]:
     """Emits a loop that yields each block's first input and its depth, padded to whole vectors."""
     offset, num_blocks = op.format.fp8_offset, op.format.num_fp8_blocks
+    size = op.format.fp8_block_size
     rounded_up, rounded_down = (offset + (LANES - 1)) & -LANES, offset & -LANES
     for block in code.range(num_blocks):
-        start = (block * FP8_BLOCK_SIZE - rounded_up).max(0)
+        start = (block * size - rounded_up).max(0)
         is_last = (block + 1).equals(num_blocks)
-        yield start, op.depth.where(is_last, (block + 1) * FP8_BLOCK_SIZE - rounded_down) - start
+        yield start, op.depth.where(is_last, (block + 1) * size - rounded_down) - start
 
 
 def _load_terms(code: CodeGen, operands: Pointer) -> list[Sequence[Value]]:

@@ -2,21 +2,30 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from baton.kernels.cpu.abi import Rows
-from baton.kernels.cpu.ops.common.args import Fp8Workspace, PanelFormat
+from baton.kernels.cpu.ops.common.args import INT_ELEMENTS, Fp8Workspace, PanelFormat
 from baton.kernels.cpu.ops.fp8_linear.args import Fp8LinearArgs
+from baton.kernels.cpu.ops.int_linear import args as int_args
 from baton.kernels.cpu.ops.linear import args
 from baton.kernels.cpu.ops.rowwise import record as rowwise
+from baton.kernels.cpu.runtime.inputs import BatchCount
 from baton.kernels.cpu.runtime.tape import Tape
 from baton.kernels.cpu.weights import PackedHeads, PackedMatrix
 from baton.kernels.params import SWIGLU, GluParams, NormParams
 
 
 def embed(tape: Tape, table: PackedMatrix, *, first: int | None = None) -> Tensor:
-    if table.num_fp8_blocks:
-        raise ValueError("an FP8 matrix cannot be used as an embedding table")
+    layout = table.int_format
+    is_whole_int8 = (
+        layout
+        and INT_ELEMENTS[layout.element] == "int8"
+        and not (layout.padding or layout.skipped_blocks)
+    )
+    if table.num_fp8_blocks or (layout and not is_whole_int8):
+        raise ValueError("an embedding table must be a float matrix, or whole rows of an int8 one")
     inputs = tape.inputs
     if first is None:
         inputs.vocab_size = min(inputs.vocab_size, table.out_features)
@@ -30,7 +39,9 @@ def embed(tape: Tape, table: PackedMatrix, *, first: int | None = None) -> Tenso
         depth=table.depth,
         out=Rows.of(out),
     )
-    tape.append(op)
+    tape.append(
+        int_args.IntEmbedArgs(**vars(op), format=panel_format(tape, table)) if layout else op
+    )
     return out
 
 
@@ -72,6 +83,11 @@ def linear(
     )
     if weight.num_fp8_blocks:
         tape.append(Fp8LinearArgs(**vars(matmul), format=panel_format(tape, weight)))
+    elif weight.int_format:
+        rows, width = tape.target.isa.tile_rows, tape.target.panel_width
+        work = tape.workspaces(int_args.IntWorkspace, row_offsets=rows, tile=rows * width)
+        panels = panel_format(tape, weight)
+        tape.append(int_args.IntLinearArgs(**vars(matmul), format=panels, workspaces=work))
     else:
         _prefetch_in_previous_matmul(tape, matmul)
         tape.append(args.LinearArgs(**vars(matmul), panels_per_head=weight.num_panels // heads))
@@ -79,7 +95,7 @@ def linear(
 
 
 def _prefetch_in_previous_matmul(tape: Tape, matmul: args.MatmulArgs) -> None:
-    """Makes the previous matmul prefetch `matmul`'s weight. An FP8 matmul does not prefetch."""
+    """Makes the previous matmul prefetch `matmul`'s weight. Only a plain matmul does that."""
     for index in reversed(range(len(tape.ops))):
         op = tape.ops[index]
         if isinstance(op, args.LinearArgs):
@@ -129,6 +145,28 @@ def prepare_input(
         num_heads=heads,
     )
     tape.append(op)
+    return prepare_blocks(tape, count, Rows.of(out), weight) if weight.int_format else out
+
+
+def prepare_blocks(
+    tape: Tape, count: BatchCount, x: Rows, weight: PackedMatrix, repeats: int = 1
+) -> Tensor:
+    """Records the conversion of operands into the blocks that a matrix with an `IntFormat` takes.
+
+    `x` has `repeats` rows for each row of the batch. A row of the result holds them end to end.
+    """
+    layout = weight.int_format
+    assert layout
+    out = tape.activation(count, repeats * layout.row_bytes, torch.uint8)
+    op = int_args.PrepareBlocksArgs(
+        num_rows=count.address,
+        x=x,
+        width=weight.in_features,
+        repeats=repeats,
+        layout=tape.struct_address(layout),
+        out=Rows(data=out.data_ptr(), stride=layout.row_bytes),
+    )
+    tape.append(op)
     return out
 
 
@@ -140,6 +178,8 @@ def panel_format(tape: Tape, weight: PackedMatrix) -> PanelFormat:
     return PanelFormat(
         panel_bytes=panel_bytes,
         num_fp8_blocks=weight.num_fp8_blocks,
+        fp8_block_size=weight.fp8_block_size,
         fp8_offset=weight.fp8_offset,
         workspaces=workspaces,
+        integers=tape.struct_address(weight.int_format) if weight.int_format else 0,
     )

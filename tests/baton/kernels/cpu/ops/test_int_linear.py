@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import CpuBackend
-from baton.kernels.params import SWIGLU, GluParams, NormParams
+from baton.kernels.interface import ExpertWeights
+from baton.kernels.params import SWIGLU, GluParams, MoERouting, NormParams
 from baton.kernels.quantized import QuantizedWeight, WeightLayout
 from baton.kernels.reference import ReferenceBackend
 from baton_common.errors import StartupError
@@ -28,7 +29,7 @@ def multiply(backend, x, weight):
     return backend.compile(lambda ops: ops.linear(ops.embed(table), matrix), LIMITS)
 
 
-def compare(backends, target, model):
+def compare(backends, target, model, matmuls=1):
     """Calls `model(input_backend, weight_backend, side)`, with `side` 1 for float weights."""
     fast, reference = backends
     run = fast.compile(model(fast, fast, 0), LIMITS)
@@ -36,7 +37,7 @@ def compare(backends, target, model):
     for batch in BATCHES:
         actual, exact = run(batch), expected(batch)
         if target.has_int_dot:  # rounding to int8 changes normal activations by 0.6% of their size
-            assert (actual - exact).norm() <= 2**-6 * exact.norm()
+            assert (actual - exact).norm() <= 2**-6 * matmuls**0.5 * exact.norm()
         else:
             assert_close(actual, exact, "float32")
 
@@ -83,6 +84,33 @@ def test_a_gate_and_an_up_may_differ_in_their_zeros_and_scale_types(backends, ta
         return lambda ops: ops.gate_up_glu(x(ops), weight, glu=glu)
 
     compare(backends, target, model)
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "is_gated"),
+    [
+        ("mxfp4", "mxfp4", True),
+        ("nvfp4", "nvfp4", False),
+        ("int4-128-zeros", "int8-row", True),
+        ("fp8-block", "int4-32", True),
+    ],
+)
+def test_a_mixture_of_experts_with_biases_matches(backends, target, up, down, is_gated):
+    def model(rows, backend, side):
+        def expert(seed):
+            pair = [random_quantized(LAYOUTS[up], 42, 140, seed=seed + n)[side] for n in range(2)]
+            last = random_quantized(LAYOUTS[down], 140, 42, offset=10, seed=seed)[side]
+            biases = [random(size, seed=seed + n) / 8 for n, size in enumerate((42, 42, 140))]
+            if not is_gated:
+                pair[0] = biases[0] = None
+            return ExpertWeights(*pair, last, tuple(biases))
+
+        weight = backend.pack_experts(5, map(expert, range(0, 15, 3)))
+        x, logits = rows_of(rows, 140), rows_of(rows, 5, seed=1)
+        glu = SWIGLU if is_gated else GluParams("relu2")
+        return lambda ops: ops.moe(x(ops), logits(ops), MoERouting(5, 2), weight, glu=glu)
+
+    compare(backends, target, model, matmuls=2 + is_gated)
 
 
 def test_a_row_has_the_same_result_in_any_batch(backends):

@@ -99,12 +99,12 @@ class Fp8Workspace(Struct):
 class IntFormat(Struct):
     """The layout of a panel of int8, int4 or FP4 weights, and of the activations that it takes.
 
-    A panel begins with a float32 scale for each column. Each group then has a scale for each column,
-    a zero for each column if the format has them, and its codes. Those are a run of steps, each of
-    which has one 32-bit word of consecutive terms for each column.
+    A panel begins with a float32 scale for each column. Each group then has its columns' scales,
+    their zeros if the format has them, and its codes. The codes are a run of steps, each of which
+    has one 32-bit word of consecutive terms for each column.
 
-    The depth is padded at both ends to whole blocks, which divide the groups. A TP rank's blocks are
-    therefore those of the whole matrix, and it quantizes their activations to the same integers.
+    The depth is padded at both ends to whole blocks, which divide the groups. A TP rank whose
+    columns begin and end with a block therefore quantizes its activations as a single rank would.
     """
 
     element: int

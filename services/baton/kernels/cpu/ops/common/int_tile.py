@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from baton.kernels.cpu.compiler.jit import Fields, emits_ir
+from baton.kernels.cpu.compiler.jit import Address, Fields, emits_ir, jitted
 from baton.kernels.cpu.compiler.target import LANES, PANEL, TARGET, TILE_ROWS
 from baton.kernels.cpu.compiler.vector import (
     F32,
@@ -29,7 +29,12 @@ from baton.kernels.cpu.compiler.vector import (
     Value,
     Variable,
 )
-from baton.kernels.cpu.ops.common.args import BLOCK_HEADER_BYTES, INT_ELEMENTS, SCALE_DTYPES
+from baton.kernels.cpu.ops.common.args import (
+    BLOCK_HEADER_BYTES,
+    INT_ELEMENTS,
+    SCALE_DTYPES,
+    PanelFormat,
+)
 from baton.kernels.cpu.ops.common.codec import (
     TABLE,
     decode_fp8,
@@ -41,8 +46,8 @@ from baton.kernels.cpu.ops.common.tile import zero_accumulators
 
 # With 16 registers, unpacking the codes needs some of those that a plain tile accumulates in.
 ROWS = TILE_ROWS if LANES == 16 else min(TILE_ROWS, 4)
-STREAM_DISTANCE = 2048  # how many bytes ahead of its reads a panel's only tile prefetches
 
+_STREAM_DISTANCE = 2048  # how many bytes ahead of its reads a panel's only tile prefetches
 _STEP_BYTES = 4 * PANEL  # one step reads a 32-bit word of codes for each column
 _PREFETCHES = _STEP_BYTES // 64  # in each step
 _BYTES, _WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
@@ -96,8 +101,29 @@ def _quantize_block(code: CodeGen, x: Pointer, size: Value, bits: int, out: Poin
     (out + 4).write(total.value.reduce_sum().scalar())
 
 
-@emits_ir
+@jitted
 def matmul(
+    panels: PanelFormat,
+    work: Fields,
+    rows: int,
+    x: Address,
+    panel: Address,
+    next_panel: Address,
+    tile: int,
+    num_tiles: int,
+) -> None:
+    """Multiplies the rows of blocks at `x + work.row_offsets` by a panel, into `work.tile`.
+
+    If several tiles read the panel, each of them prefetches its share of `next_panel`.
+    """
+    ahead = next_panel + panels.panel_bytes * tile // num_tiles
+    if num_tiles == 1:
+        ahead = panel + _STREAM_DISTANCE
+    _matmul(panels.integers, rows, x, work.row_offsets, panel, ahead, num_tiles, work.tile)
+
+
+@emits_ir
+def _matmul(
     code: CodeGen,
     layout: Fields,
     num_rows: Value,
@@ -108,10 +134,6 @@ def matmul(
     num_tiles: Value,
     out: Pointer,
 ) -> None:
-    """Multiplies the rows of blocks at `x + row_offsets` by a panel, into `[num_rows, PANEL]`.
-
-    Meanwhile it prefetches `1 / num_tiles` of a panel, starting at `ahead`.
-    """
     for rows in code.switch_on(num_rows, up_to=ROWS):
         starts = [x + (row_offsets + row).read(I64) for row in range(rows)]
         totals = [[out + (row * PANEL + half) for half in (0, LANES)] for row in range(rows)]
@@ -168,7 +190,7 @@ class _IntegerDots:
 
     def __init__(self, element: str, blocks: Sequence[Pointer], zeros: Sequence[Variable]) -> None:
         self._element, self._blocks, self._zeros = element, blocks, zeros
-        # A block's 16 products of int4 and int8 fit in 16 bits, so their sums are widened only once.
+        # A block's 16 products of int4 and int8 fit in 16 bits, so they are widened only once.
         self._is_narrow = element == "int4" and not _HAS_VNNI
         start = blocks[0].code.constant(0, _WORDS if self._is_narrow else INTS)
         self._sums = [[Variable(start) for _ in range(2)] for _ in blocks]

@@ -48,18 +48,15 @@ def int_linear(op: args.IntLinearArgs, task: int, thread: int) -> None:
     num_tiles, panel_bytes = ceil_div(num_rows, int_tile.ROWS), op.format.panel_bytes
     first, end = num_tiles * block // num_blocks, num_tiles * (block + 1) // num_blocks
     weight = op.weight + panel * panel_bytes
+    ahead = op.weight + (panel + 1) % op.num_panels * panel_bytes
     bias = op.bias + (panel * PANEL if jit.not_null(op.bias) else 0)
     out = op.out.data + panel * (LANES if op.is_gated else PANEL)
-    layout, count = op.format.integers, end - first
     for tile in range(first, end):
         row = num_rows * tile // num_tiles
         rows = num_rows * (tile + 1) // num_tiles - row
         for index in range(rows):
             work.row_offsets[index] = (row + index) * op.x.stride
-        ahead = weight + panel_bytes + panel_bytes * (tile - first) // count
-        if count == 1:
-            ahead = weight + int_tile.STREAM_DISTANCE
-        int_tile.matmul(layout, rows, op.x.data, work.row_offsets, weight, ahead, count, work.tile)
+        int_tile.matmul(op.format, work, rows, op.x.data, weight, ahead, tile - first, end - first)
         _store(op, work.tile, rows, bias, out + row * op.out.stride)
 
 

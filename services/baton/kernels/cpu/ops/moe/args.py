@@ -73,19 +73,19 @@ class GroupedMatmulArgs(MoEArgs):
     num_panels: int
     depth: int
     format: PanelFormat
-    hidden_stride: int
+    x: abi.OperandRows  # with an `IntFormat`, these are blocks, and the stride is in bytes
 
 
 class GateUpArgs(GroupedMatmulArgs):
     """Computes `glu(x @ gate.T, x @ up.T)` for each assignment, into `MoEBuffers.hidden`."""
 
-    x: abi.OperandRows
+    hidden_stride: int
     glu: GluParamsArgs
     is_gated: int  # if not, a panel has only ups, and the result is `activation(x @ up.T)`
 
 
 class DownArgs(GroupedMatmulArgs):
-    """Adds `topk_weights[i] * hidden @ down.T` of each assignment i to its row of `out`."""
+    """Adds `topk_weights[i] * x[i] @ down.T` of each assignment i to its row of `out`."""
 
     panels_per_task: int
     accumulate: int  # whether `out` holds a residual; if not, it is zeroed first

@@ -11,7 +11,7 @@ from baton.kernels.cpu.compiler import jit
 from baton.kernels.cpu.compiler.jit import Address, Fields, ceil_div, emits_ir, jitted, not_null
 from baton.kernels.cpu.compiler.target import LANES, PACK, PANEL, TILE_ROWS
 from baton.kernels.cpu.compiler.vector import I64, CodeGen, Pointer, Value, Variable
-from baton.kernels.cpu.ops.common import activations, fp8_tile
+from baton.kernels.cpu.ops.common import activations, fp8_tile, int_tile
 from baton.kernels.cpu.ops.common.rows import row_entry_point
 from baton.kernels.cpu.ops.common.tile import RegisterTile
 from baton.kernels.cpu.ops.linear.kernel import PREFETCHES
@@ -31,14 +31,14 @@ def gate_up(op: args.GateUpArgs, task: int, thread: int) -> None:
     ahead = _panel_of(op, block + (panel + 1) // op.num_panels, (panel + 1) % op.num_panels)
     start = buffers.block_starts[block]
     count = buffers.block_starts[block + 1] - start
-    num_tiles = ceil_div(count, TILE_ROWS)
+    num_tiles = _count_tiles(op, count)
     if op.format.num_fp8_blocks:
         weight = fp8_tile.prepare_panel(op, weight, num_tiles, thread)
     for tile in range(num_tiles):
         first, end = start + count * tile // num_tiles, start + count * (tile + 1) // num_tiles
         for index in range(first, end):
             work.row_offsets[index - first] = buffers.sorted_ids[index] // op.top_k * op.x.stride
-        _matmul(op, work, end - first, op.x.data, weight, ahead, tile, num_tiles)
+        _matmul(op, work, end - first, weight, ahead, tile, num_tiles)
         _add_bias(op, work, end - first, block, panel)
         hidden = buffers.hidden + first * op.hidden_stride
         if op.is_gated:
@@ -63,7 +63,7 @@ def down(op: args.DownArgs, task: int, thread: int) -> None:
     for block in range(buffers.num_blocks[0]):
         start = buffers.block_starts[block]
         count = buffers.block_starts[block + 1] - start
-        num_tiles = ceil_div(count, TILE_ROWS)
+        num_tiles = _count_tiles(op, count)
         for panel in range(lo, hi):
             weight, is_last = _panel_of(op, block, panel), panel + 1 >= hi
             ahead = _panel_of(op, block + 1, lo) if is_last else weight + op.format.panel_bytes
@@ -73,14 +73,19 @@ def down(op: args.DownArgs, task: int, thread: int) -> None:
                 first = start + count * tile // num_tiles
                 end = start + count * (tile + 1) // num_tiles
                 for index in range(first, end):
-                    work.row_offsets[index - first] = index * op.hidden_stride
-                _matmul(op, work, end - first, buffers.hidden, weight, ahead, tile, num_tiles)
+                    work.row_offsets[index - first] = index * op.x.stride
+                _matmul(op, work, end - first, weight, ahead, tile, num_tiles)
                 _add_bias(op, work, end - first, block, panel)
                 for index in range(first, end):
                     assignment = buffers.sorted_ids[index]
                     result = work.tile + (index - first) * PANEL
                     out = op.out.data + (assignment // op.top_k * op.out.stride + panel * PANEL)
                     _add_weighted(result, buffers.topk_weights[assignment], out)
+
+
+@jitted
+def _count_tiles(op: args.GroupedMatmulArgs, rows: int) -> int:
+    return ceil_div(rows, int_tile.ROWS if not_null(op.format.integers) else TILE_ROWS)
 
 
 @jitted
@@ -106,17 +111,20 @@ def _matmul(
     op: args.GroupedMatmulArgs,
     work: args.MoEWorkspace,
     rows: int,
-    x: Address,
     panel: Address,
     ahead: Address,
     tile: int,
     num_tiles: int,
 ) -> None:
-    """Multiplies the rows of `x` at `work.row_offsets` by a panel, into `work.tile`.
+    """Multiplies the rows of `op.x` at `work.row_offsets` by a panel, into `work.tile`.
 
     As in the dense matmul, each of a panel's tiles prefetches a share of the next panel, `ahead`,
     and a single tile leaves prefetching to the hardware.
     """
+    x = op.x.data
+    if not_null(op.format.integers):
+        int_tile.matmul(op.format, work, rows, jit.as_bytes(x), panel, ahead, tile, num_tiles)
+        return
     if op.format.num_fp8_blocks:
         ahead = panel if num_tiles == 1 else ahead + op.format.panel_bytes * tile // num_tiles
         _matmul_fp8_tile(op, work, rows, x, panel, num_tiles, ahead)

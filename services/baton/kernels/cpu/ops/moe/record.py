@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.distributed.collectives import get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels.cpu.abi import Rows
-from baton.kernels.cpu.ops.linear.record import panel_format, prepare_input
+from baton.kernels.cpu.ops.linear.record import panel_format, prepare_blocks, prepare_input
 from baton.kernels.cpu.ops.moe import args
 from baton.kernels.cpu.ops.rowwise.record import glu_args
 from baton.kernels.cpu.runtime.tape import Tape
@@ -35,7 +35,7 @@ def moe(
     count, local, (up, down) = tape.row_count(x), routing.local_experts, weight[0]
     num_local = len(local.expert_ids) if local else routing.num_experts
     shapes = {(u.in_features, u.out_features, d.out_features, d.in_features) for u, d in weight}
-    formats = {(u.num_fp8_blocks, u.fp8_offset, d.num_fp8_blocks, d.fp8_offset) for u, d in weight}
+    formats = {(u.format, d.format) for u, d in weight}
     expected_shapes = {(up.in_features, up.out_features) * 2}
     kinds = {(u.is_gated, u.bias is None, d.bias is None) for u, d in weight}
     if len(weight) != num_local or len(formats) > 1 or len(kinds) > 1 or shapes != expected_shapes:
@@ -133,7 +133,7 @@ def _run_experts(
     def addresses(tensors: Sequence[Tensor]) -> int:
         return tape.address(torch.tensor(list(map(tape.address, tensors)))) if tensors else 0
 
-    def matmul_fields(matrices: Sequence[PackedMatrix]) -> dict[str, Any]:
+    def matmul_fields(matrices: Sequence[PackedMatrix], rows: Rows) -> dict[str, Any]:
         fields = args.GroupedMatmulArgs(
             **vars(base),
             weights=addresses([each.data for each in matrices]),
@@ -141,17 +141,25 @@ def _run_experts(
             num_panels=matrices[0].num_panels,
             depth=matrices[0].depth,
             format=panel_format(tape, matrices[0]),
-            hidden_stride=_hidden_stride(tape, down),
+            x=rows,
         )
         return vars(fields)
 
     max_block_rows = max(_BLOCK_BYTES // (up.depth * tape.operand_dtype.itemsize), 32)
     tape.append(args.SortAssignmentsArgs(**vars(base), max_block_rows=max_block_rows))
     operands = prepare_input(tape, x, up)
-    ups, downs = map(matmul_fields, zip(*weight, strict=True))
-    tape.append(
-        args.GateUpArgs(**ups, x=Rows.of(operands), glu=glu_args(glu), is_gated=up.is_gated)
+    ups, stride = (
+        matmul_fields([u for u, _ in weight], Rows.of(operands)),
+        _hidden_stride(tape, down),
     )
+    tape.append(
+        args.GateUpArgs(**ups, hidden_stride=stride, glu=glu_args(glu), is_gated=up.is_gated)
+    )
+    hidden = Rows(data=tape.workspace_tensors[base.buffers]["hidden"].data_ptr(), stride=stride)
+    if down.int_format:
+        blocks = prepare_blocks(tape, tape.row_count(x), hidden, down, repeats=base.top_k)
+        hidden = Rows(data=blocks.data_ptr(), stride=down.int_format.row_bytes)
+    downs = matmul_fields([d for _, d in weight], hidden)
     # Down tasks are kept small enough that each thread gets at least eight.
     limits = _DOWN_TASK_BYTES // down.data[0].nbytes, down.num_panels // (8 * tape.num_threads)
     size, accumulate = max(1, min(limits)), residual is not None

@@ -42,10 +42,11 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    """In a module that uses `FAMILIES`, marks a case `full` unless its family is a quick one."""
+    """In a module that uses a list of families, marks the cases of all but the quick ones."""
     family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
     is_other = isinstance(family, str) and family not in _QUICK_FAMILIES
-    is_listed = is_other and family in getattr(item.module, "FAMILIES", ())
+    lists = (getattr(item.module, name, ()) for name in ("FAMILIES", "MIXTURES"))
+    is_listed = is_other and any(family in each for each in lists)
     if is_listed and not item.get_closest_marker("every_family"):
         item.add_marker(pytest.mark.full)
 

@@ -1,11 +1,18 @@
 """Tiny random checkpoints, written by transformers, with a tokenizer and a chat template."""
 
+import copy
 import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
 from transformers.utils.logging import disable_progress_bar
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
@@ -29,6 +36,20 @@ SHAPE = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+# The types that transformers has under another name.
+ALIASES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_TOWER |= {"num_hidden_layers": 1, "patch_size": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1}
+_QWEN_TOWER |= {"patch_size": 2, "out_hidden_size": 16, "deepstack_visual_indexes": []}
+# The families that are published only as multimodal models: that model's type, its text model's
+# type, and its vision config.
+MULTIMODAL = {
+    "qwen3_vl_text": ("qwen3_vl", "qwen3_vl_text", _QWEN_TOWER),
+    "qwen3_vl_moe_text": ("qwen3_vl_moe", "qwen3_vl_moe_text", _QWEN_TOWER),
+    "mistral3": ("mistral3", "mistral", _TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "kimi_k25": ("kimi_k25", "deepseek_v3", _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}),
+}
 _CORPUS = """
 The system tells the user and the assistant that this is a story of a small world. Hello there!
 Once upon a time one quick brown fox would jump over the lazy dog, and then they were both tired.
@@ -41,14 +62,26 @@ def tiny_checkpoint(folder, model_type="llama", *, seed=0, max_shard_size="1GB",
     """Writes a float32 checkpoint into `folder`. `config` overrides keys of config.json."""
     folder = Path(folder)
     disable_progress_bar()
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **SHAPE | config), dtype=torch.float32
-    )
+    model_config = _transformers_config(model_type, SHAPE | config)
+    model = auto_class(model_config).from_config(model_config, dtype=torch.float32)
     _randomize(model, torch.Generator().manual_seed(seed))
     model.generation_config = GenerationConfig(bos_token_id=1, eos_token_id=EOS_TOKENS)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    _write_tokenizer(folder, model.config.vocab_size, model.config.max_position_embeddings)
+    if model_type in MULTIMODAL:
+        for file in folder.glob("*.safetensors"):
+            tensors = dict(_as_published(*each) for each in load_file(file).items())
+            save_file(tensors, file, {"format": "pt"})
+    if model_type in ALIASES:
+        edit_config(folder, model_type=model_type)
+    text = model.config.get_text_config()
+    _write_tokenizer(folder, text.vocab_size, text.max_position_embeddings)
     return folder
+
+
+def auto_class(config):
+    """Returns the class with which transformers builds a model that generates text."""
+    is_multimodal = any(config.model_type == outer for outer, _, _ in MULTIMODAL.values())
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 
 def edit_config(folder, *, remove=(), **changes):
@@ -56,6 +89,28 @@ def edit_config(folder, *, remove=(), **changes):
     path = Path(folder) / "config.json"
     kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
     path.write_text(json.dumps(kept | changes))
+
+
+def _transformers_config(model_type, keys):
+    keys = copy.deepcopy(keys)  # transformers fills in the dicts that it is given
+    if model_type not in MULTIMODAL:
+        return AutoConfig.for_model(ALIASES.get(model_type, model_type), **keys)
+    outer, text_type, vision = MULTIMODAL[model_type]
+    text = {
+        "model_type": keys.pop("text_model_type", text_type),
+        "tie_word_embeddings": False,
+    } | keys
+    tied = text["tie_word_embeddings"]
+    return AutoConfig.for_model(
+        outer, text_config=text, vision_config=dict(vision), tie_word_embeddings=tied
+    )
+
+
+def _as_published(name, tensor):
+    """Undoes the two ways in which transformers saves Kimi K2.5 and Qwen3-VL differently."""
+    is_experts = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    published = name.replace("language_model.model.blocks.", "language_model.model.layers.")
+    return published, (tensor.mT if is_experts else tensor).contiguous().clone()
 
 
 @torch.no_grad()

@@ -15,13 +15,7 @@ _GATED_DELTA = {
     "linear_value_head_dim": 16,
     "partial_rotary_factor": 0.5,
 }
-_LATENT = {
-    "num_key_value_heads": 4,
-    "q_lora_rank": 32,
-    "kv_lora_rank": 32,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
+_GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
     "moe_intermediate_size": 32,
     "n_routed_experts": 8,
@@ -29,8 +23,26 @@ _LATENT = {
     "n_group": 2,
     "topk_group": 1,
 }
+_LATENT = _GROUPED_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
 # With few heads, ReLU would often make several scores exactly 0, and the top-k ambiguous.
 _INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 24}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_KIMI = _LATENT | {
+    "n_group": 1,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": _YARN | {"beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+# One factor for each of the 6 rotated pairs. The lists are equal, because transformers chooses
+# between them by a sequence's length.
+_FACTORS = [1.0, 1.1, 1.5, 2.5, 4.0, 9.0]
 
 FAMILIES = {
     "llama": {},
@@ -85,6 +97,31 @@ FAMILIES = {
         "swiglu_limit": 2.0,
         "hc_mult": 2,
         "hc_sinkhorn_iters": 3,
+    },
+    "mistral": {"sliding_window": 24},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "glm4_moe": _GROUPED_EXPERTS
+    | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.5},
+    "kimi_k2": _KIMI,
+    "kimi_k25": _KIMI,
+    "mistral3": {"sliding_window": None},
+    "qwen3_vl_text": {"rope_parameters": _MROPE},
+    "qwen3_vl_moe_text": _EXPERTS | {"moe_intermediate_size": 48, "rope_parameters": _MROPE},
+    "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    "phi3": {
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 128,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": _FACTORS,
+            "long_factor": _FACTORS,
+        },
+    },
+    "minimax_m2": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "rotary_dim": 8,
     },
 }
 

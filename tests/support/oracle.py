@@ -4,10 +4,11 @@ import math
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
-from baton_common.checkpoint import locate_checkpoint
+from baton_common.checkpoint import locate_checkpoint, read_json_object
+from tests.support.checkpoints import ALIASES, auto_class
 
 TOLERANCE = 1e-3
 # A fraction of a row's largest score: about the float32 rounding error after a few layers.
@@ -38,10 +39,18 @@ class Oracle:
     def __init__(self, model, dtype=torch.float32):
         disable_progress_bar()
         folder = locate_checkpoint(str(model), weights=True)
+        raw = read_json_object(folder / "config.json")
+        if alias := ALIASES.get(raw["model_type"]):
+            config = AutoConfig.for_model(**raw | {"model_type": alias})
+        else:
+            config = AutoConfig.from_pretrained(folder)
         # The default, a grouped matmul, needs sizes that are multiples of 16 bytes.
-        self.model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager"
-        ).eval()
+        options = {"config": config, "dtype": dtype, "experts_implementation": "eager"}
+        self.model = auto_class(config).from_pretrained(folder, **options).eval()
+        # Baton follows vLLM and SGLang for MLA's two norms, whose epsilon transformers fixes.
+        for name, module in self.model.named_modules():
+            if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+                module.variance_epsilon = config.get_text_config().rms_norm_eps
 
     @torch.no_grad()
     def logprobs(self, prompt_ids, output_ids):

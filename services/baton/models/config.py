@@ -226,18 +226,24 @@ def read_model_config(folder: Path) -> Json:
 
 
 def parse_config(
-    raw: Json, defaults: Mapping[str, Any], kv_cache_dtype: str = "auto"
+    raw: Json,
+    defaults: Mapping[str, Any],
+    kv_cache_dtype: str = "auto",
+    *,
+    context_length: int | None = None,
 ) -> ModelConfig:
     """Validates the contents of config.json, and returns the family's `ModelConfig`.
 
     `defaults` is the family's `DEFAULTS`, which fill in absent keys. A key that is null does not
-    get its default; its value is derived from other keys, as in transformers.
+    get its default; its value is derived from other keys, as in transformers. `context_length` is
+    the worker's setting, by which LongRoPE chooses its factors.
     """
     schema: type[ModelConfig] = defaults.get("schema", ModelConfig)
     try:
         config = _without_nulls({**defaults, **_text_config(raw)})
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
         config["dense_layers"], config["online_quantization"] = None, ""
+        config["context_length"] = context_length
         config["quant_config"] = parse_quantization_config(config)
         _check_fixed_keys(config, {**_FIXED_KEYS, **schema.fixed_keys})
         if type(layers := config["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
@@ -261,16 +267,18 @@ def parse_config(
         raise StartupError(f"config.json is malformed: {error!r}") from error
 
 
+def raw_rope(config: Json) -> Json:
+    """Returns a raw config's RoPE settings. `rope_scaling` wins, as it does in transformers."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def normalize_rope(config: Json, raw: Json | None = None, *, partial: bool = False) -> Json:
     """Converts RoPE settings to the `rope_parameters` format, with the defaults filled in.
 
-    `raw` defaults to the config's own settings. If the config has both `rope_scaling` and
-    `rope_parameters`, the former wins, as in transformers. `partial` says whether the family
-    supports a `partial_rotary_factor` other than 1.
+    `raw` defaults to the config's own settings. `partial` says whether the family supports a
+    `partial_rotary_factor` other than 1.
     """
-    if raw is None:
-        raw = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = _without_nulls(raw)
+    rope = _without_nulls(raw_rope(config) if raw is None else raw)
     _check_fixed_keys(rope, _FIXED_ROPE_KEYS)
     fraction = rope.setdefault("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     if fraction != 1 and not partial:
@@ -296,6 +304,18 @@ def periodic_layer_types(period: int, config: Json, others: str) -> list[str]:
         others if (layer + 1) % period else FULL_ATTENTION
         for layer in range(config["num_hidden_layers"])
     ]
+
+
+def windowed_layer_types(config: Json, rope: Json) -> list[str]:
+    """Returns `layer_types` for a family whose `sliding_window` applies to every layer by default.
+
+    A window that no sequence can outgrow is full attention, whose KV is cheaper to keep and reuse.
+    """
+    window = config.get("sliding_window")
+    is_unreached = window and window >= config["max_position_embeddings"]
+    is_full = not window or (is_unreached and rope["rope_type"] != "yarn")  # YaRN extends it
+    kind = FULL_ATTENTION if is_full else SLIDING_ATTENTION
+    return config.get("layer_types") or [kind] * config["num_hidden_layers"]
 
 
 def _text_config(raw: Json) -> Json:

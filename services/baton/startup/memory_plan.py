@@ -195,7 +195,9 @@ def resolve_model(settings: WorkerSettings, raw_config: Json) -> tuple[ModelFami
     """Parses a config.json, and applies the settings that change what the model computes."""
     raw_config = apply_overrides(raw_config, settings.json_model_override_args)
     family = find_family(raw_config)
-    config = parse_config(raw_config, family.DEFAULTS, settings.kv_cache_dtype)
+    config = parse_config(
+        raw_config, family.DEFAULTS, settings.kv_cache_dtype, context_length=settings.context_length
+    )
     return family, adapt_model_config(_with_quantization(config, settings.quantization), settings)
 
 

@@ -13,7 +13,7 @@ from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
 from baton_common.errors import StartupError
-from tests.support.checkpoints import SHAPE
+from tests.support.checkpoints import ALIASES, MULTIMODAL, SHAPE
 from tests.support.families import FAMILIES, FULL, LINEAR, SLIDING
 from tests.support.plans import load_small
 
@@ -34,15 +34,20 @@ def dry_run(raw):
 @pytest.mark.every_family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_transformers_defaults(family):
-    theirs = AutoConfig.for_model(family).to_dict()
+    text_type = MULTIMODAL[family][1] if family in MULTIMODAL else ALIASES.get(family, family)
+    theirs = AutoConfig.for_model(text_type).to_dict() | {"model_type": family}
+    if family in MULTIMODAL:  # transformers takes this key only from the outer config
+        theirs["tie_word_embeddings"] = False
     config = parse({"model_type": family})
     assert config == parse(theirs)
     ours = json.loads(kv_key_json(config).replace("null]", "Infinity]"))
     ours["max_position_embeddings"] = config.max_position_embeddings
     shared = ours.keys() & theirs.keys()
+    if theirs.get("head_dim") is None:  # the model derives it
+        shared -= {"head_dim"}
     if family not in ("llama", "qwen2", "qwen3"):
         shared -= {"rope_parameters", "num_key_value_heads"}  # these may have another form
-    assert len(shared) >= 12
+    assert len(shared) >= 10
     for key in shared:
         expected = list(theirs[key]) if isinstance(theirs[key], tuple) else theirs[key]
         assert ours[key] == expected, key
@@ -74,6 +79,16 @@ def test_workers_of_different_releases_agree_on_a_weights_id(tmp_path, family, w
         ("deepseek_v3", {"rope_interleave": False}),
         ("deepseek_v32", {"index_topk": 25}),
         ("deepseek_v4", {"hc_sinkhorn_iters": 4}),
+        ("mistral", {"sliding_window": 25}),
+        (
+            "ministral3",
+            {
+                "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
+                | {"llama_4_scaling_beta": 0}
+            },
+        ),
+        ("glm4_moe", {"use_qk_norm": False}),
+        ("minimax_m2", {"rotary_dim": 4}),
     ],
     ids=str,
 )
@@ -140,6 +155,21 @@ def test_kv_groups_that_keep_all_tokens_come_first(family, expected):
         ("deepseek_v4", {"mlp_layer_types": ["moe"]}, "mlp_layer_types names 1 of 3"),
         ("deepseek_v4", {"o_groups": 3}, r"o_groups \(3\)"),
         ("deepseek_v4", {"scoring_func": "tanh"}, "scoring_func is 'tanh'"),
+        ("llama", {"is_causal": False}, "is_causal is not supported with the value false"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func.*"softmax".*only "sigmoid"'),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v32", {"index_topk_freq": 4}, "index_topk_freq"),
+        ("glm_moe_dsa", {"indexer_rope_interleave": False}, "indexer_rope_interleave"),
+        ("deepseek_v4", {"n_shared_experts": 2}, "n_shared_experts"),
+        ("kimi_k2", {"topk_method": "greedy"}, "topk_method"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mistral3", {"text_config": {"model_type": "llama"}}, "text_config.model_type 'llama'"),
+        ("mistral3", {"architectures": ["Mistral3Model"]}, "not a causal language model"),
+        ("phi3", {"partial_rotary_factor": 1}, "long_factor must have 8 values"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("qwen3_vl_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
     ids=str,
 )
@@ -166,6 +196,25 @@ def test_an_unsupported_config_is_refused_by_name(family, change, message):
 def test_an_impossible_tp_size_is_refused_with_the_possible_ones(family, change, size, message):
     with pytest.raises(StartupError, match=message):
         Shard(0, size).check_tp_size(parse(tiny(family, **change)))
+
+
+def test_a_window_that_covers_the_whole_context_is_full_attention():
+    assert parse(tiny("phi3", sliding_window=4096)) == parse(tiny("phi3"))
+    assert parse(tiny("phi3", sliding_window=4095)).layer_types == (SLIDING, SLIDING)
+    yarn = {"rope_type": "yarn", "factor": 2}
+    assert parse(tiny("mistral", sliding_window=4096, rope_scaling=yarn)).sliding_window == 4096
+
+
+def test_yarns_attn_factor_multiplies_its_gain():
+    yarn = {"rope_type": "yarn", "factor": 4, "attn_factor": 0.8782488562869419}
+    assert parse(tiny("qwen3", rope_scaling=yarn)).rope_parameters.cos_sin_scale() == pytest.approx(
+        1
+    )
+
+
+def test_mlas_epsilon_is_in_the_key_only_where_it_differs_from_that_of_older_kv():
+    assert "latent_norm_eps" in kv_key_json(parse(tiny("glm_moe_dsa")))
+    assert "latent_norm_eps" not in kv_key_json(parse(tiny("glm_moe_dsa", rms_norm_eps=1e-6)))
 
 
 def test_a_config_cannot_have_a_field_that_is_missing_from_the_key_of_stored_kv():

@@ -1,4 +1,4 @@
-"""The dense families, with every RoPE scaling in every config format, against transformers."""
+"""The dense families, each RoPE scaling, and published tensor layouts, against transformers."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from baton_common.checkpoint import locate_checkpoint
 from tests.support.checkpoints import edit_config, tiny_checkpoint
+from tests.support.families import family_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
 
@@ -71,6 +72,69 @@ def test_old_scaling_added_to_a_new_config_is_read_as_transformers_does(tmp_path
     tiny_checkpoint(tmp_path, "qwen3")
     edit_config(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0} | ORIGINAL)
     assert_matches_transformers(tmp_path)
+
+
+def test_longrope_takes_its_factors_from_the_workers_context_length(tmp_path):
+    """transformers switches by a sequence's length, so each worker is judged on its own side."""
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [7.0] * 6}
+    oracle = Oracle(family_checkpoint(tmp_path, "phi3", rope_parameters=rope))
+    short, long = (load_small(tmp_path, context_length=length) for length in (128, 160))
+    assert short.weights_id != long.weights_id
+    for loaded, length in (short, 100), (long, 150):
+        generate(loaded, ManualRequest(loaded, random_tokens(length)), 6).assert_matches(oracle)
+
+
+@pytest.mark.full
+def test_deepseek_ref_is_deepseek_v4(tmp_path):
+    edit_config(family_checkpoint(tmp_path, "deepseek_v4"), model_type="deepseek_ref")
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "shapes"),
+    [
+        (
+            "phi3",
+            {
+                "model.layers.1.self_attn.qkv_proj.weight": (128, 64),
+                "model.layers.1.mlp.gate_up_proj.weight": (320, 64),
+            },
+        ),
+        ("mixtral", {"model.layers.1.block_sparse_moe.experts.3.w2.weight": (64, 32)}),
+        (
+            "minimax_m2",
+            {
+                "model.layers.1.block_sparse_moe.e_score_correction_bias": (4,),
+                "model.layers.1.block_sparse_moe.experts.3.w3.weight": (32, 64),
+            },
+        ),
+        ("glm4_moe", {"model.layers.1.mlp.experts.7.up_proj.weight": (32, 64)}),
+        (
+            "mistral3",
+            {"language_model.model.norm.weight": (64,), "language_model.lm_head.weight": (384, 64)},
+        ),
+        ("kimi_k25", {"language_model.model.layers.1.mlp.experts.7.up_proj.weight": (32, 64)}),
+        (
+            "qwen3_vl_moe_text",
+            {
+                "model.language_model.layers.1.mlp.experts.gate_up_proj": (4, 64, 96),
+                "model.language_model.layers.1.mlp.experts.down_proj": (4, 48, 64),
+            },
+        ),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_tiny_checkpoint_has_the_published_layout(tmp_path, family, shapes):
+    tensors = load_file(family_checkpoint(tmp_path, family) / "model.safetensors")
+    assert {name: tensors[name].shape for name in shapes} == shapes
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["kimi_k25", "qwen3_vl_moe_text"])
+def test_a_checkpoint_loads_alike_once_transformers_has_saved_it_again(tmp_path, family):
+    published = family_checkpoint(tmp_path / "published", family)
+    Oracle(published).model.save_pretrained(tmp_path / "saved")
+    assert load_small(tmp_path / "saved").weights_id == load_small(published).weights_id
 
 
 def test_a_distinct_lm_head_is_used_even_if_the_config_says_tied(tmp_path):

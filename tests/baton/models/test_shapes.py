@@ -55,6 +55,18 @@ SHAPES = [
     ("deepseek_v4", {"layer_types": [SLIDING] * 3, "mlp_layer_types": ["hash_moe"] * 3}),
     ("deepseek_v4", {"compress_rates": {SPARSE: 3, HEAVY: 10}, "hc_mult": 1, "mlp_bias": True}),
     ("deepseek_v4", {"rope_parameters": dict(YARN), "scoring_func": "sigmoid", "hc_mult": 4}),
+    ("mistral", {"sliding_window": None, "head_dim": 24}),
+    ("mistral", {"layer_types": [FULL, SLIDING]}),
+    (
+        "mistral3",
+        {"text_model_type": "ministral3", "tie_word_embeddings": True} | FAMILIES["ministral3"],
+    ),
+    ("mixtral", {"sliding_window": 9}),
+    ("phi3", {"rope_parameters": None, "sliding_window": 9, "tie_word_embeddings": True}),
+    ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "norm_topk_prob": False}),
+    ("kimi_k25", {"text_model_type": "kimi_k2", "rms_norm_eps": 0.1}),
+    ("qwen3_vl_text", {"tie_word_embeddings": True, "attention_bias": True}),
+    ("qwen3_vl_moe_text", {"mlp_only_layers": [0]}),
 ]
 # For each family: the keys to remove from its config.json, and the legacy keys to add instead.
 LEGACY_CONFIGS = [
@@ -86,6 +98,12 @@ LEGACY_CONFIGS = [
             "rope_theta": 500,
             "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
         },
+    ),
+    ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rope_theta": 500}),
+    (
+        "phi3",
+        ["rope_parameters"],
+        {"rope_scaling": {"type": "su", "short_factor": [1.0] * 6, "long_factor": [3.0] * 6}},
     ),
     ("glm_moe_dsa", ["indexer_types"], {"index_topk_pattern": "FSF"}),
     ("glm_moe_dsa", ["indexer_types"], {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
@@ -208,6 +226,9 @@ def test_a_legacy_config_format_matches(tmp_path, family, new, old):
         ("glm_moe_dsa", 2, {"attention_bias": True}),
         ("deepseek_v4", 2, {"mlp_bias": True}),
         ("deepseek_v4", 4, {}),
+        ("phi3", 4, {}),
+        ("minimax_m2", 4, {}),
+        ("ministral3", 2, {}),
     ],
     ids=str,
 )

@@ -1,4 +1,8 @@
-"""Model families. Each module here is named for a `model_type`, and implements `ModelFamily`."""
+"""Model families. Each module here is named for a `model_type`, and implements `ModelFamily`.
+
+A multimodal type is served by the module `<type>_text`. If its text model has a type of its own, it
+has a module with only `TEXT_MODEL_TYPES`: the types that it may hold, with the default first.
+"""
 
 import importlib
 import pkgutil
@@ -38,6 +42,17 @@ def find_family(config: Json) -> ModelFamily:
             f"model_type {model_type!r} (architectures {architectures}) is not supported; "
             f"the supported types are: {', '.join(known)}"
         )
+    family = importlib.import_module(f"{__name__}.{model_type}")
+    if text_types := getattr(family, "TEXT_MODEL_TYPES", ()):
+        text = config.get("text_config")
+        text_type = (text.get("model_type") if isinstance(text, dict) else None) or text_types[0]
+        if text_type not in text_types:
+            raise StartupError(
+                f"text_config.model_type {text_type!r} is not supported in a {model_type}; "
+                f"the supported types are: {', '.join(text_types)}"
+            )
+        family = importlib.import_module(f"{__name__}.{text_type}")
+        suffixes.append("ForConditionalGeneration")
     if architectures and not any(suffix in str(architectures) for suffix in suffixes):
         raise StartupError(f"the architecture {architectures} is not a causal language model")
-    return cast(ModelFamily, importlib.import_module(f"{__name__}.{model_type}"))
+    return cast(ModelFamily, family)

@@ -14,15 +14,21 @@ from baton.models.layers.mla import MLAShape, build_mla
 from baton.models.layers.mlp import build_mlp, build_moe, build_shared_expert
 from baton.models.loading.weights import Weights
 
+_MOE_KEY_FIELDS = (
+    *("mlp_layer_types", "moe_intermediate_size", "n_routed_experts", "n_shared_experts"),
+    *("num_experts_per_tok", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
+)
 
-class DeepseekV3Config(ModelConfig):
-    """The config of DeepSeek V3. `head_dim` holds its `qk_rope_head_dim`."""
 
-    q_lora_rank: PositiveInt | None = None
-    kv_lora_rank: PositiveInt = 512
-    qk_nope_head_dim: PositiveInt
-    v_head_dim: PositiveInt
-    rope_interleave: bool = False
+class DeepseekMoeConfig(ModelConfig):
+    """The config of a model with DeepSeek V3's feed-forward layers, whatever its attention is."""
+
+    fixed_keys: ClassVar[Json] = {
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+    }
+
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...]
     moe_intermediate_size: PositiveInt = 2048
     n_routed_experts: NonNegativeInt = Field(
@@ -35,38 +41,55 @@ class DeepseekV3Config(ModelConfig):
     norm_topk_prob: bool = False
     routed_scaling_factor: float = 2.5
 
+    kv_key_fields: ClassVar[tuple[str, ...]] = (*ModelConfig.kv_key_fields, *_MOE_KEY_FIELDS)
+
+    def mlp_widths(self) -> Sequence[int]:
+        moe = self.moe_intermediate_size
+        widths = {"dense": [self.intermediate_size], "sparse": [moe, moe * self.n_shared_experts]}
+        return [width for kind in set(self.mlp_layer_types) for width in widths[kind]]
+
+
+class DeepseekV3Config(DeepseekMoeConfig):
+    """The config of DeepSeek V3. `head_dim` holds its `qk_rope_head_dim`."""
+
+    # transformers saves Kimi K2.5's layers under the name of its vision tower's.
+    tensor_renames = ((r"^model\.blocks\.", "model.layers."),)
+
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    rope_interleave: bool = False
+    # The epsilon of `q_a_layernorm` and `kv_a_layernorm`. It is `rms_norm_eps`, as in vLLM and
+    # SGLang, where transformers has 1e-6. As a field, it keeps apart KV that was stored with that.
+    latent_norm_eps: float
+
     kv_key_fields: ClassVar[tuple[str, ...]] = (
         *ModelConfig.kv_key_fields,
         *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim", "rope_interleave"),
-        *("mlp_layer_types", "moe_intermediate_size", "n_routed_experts", "n_shared_experts"),
-        *("num_experts_per_tok", "n_group", "topk_group", "norm_topk_prob"),
-        "routed_scaling_factor",
+        *_MOE_KEY_FIELDS,
+        "latent_norm_eps",
     )
 
     @classmethod
     def normalize_config(cls, config: Json) -> Json:
-        dense, layers = config.get("first_k_dense_replace", 0), range(config["num_hidden_layers"])
         return super().normalize_config(config) | {
             "head_dim": config["qk_rope_head_dim"],
             "num_key_value_heads": 1,
-            "mlp_layer_types": ["dense" if layer < dense else "sparse" for layer in layers],
+            "mlp_layer_types": mlp_layer_types(config),
+            "latent_norm_eps": config.get("rms_norm_eps", 1e-6),
         }
 
     @property
     def mla_shape(self) -> MLAShape:
-        ranks = self.q_lora_rank, self.kv_lora_rank
-        return MLAShape(*ranks, self.qk_nope_head_dim, self.v_head_dim, self.rope_interleave)
+        sizes = self.q_lora_rank, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim
+        return MLAShape(*sizes, self.rope_interleave, self.latent_norm_eps)
 
     def declared_kv_groups(self) -> list[KVGroupSpec]:
         return [self.mla_shape.kv_group(self)]
 
     def sharded_dims(self) -> ShardedDims:
         return ShardedDims({"attention heads": self.num_attention_heads}, {}, self.mlp_widths())
-
-    def mlp_widths(self) -> Sequence[int]:
-        moe = self.moe_intermediate_size
-        widths = {"dense": [self.intermediate_size], "sparse": [moe, moe * self.n_shared_experts]}
-        return [width for kind in set(self.mlp_layer_types) for width in widths[kind]]
 
 
 DEFAULTS = {
@@ -90,7 +113,13 @@ DEFAULTS = {
 }
 
 
-def build_feed_forward(config: DeepseekV3Config, weights: Weights, layer: int) -> RowwiseBlock:
+def mlp_layer_types(config: Json) -> list[str]:
+    """Returns the `mlp_layer_types` that a raw config's `first_k_dense_replace` implies."""
+    dense, layers = config.get("first_k_dense_replace", 0), range(config["num_hidden_layers"])
+    return ["dense" if layer < dense else "sparse" for layer in layers]
+
+
+def build_feed_forward(config: DeepseekMoeConfig, weights: Weights, layer: int) -> RowwiseBlock:
     """Loads a layer's dense MLP or MoE block, according to `mlp_layer_types`."""
     if config.mlp_layer_types[layer] == "dense":
         return build_mlp(config, weights, layer)

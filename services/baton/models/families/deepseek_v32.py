@@ -20,6 +20,14 @@ _DSA_LAYERS = dict.fromkeys(["indexed_attention", "deepseek_sparse_attention"], 
 class DeepseekV32Config(deepseek_v3.DeepseekV3Config):
     """The config of DeepSeek V3.2."""
 
+    fixed_keys: ClassVar[Json] = {
+        **deepseek_v3.DeepseekV3Config.fixed_keys,
+        "rope_interleave": True,
+        "indexer_rope_interleave": False,
+        "index_topk_freq": 1,
+        "index_topk_pattern": None,
+    }
+
     q_lora_rank: PositiveInt
     index_n_heads: PositiveInt
     index_head_dim: PositiveInt = 128

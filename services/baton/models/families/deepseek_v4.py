@@ -7,7 +7,14 @@ from typing import ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from baton.kernels.params import GluParams, MoERouting
-from baton.models.config import SLIDING_ATTENTION, Json, ModelConfig, ShardedDims, normalize_rope
+from baton.models.config import (
+    SLIDING_ATTENTION,
+    Json,
+    ModelConfig,
+    ShardedDims,
+    normalize_rope,
+    raw_rope,
+)
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.layers.compressed_attention import (
     CompressedAttentionShape,
@@ -28,6 +35,11 @@ class DeepseekV4Config(ModelConfig):
     """The config of DeepSeek V4, from either DeepSeek's or transformers' format."""
 
     supported_layer_types = (SLIDING_ATTENTION, SPARSE, HEAVY)
+    fixed_keys: ClassVar[Json] = {
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "topk_method": "noaux_tc",
+    }
     # Maps DeepSeek's tensor names to the layers' names, which are mostly transformers'.
     tensor_renames = (
         (r"^(model\.)?head\.", "lm_head."),
@@ -51,6 +63,20 @@ class DeepseekV4Config(ModelConfig):
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),
         (r"\.w3\.", ".up_proj."),
+    )
+    checkpoint_renames = (
+        (r"^lm_head$", "head"),
+        (r"^model\.embed_tokens$", "embed"),
+        (r"^model\.", ""),
+        (r"\.compressor\.indexer\.(scorer\.)?(?=weights_proj|q_b_proj)", ".indexer."),
+        (r"\.compressor\.indexer\.", ".indexer.compressor."),
+        (r"(?<=compressor)\.gate_proj$", ".wgate"),
+        (r"\.(q_a|q_b|kv|o_a|o_b)_proj$", r".w\1"),
+        (r"\.self_attn\.", ".attn."),
+        (r"\.mlp\.", ".ffn."),
+        (r"\.gate_proj$", ".w1"),
+        (r"\.down_proj$", ".w2"),
+        (r"\.up_proj$", ".w3"),
     )
 
     window_rope: RopeConfig
@@ -194,7 +220,7 @@ def _normalize_ropes(config: Json) -> Json:
     head_dim = config["head_dim"]
     fraction = config.get("qk_rope_head_dim", head_dim / 8) / head_dim
     config = {"partial_rotary_factor": fraction} | config
-    raw = config.get("rope_scaling") or config.get("rope_parameters", {})
+    raw = raw_rope(config)
     if not {"main", "compress"} <= raw.keys():
         fixed = {
             "rope_theta": config.get("compress_rope_theta", 160_000),

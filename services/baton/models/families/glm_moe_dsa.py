@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from baton.models.config import Json
-from baton.models.families import deepseek_v32
+from baton.models.families import deepseek_v3, deepseek_v32
 from baton.models.layers.mla import IndexerShape
 
 _PATTERN_LETTERS = {"F": "full", "S": "shared"}
@@ -14,6 +14,12 @@ _PATTERN_LETTERS = {"F": "full", "S": "shared"}
 
 class GlmMoeDsaConfig(deepseek_v32.DeepseekV32Config):
     """The config of GLM-5. A "full" layer has an indexer, and a "shared" one reuses a selection."""
+
+    fixed_keys: ClassVar[Json] = {
+        **deepseek_v3.DeepseekV3Config.fixed_keys,
+        "rope_interleave": True,
+        "indexer_rope_interleave": True,
+    }
 
     indexer_types: tuple[Literal["full", "shared"], ...]
 

@@ -18,6 +18,11 @@ class Qwen3MoeConfig(ModelConfig):
     """The config of Qwen3 MoE."""
 
     supported_layer_types = (FULL_ATTENTION, SLIDING_ATTENTION)
+    fixed_keys: ClassVar[Json] = {
+        "use_qk_norm": True,
+        "qkv_bias": False,
+        "shared_expert_intermediate_size": 0,
+    }
 
     num_experts: NonNegativeInt = Field(
         128, validation_alias=AliasChoices("num_local_experts", "num_experts")

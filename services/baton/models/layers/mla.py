@@ -24,7 +24,7 @@ from baton.models.loading.weights import Weights
 from baton.models.quantization.kv_scales import latent_kv_scale, maybe_scale
 from baton.models.shard import OutAxis, Shard, local_size, split_head_ranges
 
-_INNER_EPS = 1e-6  # the norms inside the block use this epsilon, and not `rms_norm_eps`
+_INDEXER_EPS = 1e-6  # of the indexer's key norm, whatever `rms_norm_eps` is
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class MLAShape:
     nope_dim: int  # the part of a query or a key without RoPE
     value_dim: int
     interleaved: bool  # RoPE pairs adjacent features
+    norm_eps: float  # of the norms of the latent and of the low-rank query
 
     def kv_group(self, config: ModelConfig) -> KVGroupSpec:
         layers, width = range(config.num_hidden_layers), self.kv_lora_rank + config.head_dim
@@ -142,7 +143,9 @@ def build_mla(
     return MLAAttention(
         down_proj=down_proj,
         q_up_proj=q_up_proj,
-        latent_norm=_load_inner_norm(weights, f"{name}.kv_a_layernorm", shape.kv_lora_rank),
+        latent_norm=_load_norm(
+            weights, f"{name}.kv_a_layernorm", shape.kv_lora_rank, shape.norm_eps
+        ),
         rope=RopeParams(weights.rope(), rope_dim, interleaved=shape.interleaved),
         indexer=_load_indexer(config, weights, layer, index) if index else None,
         cache_layer=config.cache_layer("latent", layer),
@@ -176,7 +179,7 @@ def _load_projections(
     if shape.q_lora_rank:
         rows[f"{name}.q_a_proj"] = shape.q_lora_rank
         widths.append(shape.q_lora_rank)
-        q_norm = _load_inner_norm(weights, f"{name}.q_a_layernorm", shape.q_lora_rank)
+        q_norm = _load_norm(weights, f"{name}.q_a_layernorm", shape.q_lora_rank, shape.norm_eps)
         q_up_proj = FusedProjection(q_norm, weights.linear(q_rows, shape.q_lora_rank), q_widths)
     else:
         rows[f"{name}.q_proj"] = q_nope + q_rope
@@ -192,11 +195,11 @@ def _load_indexer(
     name = f"model.layers.{layer}.self_attn.indexer.k_norm"
     return _Indexer(
         config=IndexerParams(config.cache_layer("index", layer), shape.num_heads, shape.top_k),
-        k_norm=_load_inner_norm(weights, name, shape.head_dim),
+        k_norm=_load_norm(weights, name, shape.head_dim, _INDEXER_EPS),
         k_norm_bias=weights.parameter(f"{name}.bias", shape.head_dim),
         rope=RopeParams(weights.rope(), shape.head_dim, interleaved=shape.interleaved),
     )
 
 
-def _load_inner_norm(weights: Weights, name: str, size: int) -> NormParams:
-    return replace(weights.norm(name, size), eps=_INNER_EPS)
+def _load_norm(weights: Weights, name: str, size: int, eps: float) -> NormParams:
+    return replace(weights.norm(name, size), eps=eps)

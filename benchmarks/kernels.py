@@ -95,14 +95,17 @@ class LayerCases:
         self, name: str, router: MoERouting, hidden: int, inner: int
     ) -> Iterator[KernelCase]:
         gate_up = self._noise(router.num_experts, 2 * inner, hidden).mul_(hidden**-0.5)
-        weight = experts.CudaExpertWeights(gate_up, self._noise(router.num_experts, hidden, inner))
+        weight = experts.CudaExpertWeights(
+            experts.CudaExpertProjection(gate_up, is_gated=True),
+            experts.CudaExpertProjection(self._noise(router.num_experts, hidden, inner)),
+        )
         for count in (*self.sizes.batches, *self.sizes.prompts):
             yield from self._moe_cases(f"{name}, {count} rows", router, weight, count)
 
     def _moe_cases(
         self, name: str, router: MoERouting, weight: experts.CudaExpertWeights, count: int
     ) -> Iterator[KernelCase]:
-        _, hidden, inner = weight.down.shape
+        _, hidden, inner = weight.down.weight.shape
         x, tokens = self._noise(count, hidden), self._range(count)
         inside = self._noise(count * router.top_k, inner)
         # Each call is routed differently, because otherwise its experts would be in the L2 cache.
@@ -110,13 +113,13 @@ class LayerCases:
         all_logits, routes = cycle(logits), cycle([route(each, tokens, router) for each in logits])
         # The expected fraction of the experts that get a token.
         used = 1 - (1 - router.top_k / router.num_experts) ** count
-        matrix, flops = int(used * weight.down.nbytes), 2 * inside.numel() * hidden
+        matrix, flops = int(used * weight.down.weight.nbytes), 2 * inside.numel() * hidden
 
         def whole() -> Tensor:
             return experts.fused_moe(x, next(all_logits), tokens, router, weight, SWIGLU, x)
 
         yield KernelCase(f"Experts of {name}", whole, 3 * (matrix + x.nbytes), 3 * flops)
-        up = partial(_grouped_matmul, x, weight.gate_up, routes, SWIGLU)
+        up = partial(_grouped_matmul, x, weight.up, routes, SWIGLU)
         moved = 2 * matrix + x.nbytes + inside.nbytes
         yield KernelCase("  gate and up", up, moved, 2 * flops, tilings(_MATMUL_TILES))
         down = partial(_grouped_matmul, inside, weight.down, routes, None)
@@ -194,7 +197,7 @@ class LayerCases:
 
 def _grouped_matmul(
     x: Tensor,
-    weight: experts.StoredWeight,
+    weight: experts.CudaExpertProjection,
     routes: Iterator[ExpertAssignments],
     glu: GluParams | None,
     tile: TileConfig | None = None,

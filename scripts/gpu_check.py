@@ -111,6 +111,10 @@ PARTS = {
         "dense and grouped matmuls with FP8 weights, against the GPU's limits and bfloat16",
         benchmarks=["benchmarks.fp8"],
     ),
+    "speed-weights": CheckPart(
+        "the same with INT8, INT4, AWQ, NVFP4 and MXFP4 weights, beside FP8",
+        benchmarks=["benchmarks.quantized_weights"],
+    ),
     "speed-quantised": CheckPart(
         "decode over each format of quantized KV, against bfloat16",
         benchmarks=["benchmarks.quantized speed"],

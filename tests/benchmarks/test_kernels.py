@@ -21,12 +21,18 @@ def test_the_rehearsal_times_every_kernel_with_every_tile(pytestconfig, tmp_path
 
 
 @pytest.mark.full
-def test_the_rehearsal_times_each_fp8_product_against_bfloat16(pytestconfig, tmp_path):
+@pytest.mark.parametrize(
+    ("module", "formats"), [("fp8", "fp8"), ("quantized_weights", "fp8 int8 int4 awq nvfp4 mxfp4")]
+)
+def test_the_rehearsal_times_each_quantized_product_against_bfloat16(
+    pytestconfig, tmp_path, module, formats
+):
     path = tmp_path / "figures.json"
-    command = [sys.executable, "-m", "benchmarks.fp8", "--rehearse", "--json", path]
+    command = [sys.executable, "-m", f"benchmarks.{module}", "--rehearse", "--json", path]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True)
     figures = [json.loads(line) for line in path.read_text().splitlines()][2:]
     kinds = {figure["name"].rpartition(",")[0] for figure in figures}
-    assert kinds == {"Tiny", "Tiny, gate and up", "Tiny, down"}
+    products = "Tiny", "Tiny, gate and up", "Tiny, down"
+    assert kinds == {f"{product}, {each}" for product in products for each in formats.split()}
     assert all(figure["value"] > 0 and "x bfloat16" in figure["detail"] for figure in figures)

@@ -12,7 +12,7 @@ from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import quantized
-from baton.kernels.cuda import compiled, fp8_matmul
+from baton.kernels.cuda import compiled
 from baton.kernels.cuda.attention import flashinfer_backend
 from baton.kernels.cuda.attention.metadata import AttentionBackend, max_decode_pages
 from baton.kernels.cuda.attention.triton_backend import TritonAttentionBackend
@@ -26,6 +26,7 @@ from baton.kernels.cuda.launch import num_sms
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, pack_experts
 from baton.kernels.cuda.op_tracer import OpTracer
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaLinearWeight
+from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
 from baton.kernels.quantized import QuantizedWeight, Weight
 from baton_common.errors import StartupError
@@ -86,8 +87,7 @@ class CudaBackend:
     pack_heads = pack
 
     def pack_experts(self, num_experts: int, experts: Iterable[ExpertWeights]) -> CudaExpertWeights:
-        matrices = ((each.gate, each.up, each.down) for each in experts)
-        return pack_experts(num_experts, matrices, self.dtype, self.device)
+        return pack_experts(num_experts, experts, self.dtype, self.device)
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> CudaPool:
         return CudaPool(group, num_pages, self.device)
@@ -172,7 +172,7 @@ class CudaBackend:
         bias = None if biases is None else self._concat(biases)
         if isinstance(weights[0], QuantizedWeight):
             weight = quantized.concat_rows(cast(Sequence[QuantizedWeight], weights))
-            return CudaLinearWeight(fp8_matmul.pack(weight, self.device), bias)
+            return CudaLinearWeight(pack_quantized(weight, self.device), bias)
         return CudaLinearWeight(self._concat(cast(Sequence[Tensor], weights)), bias)
 
     def _concat(self, parts: Sequence[Tensor]) -> Tensor:
@@ -198,10 +198,13 @@ def _why_flashinfer_unsupported(
     for index in trace.dense_mla_layers:
         if codec := trace.pools[index].group.kv_codec:
             return f"only Triton's MLA kernel can read a KV cache in {codec.name}"
+    for index, layer in trace.attention_layers.items():  # before any build, which takes minutes
+        if reason := flashinfer_backend.why_no_kernel(layer, trace.pools[index].group.kv_codec):
+            return reason
     logger.info("trying FlashInfer; its first build for a head size takes minutes")
     for index, layer in trace.attention_layers.items():
         cache, codec = trace.pools[index].layers[0], trace.pools[index].group.kv_codec
-        if reason := flashinfer_backend.why_unsupported(layer, cache, codec, dtype):
+        if reason := flashinfer_backend.why_build_fails(layer, cache, codec, dtype):
             return reason
     for index, mla in trace.dense_mla_layers.items():
         cache = trace.pools[index].layers[0]

@@ -162,7 +162,9 @@ class CudaForward:
             attn_fns[index] = backend.plan(suffix, prefix, for_graph=bool(graph_size))
         input_ids = self._input_ids[:graph_size] if graph_size else batch.input_ids
         hisparse = HiSparseForward(self._hisparse, batch, graph_size) if self._hisparse else None
-        ops = CudaOps(input_ids, metadata, attn_fns, self._workspace, self._collectives, hisparse)
+        ops = CudaOps(
+            input_ids, metadata, attn_fns, self._workspace, self._collectives, self._dtype, hisparse
+        )
         return ops, bool(prefix_pages)
 
     def _forward_to_buffer(self, ops: CudaOps) -> None:

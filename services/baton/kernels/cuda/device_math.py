@@ -33,6 +33,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 equals sigmoid(2 * u)
         y = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu2":
+        y = tl.maximum(x, 0.0) * tl.maximum(x, 0.0)
     else:
         tl.static_assert(ACTIVATION == "relu")
         y = tl.maximum(x, 0.0)
@@ -40,9 +42,11 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Combines a gate and an up projection as `GluParams` defines."""
-    return activate(tl.minimum(gate, limit), ACTIVATION) * tl.clamp(up, -limit, limit)
+def gated(gate: tl.tensor, up: tl.tensor, GLU: tl.constexpr) -> tl.tensor:
+    """Combines a gate and an up projection as the `GluParams` in `GLU` define."""
+    LIMIT: tl.constexpr = float(GLU.limit)
+    activated = activate(GLU.alpha * tl.minimum(gate, LIMIT), GLU.activation) * (1 / GLU.alpha)
+    return activated * (tl.clamp(up, -LIMIT, LIMIT) + GLU.up_offset)
 
 
 @triton.jit

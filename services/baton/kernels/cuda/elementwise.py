@@ -62,6 +62,13 @@ def scale(x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
     return x * factor if residual is None else torch.add(residual, x, alpha=factor)
 
 
+def activation_of(x: Tensor, activation: Activation) -> Tensor:
+    """Implements `Ops.activate`."""
+    out = torch.empty_like(x)
+    launch(_activate, (cdiv(x.numel(), _BLOCK),), x, out, len(x), x.shape[1], activation, _BLOCK)
+    return out
+
+
 def gate(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     out, width = torch.empty_like(x), x.shape[1]
     args = x, gate, out, len(x), width, gate.shape[1], activation, _BLOCK
@@ -83,8 +90,7 @@ def glu(gate_up: Tensor, glu: GluParams) -> Tensor:
     """Combines the gate and the up halves of `[num_tokens, 2 * width]` as `glu` defines."""
     num_rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(num_rows, width)
-    args = gate_up, out, num_rows, float(glu.limit), width, glu.activation, _BLOCK
-    launch(_glu, (cdiv(out.numel(), _BLOCK),), *args)
+    launch(_glu, (cdiv(out.numel(), _BLOCK),), gate_up, out, num_rows, width, glu, _BLOCK)
     return out
 
 
@@ -160,6 +166,21 @@ def _norm_per_head(
 
 
 @triton.jit(do_not_specialize=["num_rows"])
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = element < num_rows.to(tl.int64) * WIDTH
+    values = activate(tl.load(x + element, mask).to(tl.float32), ACTIVATION)
+    tl.store(out + element, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
 def _gate(
     x: tl.tensor,
     gates: tl.tensor,
@@ -202,9 +223,8 @@ def _glu(
     gate_up: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
-    limit: tl.tensor,
     WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GLU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -212,7 +232,7 @@ def _glu(
     gates = gate_up + element + element // WIDTH * WIDTH
     gate = tl.load(gates, mask).to(tl.float32)
     up = tl.load(gates + WIDTH, mask).to(tl.float32)
-    tl.store(out + element, gated(gate, up, limit, ACTIVATION).to(out.dtype.element_ty), mask)
+    tl.store(out + element, gated(gate, up, GLU).to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -9,6 +9,7 @@ from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.interface import BatchLimits, LatentSource
 from baton.kernels.params import CacheLayer, IndexerParams, LatentAttentionParams, RecurrenceParams
+from baton_common.errors import StartupError
 
 
 def is_dense_mla(layer: LatentAttentionParams, sources: Sequence[LatentSource]) -> bool:
@@ -48,7 +49,7 @@ class OpTracer:
 
     # These are listed by name, so that a new operation fails here until it is traced or added.
     embed = linear = linear_float32 = gate_up_glu = per_head_linear = moe = _ignore
-    concat = rms_norm = layer_norm = scale = gate = soft_cap = apply_rope = _ignore
+    concat = rms_norm = layer_norm = scale = activate = gate = soft_cap = apply_rope = _ignore
     hyper_read = hyper_write = keep_logits_rows = all_reduce = all_gather = _ignore
 
     def split(self, x: None, widths: Sequence[int], *, heads: int = 1) -> list[None]:
@@ -56,6 +57,11 @@ class OpTracer:
 
     def attention(self, qkv: None, layer: params.AttentionParams, pool: CudaPool) -> None:
         if isinstance(pool, CudaHiSparsePool):
+            if not layer.writes_kv:
+                raise StartupError(
+                    "on CUDA, --enable-hisparse does not support layers that read another layer's "
+                    "KV (num_kv_shared_layers); start without it"
+                )
             self.hisparse_pool, self.hisparse_attention = pool, layer
             return
         self.pools[layer.kv_group] = pool

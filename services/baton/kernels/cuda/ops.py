@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from baton.distributed.collectives import Collectives
 from baton.kernels import params
-from baton.kernels.cuda import elementwise, fp8_matmul, hyper_connections
+from baton.kernels.cuda import elementwise, hyper_connections, quantized_matmul
 from baton.kernels.cuda.attention import compressor, indexer, triton_mla
 from baton.kernels.cuda.attention.metadata import AttentionFn
 from baton.kernels.cuda.attention.rope import apply_rope, rope_and_write_kv
@@ -20,6 +20,7 @@ from baton.kernels.cuda.kv_cache import paged, quantization
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, fused_moe
 from baton.kernels.cuda.op_tracer import is_dense_mla
+from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight
 from baton.kernels.cuda.recurrent import conv1d, scan
 from baton.kernels.interface import KVPool, LatentSource
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
@@ -32,7 +33,7 @@ class CudaLinearWeight:
     For a gated MLP, `weight` is gate_proj's output features followed by up_proj's.
     """
 
-    weight: Tensor | fp8_matmul.PackedFp8  # [out_features, in_features]
+    weight: Tensor | CudaQuantizedWeight  # [out_features, in_features]
     bias: Tensor | None
 
 
@@ -60,6 +61,7 @@ class CudaOps:
     attention_fns: Mapping[int, AttentionFn]  # this step's planned attention, by KV group
     workspace: AttentionWorkspace
     collectives: Collectives | None
+    dtype: torch.dtype
     hisparse: HiSparseForward | None = None
 
     # These operations need nothing from the batch.
@@ -68,13 +70,15 @@ class CudaOps:
     rms_norm = staticmethod(elementwise.rms_norm_per_head)
     layer_norm = staticmethod(elementwise.layer_norm)
     scale = staticmethod(elementwise.scale)
+    activate = staticmethod(elementwise.activation_of)
     gate = staticmethod(elementwise.gate)
     soft_cap = staticmethod(elementwise.soft_cap)
     hyper_read = staticmethod(hyper_connections.read)
     hyper_write = staticmethod(hyper_connections.write)
 
     def embed(self, table: CudaLinearWeight, *, first: int | None = None) -> Tensor:
-        assert isinstance(table.weight, Tensor)
+        if isinstance(table.weight, CudaQuantizedWeight):
+            return quantized_matmul.embed(self.input_ids, table.weight, first or 0, self.dtype)
         return elementwise.embed(self.input_ids, table.weight, first or 0)
 
     def linear(
@@ -87,10 +91,10 @@ class CudaOps:
     ) -> Tensor:
         x = elementwise.rms_norm(x, norm)
         matrix = weight.weight
-        if isinstance(matrix, fp8_matmul.PackedFp8):
-            if len(x) <= fp8_matmul.MAX_FUSED_ROWS:
-                return fp8_matmul.matmul(x, matrix, weight.bias, residual)
-            matrix = fp8_matmul.dequantize(matrix, x.dtype)
+        if isinstance(matrix, CudaQuantizedWeight):
+            if len(x) <= quantized_matmul.MAX_FUSED_ROWS:
+                return quantized_matmul.matmul(x, matrix, weight.bias, residual)
+            matrix = quantized_matmul.dequantize(matrix, x.dtype)
         if residual is None:
             return functional.linear(x, matrix, weight.bias)
         residual.addmm_(x, matrix.T)
@@ -100,8 +104,8 @@ class CudaOps:
         self, x: Tensor, weight: CudaLinearWeight, *, norm: NormParams | None = None
     ) -> Tensor:
         x = elementwise.rms_norm(x, norm)
-        if isinstance(weight.weight, fp8_matmul.PackedFp8):
-            return fp8_matmul.matmul(x, weight.weight, weight.bias, dtype=torch.float32)
+        if isinstance(weight.weight, CudaQuantizedWeight):
+            return quantized_matmul.matmul(x, weight.weight, weight.bias, dtype=torch.float32)
         if not len(x):
             return x.new_empty(0, len(weight.weight), dtype=torch.float32)
         if not x.is_cpu and x.dtype != torch.float32:  # torch has no `out_dtype` on a CPU
@@ -160,7 +164,7 @@ class CudaOps:
             # Hadamard-transformed to match the stored keys.
             if hisparse:
                 return hisparse.attention(layer, q, cache_basis_q)
-            return self.attention_fns[layer.kv_group](cache_basis_q, cache)
+            return self.attention_fns[layer.kv_group](cache_basis_q, cache, layer.sinks)
 
         if not (codec := _cuda_pool(pool).group.kv_codec):
             q = rope_and_write_kv(qkv, positions, slot_mapping, layer, cache)
@@ -171,7 +175,8 @@ class CudaOps:
         assert scales
         kv = qkv.new_empty(len(qkv), 2, layer.num_kv_heads, 1, layer.head_dim)
         q = rope_and_write_kv(qkv, positions, None, layer, kv)
-        quantization.write_quantized_kv(kv, slot_mapping, scales, cache, codec)
+        if layer.writes_kv:
+            quantization.write_quantized_kv(kv, slot_mapping, scales, cache, codec)
         out = attend(q, quantization.change_basis(q, codec, scales.keys, inverse=False))
         return quantization.change_basis(out, codec, scales.values, inverse=True).flatten(1)
 
@@ -223,7 +228,7 @@ class CudaOps:
         flashinfer_mla = self.attention_fns.get(sources[0].cache_layer.kv_group)
         if flashinfer_mla and is_dense_mla(layer, sources):
             q = q.view(len(q), layer.num_heads, -1)
-            return flashinfer_mla(q, resolved[0].paged.memory).flatten(1)
+            return flashinfer_mla(q, resolved[0].paged.memory, None).flatten(1)
         if codec := resolved[0].paged.codec:
             q = quantization.change_basis(q, codec, inverse=False)
         out = triton_mla.latent_attention(q, tokens, layer, resolved, self.workspace.memory)

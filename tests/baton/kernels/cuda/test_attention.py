@@ -28,7 +28,17 @@ class Problem:
     """A random batch with its paged cache, and the expected output of attention."""
 
     def __init__(
-        self, spans, dtype, heads, kv_heads, width, page_size, shared_pages=0, window=None
+        self,
+        spans,
+        dtype,
+        heads,
+        kv_heads,
+        width,
+        page_size,
+        shared_pages=0,
+        window=None,
+        *,
+        has_sinks=False,
     ):
         counts, lengths = np.array(spans, np.int32).T.copy()
         columns = -(-lengths.max() // page_size)
@@ -46,17 +56,22 @@ class Problem:
         q = torch.randn(row_starts[-1], heads, width).to(dtype)
         values = torch.randn(table.size, 2, kv_heads, page_size, width).to(dtype)
         cache, expected = torch.full_like(values, torch.nan), []
+        sinks = torch.linspace(6, -1, heads)
         for pages, length, own in zip(table, lengths, q.split(counts.tolist()), strict=True):
             column, row = np.divmod(np.arange(length), page_size)
             context = cache[pages[column], :, :, row] = values[pages[column], :, :, row]
-            expected.append(attend(own, *context.permute(1, 2, 0, 3), scale, window=window)[0])
+            attended, lse = attend(own, *context.permute(1, 2, 0, 3), scale, window=window)
+            expected.append(
+                attended * (lse - sinks).sigmoid()[..., None] if has_sinks else attended
+            )
+        self.sinks = sinks.to(DEVICE) if has_sinks else None
         self.q, self.cache, self.expected = q.to(DEVICE), cache.to(DEVICE), torch.cat(expected)
 
     def backend(self, kind):
         return kind(self.layer, self.cache, *self.metadata.block_table.shape)
 
     def check(self, plan):
-        found = plan(self.q, self.cache).double().cpu()
+        found = plan(self.q, self.cache, self.sinks).double().cpu()
         torch.testing.assert_close(found, self.expected, atol=TOLERANCES[self.q.dtype], rtol=0)
 
 
@@ -69,6 +84,8 @@ class Problem:
         (torch.float32, 2, 2, 80, 1),
         (torch.float16, 18, 1, 32, 48),
         (torch.bfloat16, 4, 2, 128, 16),
+        pytest.param((torch.bfloat16, 8, 1, 512, 16), marks=pytest.mark.full),
+        pytest.param((torch.float16, 2, 2, 96, 16), marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -86,6 +103,15 @@ def test_triton_takes_any_shape(spans, shape):
 )
 def test_triton_sees_only_the_window(spans, window, shape):
     problem = Problem(spans, *shape, window=window)
+    problem.check(
+        problem.backend(TritonAttentionBackend).plan(problem.metadata, None, for_graph=False)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "window"), [("mixed", 21), ("decode", None)])
+def test_triton_counts_each_sink_once_however_a_context_is_split(batch, window):
+    problem = Problem(BATCHES[batch], torch.float32, 6, 2, 8, 5, window=window, has_sinks=True)
     problem.check(
         problem.backend(TritonAttentionBackend).plan(problem.metadata, None, for_graph=False)
     )
@@ -113,6 +139,16 @@ def test_a_cascade_gives_what_plain_attention_does(flashinfer, spans):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("is_cascade", [False, True])
+def test_sinks_are_added_to_what_flashinfer_returns(flashinfer, is_cascade):
+    spans = [(3, 78), (1, 49)]
+    problem = Problem(spans, torch.bfloat16, 8, 2, 128, 16, shared_pages=3, has_sinks=True)
+    whole = problem.metadata
+    levels = (whole.suffix(3), whole.prefix(3, whole.num_tokens)) if is_cascade else (whole, None)
+    problem.check(problem.backend(FlashInferBackend).plan(*levels, for_graph=False))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_plan_does_not_reuse_the_pinned_buffer_of_a_queued_plan(flashinfer, fixed):
     problems = [
@@ -123,9 +159,11 @@ def test_a_plan_does_not_reuse_the_pinned_buffer_of_a_queued_plan(flashinfer, fi
     for _ in range(2):  # in the first round, building and allocating may wait out the delay
         if ON_GPU:
             torch.cuda._sleep(10**9)
-        results = [backend.plan(p.metadata, None, for_graph=fixed)(p.q, p.cache) for p in problems]
+        results = [
+            backend.plan(p.metadata, None, for_graph=fixed)(p.q, p.cache, None) for p in problems
+        ]
         for problem, result in zip(problems, results, strict=True):
-            problem.check(lambda q, cache, result=result: result)
+            problem.check(lambda *inputs, result=result: result)
     if flashinfer:
         assert len({buffer.data_ptr() for buffer in flashinfer.plan_buffers[-2:]}) == 2
 

@@ -22,7 +22,7 @@ from baton.cache.host.pool import HostPool
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.engine.executor import StagingExtent
 from baton.kernels import cuda
-from baton.kernels.cuda import fp8_matmul
+from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.attention import indexer, triton_mla
 from baton.kernels.cuda.attention.triton_backend import merge_attention_states
 from baton.kernels.cuda.backend import CudaBackend
@@ -123,7 +123,7 @@ def compile_all(dtype, *shapes):
         lambda size, kind: torch.empty(size, dtype=kind, device="meta"),
     )
 
-    for module in (fp8_matmul, indexer, triton_mla):
+    for module in (quantized_matmul, indexer, triton_mla):
         patch.setattr(module, "num_sms", lambda device: 132)
 
     backend = CudaBackend(torch.device("meta"), getattr(torch, dtype), attention="triton")

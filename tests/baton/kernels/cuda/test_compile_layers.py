@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,19 +16,18 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-import benchmarks.fp8
 import benchmarks.kernels
-from baton.kernels.cuda import fp8_matmul
+from baton.kernels.cuda import quantized_matmul
+from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.params import MoERouting
+from benchmarks import quantized_weights
 from tests.support.compiler import compile_launches, run_as_script
-from tests.support.fp8 import random_fp8
+from tests.support.quantized import random_quantized
 
 META = torch.device("meta")
 SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024}
-MATMUL_KERNELS = {
-    "layers": {"_grouped_matmul", "_prepare_chunks", "_scan_chunks"},
-    "fp8": {"_matmul", "_grouped_matmul"},
-}
+LAYER_MATMULS = {"_grouped_matmul", "_prepare_chunks", "_scan_chunks"}
+QUANTIZED_MATMULS = {"_matmul", "_grouped_matmul"}
 
 
 @pytest.mark.full
@@ -41,6 +41,12 @@ MATMUL_KERNELS = {
         ("fp8", 80, "bfloat16"),  # these two have no FP8 hardware
         ("fp8", 86, "float16"),
         ("fp8", 90, "float32"),
+        *[(kind, 90, "bfloat16") for kind in ("int8", "int4", "awq", "nvfp4", "mxfp4")],
+        ("int8", 86, "float16"),
+        ("awq", 80, "float16"),
+        ("nvfp4", 80, "bfloat16"),
+        ("mxfp4", 89, "bfloat16"),
+        ("int4", 86, "float32"),
     ],
 )
 def test_the_kernels_fit_the_chip_and_other_batches_compile_none(kind, chip, dtype):
@@ -48,7 +54,8 @@ def test_the_kernels_fit_the_chip_and_other_batches_compile_none(kind, chip, dty
     assert [kernel for kernel in kernels if kernel.is_late or kernel.uses_tf32] == []
     assert [kernel for kernel in kernels if kernel.shared > SHARED_MEMORY[chip]] == []
     on_tensor_cores = {kernel.name for kernel in kernels if kernel.uses_mma}
-    assert on_tensor_cores == (set() if dtype == "float32" else MATMUL_KERNELS[kind])
+    matmuls = LAYER_MATMULS if kind == "layers" else QUANTIZED_MATMULS
+    assert on_tensor_cores == (set() if dtype == "float32" else matmuls)
     if (chip, dtype) == (90, "bfloat16"):
         assert [kernel for kernel in kernels if kernel.spilled] == []
 
@@ -61,25 +68,33 @@ def launch_layers(dtype, *, is_warm_up):
         case.work()
 
 
-def launch_fp8(dtype, *, is_warm_up):
-    """Launches the FP8 matmuls, at real shapes and at awkward ones."""
+def launch_quantized(kind, dtype, *, is_warm_up):
+    """Launches the matmuls with one format of weights, at real shapes and at awkward ones."""
     rows = (1, 32, 8192) if is_warm_up else (2, 16, 17, 256, 257)
-    shapes = {"matrices": {"": (4096, 4096)}, "mixtures": {"": (MoERouting(32, 8), 7168, 2048)}}
-    sizes = replace(benchmarks.fp8.REAL, rows=rows, **shapes)
-    for case in benchmarks.fp8.Fp8Cases(sizes, META, dtype):
+    experts = (
+        (MoERouting(32, 4), 2880, 2880) if kind == "mxfp4" else (MoERouting(32, 8), 7168, 2048)
+    )
+    shapes = {"matrices": {"": (4096, 4096)}, "mixtures": {"": experts}}
+    sizes = replace(quantized_weights.REAL, formats=[kind], rows=rows, cache_bytes=1, **shapes)
+    for case in quantized_weights.QuantizedCases(sizes, META, dtype):
         case.work()
-    for awkward, _ in random_fp8(6, 5, offset=125), random_fp8(70, 1100, by_row=True):
+    layout = quantized_weights.FORMATS[kind]
+    for awkward, _ in (
+        random_quantized(layout, 6, 6, offset=layout.group_size - 2),
+        random_quantized(replace(layout, group_size=None), 70, 1100),
+    ):
         x = torch.empty(2, awkward.shape[1], dtype=dtype, device=META)
-        weight, bias = fp8_matmul.pack(awkward, META), x.new_empty(len(awkward))
-        fp8_matmul.matmul(x, weight, bias, x.new_empty(2, len(bias)))
-        fp8_matmul.dequantize(weight, dtype)
+        weight, bias = pack_quantized(awkward, META), x.new_empty(len(awkward))
+        quantized_matmul.matmul(x, weight, bias, x.new_empty(2, len(bias)))
+        quantized_matmul.embed(x.new_empty(2, dtype=torch.int32), weight, 0, dtype)
 
 
 def compile_all(kind, chip, dtype):
-    patch, launch = pytest.MonkeyPatch(), {"layers": launch_layers, "fp8": launch_fp8}[kind]
+    patch = pytest.MonkeyPatch()
+    launch = launch_layers if kind == "layers" else partial(launch_quantized, kind)
     compiled = compile_launches(patch, chip)
     patch.setattr("baton.kernels.cuda.launch.max_shared_memory", lambda device: SHARED_MEMORY[chip])
-    patch.setattr(fp8_matmul, "num_sms", lambda device: 132)
+    patch.setattr(quantized_matmul, "num_sms", lambda device: 132)
     launch(dtype, is_warm_up=True)
     warm = set(compiled)
     launch(dtype, is_warm_up=False)

@@ -1,4 +1,4 @@
-"""Checks that the FP8 matmuls compile for Hopper without a race on the weights' registers.
+"""Checks that the quantized matmuls compile for Hopper without a race on the weights' registers.
 
 A `wgmma` reads its register operand until a wait retires it. If one is still in flight at the end
 of a loop iteration, the next iteration overwrites those registers, and PTX leaves the result
@@ -19,11 +19,13 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from baton.kernels.cuda import fp8_matmul
+from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.moe import experts
 from baton.kernels.cuda.moe.routing import ExpertAssignments
+from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.params import SWIGLU
 from tests.support.compiler import compile_launches, run_as_script
+from tests.support.quantized import LAYOUTS, random_quantized
 
 H100_SHARED_MEMORY, H100_SMS = 227 * 1024, 132
 WIDTH, EXPERTS, TOP_K = 4096, 32, 8
@@ -38,33 +40,40 @@ BRANCH = re.compile(r"\bbra(\.uni)?\s")
 
 
 @pytest.mark.parametrize(
-    ("scales", "dtype", "variants"),
+    ("layout", "dtype", "variants"),
     [
-        ("channel", "bfloat16", ["narrow:1"]),
-        pytest.param("channel", "bfloat16", VARIANTS, marks=pytest.mark.full),
-        pytest.param("channel", "float16", VARIANTS, marks=pytest.mark.full),
-        pytest.param("block", "bfloat16", VARIANTS, marks=pytest.mark.full),
+        ("fp8-row", "bfloat16", ["narrow:1"]),
+        pytest.param("fp8-row", "bfloat16", VARIANTS, marks=pytest.mark.full),
+        pytest.param("fp8-row", "float16", VARIANTS, marks=pytest.mark.full),
+        pytest.param("fp8-block", "bfloat16", VARIANTS, marks=pytest.mark.full),
+        *(
+            pytest.param(
+                layout, "bfloat16", ["narrow:1", "wide:256", "up:256"], marks=pytest.mark.full
+            )
+            for layout in ("int8-32", "int8-row", "int4-32", "int4-128-zeros", "nvfp4", "mxfp4")
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{len(value)}-variants",
 )
-def test_no_wgmma_stays_in_flight_over_a_loop_and_none_is_serialized(scales, dtype, variants):
-    found = run_as_script(__file__, scales, dtype, *variants)
+def test_no_wgmma_stays_in_flight_over_a_loop_and_none_is_serialized(layout, dtype, variants):
+    found = run_as_script(__file__, layout, dtype, *variants)
     assert found == {name: {"unfinished": 0, "warnings": []} for name in variants}
 
 
-def launch(variant, scales, dtype):
+def launch(variant, layout, dtype):
     def empty(*shape, dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def weight(*shape):
-        blocks = 1 if scales == "channel" else WIDTH // 128
-        words = empty(*shape, WIDTH // 2, dtype=torch.int16)
-        return fp8_matmul.PackedFp8(words, empty(*shape, blocks, dtype=torch.float32), 1, 0, WIDTH)
+        one, _ = random_quantized(LAYOUTS[layout], 1, WIDTH)
+        return pack_quantized(one, torch.device("meta")).map_tensors(
+            lambda each: each.new_empty(*shape, *each.shape[1:])
+        )
 
     kind, rows = variant.split(":")
     x = empty(int(rows), WIDTH, dtype=dtype)
     if kind in ("wide", "narrow"):
-        fp8_matmul.matmul(x, weight(7 * WIDTH if kind == "wide" else WIDTH))
+        quantized_matmul.matmul(x, weight(7 * WIDTH if kind == "wide" else WIDTH))
         return
     routes = ExpertAssignments(
         topk_ids=empty(len(x), TOP_K, dtype=torch.int32),
@@ -72,7 +81,8 @@ def launch(variant, scales, dtype):
         counts=empty(EXPERTS, dtype=torch.int32),
         queues=empty(EXPERTS, len(x), dtype=torch.int32),
     )
-    experts.grouped_matmul(x, weight(EXPERTS, WIDTH), routes, SWIGLU if kind == "up" else None)
+    projection = experts.CudaExpertProjection(weight(EXPERTS, WIDTH), is_gated=kind == "up")
+    experts.grouped_matmul(x, projection, routes, SWIGLU if kind == "up" else None)
 
 
 def count_unfinished(ptx):
@@ -92,14 +102,14 @@ def ptxas_warnings(ptx):
     return sorted(set(re.findall(r"\bC75\d\d\b", log)))
 
 
-def compile_all(scales, dtype, *variants):
+def compile_all(layout, dtype, *variants):
     patch, found = pytest.MonkeyPatch(), {}
     compiled = compile_launches(patch, 90)
     patch.setattr("baton.kernels.cuda.launch.max_shared_memory", lambda device: H100_SHARED_MEMORY)
-    patch.setattr(fp8_matmul, "num_sms", lambda device: H100_SMS)
+    patch.setattr(quantized_matmul, "num_sms", lambda device: H100_SMS)
     for variant in variants:
         compiled.clear()
-        launch(variant, scales, getattr(torch, dtype))
+        launch(variant, layout, getattr(torch, dtype))
         [ptx] = (each.asm["ptx"] for each in compiled.values() if each.name.endswith("_matmul"))
         found[variant] = {"unfinished": count_unfinished(ptx), "warnings": ptxas_warnings(ptx)}
     return found

@@ -33,8 +33,10 @@ def test_gates_match_with_every_activation(dtype, activation):
     both = Noise()(31, 2 * 70, dtype=dtype, scale=2)
     both[0, :2] = torch.tensor([-200, 200])
     gate, up = (half.contiguous() for half in both.chunk(2, dim=1))
-    for glu in (GluParams(activation), GluParams(activation, limit=1.5)):
+    for glu in (GluParams(activation), GluParams(activation, limit=1.5, alpha=1.702, up_offset=1)):
         assert_rounded(elementwise.glu(both, glu), reference.gated(gate.float(), up.float(), glu))
+    expected = reference.ACTIVATIONS[activation](gate.float())
+    assert_rounded(elementwise.activation_of(gate, activation), expected)
     for gates in (gate, gate[:, :1].contiguous()):
         expected = up * reference.ACTIVATIONS[activation](gates.float())
         assert_rounded(elementwise.gate(up, gates, activation), expected)

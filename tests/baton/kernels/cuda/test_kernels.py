@@ -1,5 +1,7 @@
 """Checks the embedding, norm, RoPE, page and checksum kernels against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -51,11 +53,13 @@ def test_norm_and_swiglu_match(dtype, count, width):
     ("dtype", "heads", "kv_heads", "width", "rotary_dim", "normed"),
     [
         (torch.float32, 7, 1, 6, 6, "qk"),
-        (torch.float32, 2, 1, 7, 0, "qk"),
+        (torch.float32, 2, 1, 7, 0, "qkv"),
         (torch.float32, 3, 3, 80, 20, "k"),
         (torch.float16, 4, 2, 64, 64, "q"),
         (torch.bfloat16, 9, 3, 128, 128, ""),
         (torch.bfloat16, 2, 1, 256, 64, "qk"),
+        (torch.bfloat16, 2, 1, 512, 512, "qkv"),
+        (torch.float16, 2, 2, 96, 96, "v"),
     ],
 )
 def test_rope_writes_each_slot_and_nothing_for_padding(
@@ -64,6 +68,7 @@ def test_rope_writes_each_slot_and_nothing_for_padding(
     q_norm = NormParams(noise(width), 0.1) if "q" in normed else None
     k_norm = NormParams(noise(width) + 1, 0.3) if "k" in normed else None
     layer = AttentionParams(0, 0, heads, kv_heads, width, 1, noise(50, rotary_dim), q_norm, k_norm)
+    layer = replace(layer, v_norm=NormParams(noise(width) - 1, 0.2) if "v" in normed else None)
     positions, slots = ints([49, 0, 3, 17, 8]), [14, -1, 0, 7, -1]
     qkv = noise(5, heads + 2 * kv_heads, width, dtype=dtype)
     memory = noise(2, 3, 2, kv_heads, 5, width, dtype=dtype)  # slot -1 would be in layer 0
@@ -80,8 +85,15 @@ def test_rope_writes_each_slot_and_nothing_for_padding(
     assert_rounded(found, q)
     for row, slot in enumerate(slots):
         if slot >= 0:
-            expected[1, slot // 5, :, :, slot % 5] = torch.stack([k[row], v[row]])
+            expected[1, slot // 5, :, :, slot % 5] = torch.stack(
+                [k[row], rms_norm(v[row], layer.v_norm)]
+            )
     assert_rounded(memory, expected)
+
+    reader, written = replace(layer, writes_kv=False), memory.clone()
+    only_q = qkv[:, :heads].flatten(1).contiguous()
+    assert_rounded(rope_and_write_kv(only_q, positions, ints(slots), reader, memory[1]), q)
+    assert torch.equal(memory, written)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +158,6 @@ def test_pages_beyond_two_billion_elements_are_reached(monkeypatch):
     assert torch.equal(staged[0, 0], qkv[:, 1:].transpose(0, 1))
     metadata = AttentionMetadata(np.array([0, 3], np.int32), np.array([3], np.int32), table, 16)
     backend = TritonAttentionBackend(layer, pool.layers[0], 0, 1)
-    found = backend.plan(metadata, None, for_graph=False)(q, pool.layers[0])
+    found = backend.plan(metadata, None, for_graph=False)(q, pool.layers[0], None)
     expected, _ = attend(q, staged[0, :, 0], staged[0, :, 1], 0.1)
     torch.testing.assert_close(found.double(), expected, atol=4e-3, rtol=0)

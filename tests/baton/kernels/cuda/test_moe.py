@@ -38,6 +38,7 @@ ROUTERS = {
         256, 8, "sigmoid", correction_bias=Noise()(256) / 9, num_expert_groups=8, topk_groups=4
     ),
     "sqrtsoftplus": MoERouting(9, 2, "sqrtsoftplus", correction_bias=Noise()(9) * 3),
+    "scaled": MoERouting(5, 3, routed_scaling_factor=2, expert_scales=Noise()(5)),
     "table": MoERouting(
         5, 3, "sqrtsoftplus", token_to_experts=ints([[4, 4, 4], [4, 0, 2], [1, 4, 1]])
     ),
@@ -72,21 +73,20 @@ def test_padding_with_any_logits_and_token_gets_experts_that_exist(router):
     assert topk_ids.min() >= 0
 
 
-def mixture(dtype, count, router, hidden, inner):
-    noise = Noise()
+def mixture(dtype, count, router, hidden, inner, *, has_gate=True, has_biases=False):
+    noise, matrices = Noise(), []
     shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-    matrices = [
-        tuple(noise(*shape, scale=shape[1] ** -0.5).cpu() for shape in shapes)
-        for _ in range(router.num_experts)
-    ]
+    for _ in range(router.num_experts):
+        gate, up, down = (noise(*shape, scale=shape[1] ** -0.5).cpu() for shape in shapes)
+        gate_bias, *others = (noise(rows).cpu() if has_biases else None for rows, _ in shapes)
+        biases = (gate_bias if has_gate else None, *others) if has_biases else None
+        matrices.append(ExpertWeights(gate if has_gate else None, up, down, biases))
     return SimpleNamespace(
         x=noise(count, hidden, dtype=dtype),
         logits=noise(count, router.num_experts),
         tokens=ints([row % 3 for row in range(count)]),
         weight=experts.pack_experts(router.num_experts, iter(matrices), dtype, DEVICE),
-        plain=ReferenceBackend(DEVICE, dtype).pack_experts(
-            router.num_experts, [ExpertWeights(*each) for each in matrices]
-        ),
+        plain=ReferenceBackend(DEVICE, dtype).pack_experts(router.num_experts, matrices),
     )
 
 
@@ -102,8 +102,23 @@ def mixture(dtype, count, router, hidden, inner):
     ],
 )
 def test_the_weighted_sum_of_the_chosen_experts_matches(dtype, count, router, hidden, inner, glu):
-    router = ROUTERS[router]
-    case = mixture(dtype, count, router, hidden, inner)
+    check_mixture(dtype, count, ROUTERS[router], hidden, inner, glu)
+
+
+@pytest.mark.parametrize(
+    ("glu", "options"),
+    [
+        (GluParams(limit=1, alpha=1.702, up_offset=1), {"has_biases": True}),
+        (GluParams("relu2"), {"has_gate": False}),
+        (GluParams("relu2", limit=0.1, up_offset=1), {"has_gate": False, "has_biases": True}),
+    ],
+)
+def test_experts_with_biases_or_without_a_gate_match(glu, options):
+    check_mixture(torch.float32, 3, ROUTERS["scaled"], 70, 35, glu, **options)
+
+
+def check_mixture(dtype, count, router, hidden, inner, glu, **options):
+    case = mixture(dtype, count, router, hidden, inner, **options)
     residual = case.x.flip(0) / 4 if count % 2 else None
     batch = ForwardBatch(case.tokens, np.array([0, count]), np.array([count]), (), np.array([]))
     expected = ReferenceOps(batch, torch.float32, None).moe(

@@ -41,7 +41,7 @@ def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
     launches = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
     # The self-test would read a result from the device.
-    monkeypatch.setattr(flashinfer_backend, "why_unsupported", lambda *shape: None)
+    monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
     monkeypatch.setattr(compiled, "graph_capturer", lambda device: lambda work: (work(), work)[1])
     if cascade:
         monkeypatch.setattr(metadata, "CASCADE_MIN_PREFIX_TOKENS", 1)

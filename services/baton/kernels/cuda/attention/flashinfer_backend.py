@@ -3,6 +3,9 @@
 All attention except MLA (prefill, decode and both cascade levels) uses the FA2 batch-prefill
 kernel. FlashInfer's own decode wrapper runs the same kernel when it uses tensor cores. That kernel
 takes any GQA ratio, and leaves only one module to JIT-compile.
+
+Attention sinks are added afterwards, from the log-sum-exp that this kernel returns. FlashInfer's
+own wrapper for sinks would need another module, which it compiles from a custom variant.
 """
 
 import os
@@ -58,16 +61,8 @@ def version() -> str:
     return str(import_module("flashinfer").__version__)
 
 
-def why_unsupported(
-    layer: AttentionParams,
-    cache: Tensor,
-    codec: KVCodec | None = None,
-    dtype: torch.dtype | None = None,
-) -> str | None:
-    """Returns why FlashInfer cannot run this layer, or None if it can.
-
-    The last check builds the kernel, and compares it with Triton's on the layer's shape.
-    """
+def why_no_kernel(layer: AttentionParams, codec: KVCodec | None) -> str | None:
+    """Returns why FlashInfer has no kernel for this layer, or None if it has one."""
     if layer.head_dim not in HEAD_SIZES:
         return f"FlashInfer has no kernel for a head size of {layer.head_dim}"
     if codec and not codec.mantissa_bits:
@@ -76,6 +71,16 @@ def why_unsupported(
         # FlashInfer reads the rows before the window in its first page, and weights them by 0. A
         # transfer does not send those rows, so they may hold a NaN, which would survive that.
         return f"FlashInfer cannot safely read a sliding window in {codec.name}"
+    return None
+
+
+def why_build_fails(
+    layer: AttentionParams,
+    cache: Tensor,
+    codec: KVCodec | None = None,
+    dtype: torch.dtype | None = None,
+) -> str | None:
+    """Builds this layer's kernel, compares it with Triton's, and describes any failure."""
     return why_self_test_fails(lambda: _self_test(layer, cache, codec, dtype or cache.dtype))
 
 
@@ -121,21 +126,23 @@ class FlashInferBackend:
         self, metadata: AttentionMetadata, prefix: AttentionMetadata | None, *, for_graph: bool
     ) -> AttentionFn:
         # Without a cascade, this is the whole attention. With one, it covers each span's suffix.
-        main_level = self._plan(metadata, is_prefix=False, for_graph=for_graph)
-        if prefix is None:
-            return lambda q, cache: main_level.run(
-                q, cache.view(self._kv_dtype), out=torch.empty_like(q)
-            )
-        prefix_level = self._plan(prefix, is_prefix=True, for_graph=for_graph)
+        levels = [self._plan(metadata, is_prefix=False, for_graph=for_graph)]
+        if prefix is not None:
+            levels.insert(0, self._plan(prefix, is_prefix=True, for_graph=for_graph))
 
-        def cascade(q: Tensor, cache: Tensor) -> Tensor:
-            cache, partials = cache.view(self._kv_dtype), q.new_empty(2, *q.shape)
+        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
+            cache = cache.view(self._kv_dtype)
+            if prefix is None and sinks is None:
+                out = torch.empty_like(q)
+                levels[0].run(q, cache, out=out)
+                return out
+            partials = q.new_empty(len(levels), *q.shape)
             lse = q.new_empty(partials.shape[:-1], dtype=torch.float32)
-            for level, wrapper in enumerate([prefix_level, main_level]):
+            for level, wrapper in enumerate(levels):
                 wrapper.run(q, cache, out=partials[level], lse=lse[level], return_lse=True)
-            return merge_attention_states(partials, lse, q.dtype)
+            return merge_attention_states(partials, lse, q.dtype, sinks)
 
-        return cascade
+        return attend
 
     def _plan(self, metadata: AttentionMetadata, *, is_prefix: bool, for_graph: bool) -> Any:
         """Plans one level of attention, and returns the FlashInfer wrapper that holds the plan."""
@@ -244,14 +251,16 @@ def _self_test(
         cache = cache.to(FP8_DTYPES[codec.mantissa_bits]).view(torch.uint8)
     sizes = cache, 2, num_pages, codec, dtype
     triton, flash = TritonAttentionBackend(layer, *sizes), FlashInferBackend(layer, *sizes)
+    # Sinks of this size take about as much of the softmax as all the keys.
+    sinks = None if layer.sinks is None else noise(layer.num_heads).float() + 4
     differences = []
     for starts in ([0, 37, 38], [0, 1, 2]):
         whole = AttentionMetadata(np.array(starts, np.int32), seq_lens, table, page_size)
         q = noise(whole.num_tokens, layer.num_heads, layer.head_dim)
-        expected = triton.plan(whole, None, for_graph=False)(q, cache)
+        expected = triton.plan(whole, None, for_graph=False)(q, cache, sinks)
         cascade = whole.suffix(1), whole.prefix(1, whole.num_tokens)
         for suffix, prefix in [(whole, None), cascade] if flash.can_cascade else [(whole, None)]:
-            found = flash.plan(suffix, prefix, for_graph=whole.is_decode)(q, cache)
+            found = flash.plan(suffix, prefix, for_graph=whole.is_decode)(q, cache, sinks)
             differences.append((found.float() - expected.float()).abs().max())
     return float(torch.stack(differences).max())
 
@@ -325,7 +334,8 @@ class FlashInferMLABackend:
         # a read from it keeps torch from reusing it until the stream has passed this point.
         wrapper._pin_memory_int_workspace_buffer[:1].to(self._device, non_blocking=True)
 
-        def attend(q: Tensor, cache: Tensor) -> Tensor:
+        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
+            assert sinks is None
             out = q.new_empty(len(q), layer.num_heads, KV_LORA_RANK)
             wrapper.run(query=q, kv_cache=cache[:, 0, 0], out=out)
             return out
@@ -370,6 +380,6 @@ def _mla_self_test(layer: LatentAttentionParams, like: Tensor) -> float:
         workspace = q.new_empty(16, dtype=torch.float32)
         expected = triton_mla.latent_attention(q, tokens, layer, keys, workspace)
         metadata = AttentionMetadata(starts, np.array([length], np.int32), table[None], page_size)
-        found = flash.plan(metadata, None, for_graph=count == 1)(q, cache)
+        found = flash.plan(metadata, None, for_graph=count == 1)(q, cache, None)
         differences.append((found.flatten(1).float() - expected.float()).abs().max())
     return float(torch.stack(differences).max())

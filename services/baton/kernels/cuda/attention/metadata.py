@@ -116,9 +116,9 @@ def max_decode_pages(group: KVCacheGroup, context_length: int) -> int:
     return all_pages if lookback is None else min(all_pages, group.pages_for(lookback) + 1)
 
 
-# Runs one layer's attention on q and that layer of the pool. q and the result are
-# `[num_tokens, num_heads, head_dim]`.
-AttentionFn = Callable[[Tensor, Tensor], Tensor]
+# Runs one layer's attention on q, that layer of the pool, and the layer's sinks. q and the result
+# are `[num_tokens, num_heads, head_dim]`.
+AttentionFn = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class AttentionBackend(Protocol):

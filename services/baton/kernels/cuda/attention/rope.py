@@ -1,4 +1,4 @@
-"""Rotary embeddings, alone or fused with the QK norms and the KV cache write."""
+"""Rotary embeddings, alone or fused with the norms of Q, K and V and the KV cache write."""
 
 import torch
 import triton
@@ -14,23 +14,24 @@ _BLOCK = 1024  # the elements that one program handles
 def rope_and_write_kv(
     qkv: Tensor, positions: Tensor, slots: Tensor | None, layer: AttentionParams, cache: Tensor
 ) -> Tensor:
-    """Applies the QK norms and RoPE, writes K and V to the cache, and returns Q, in one kernel.
+    """Applies the norms and RoPE, writes K and V to the cache, and returns Q, in one kernel.
 
     Q is `[num_tokens, num_heads, head_dim]`, and `cache` is one layer of a `CudaPool`. `slots` has
     each token's slot, or a negative value to skip the write. If it is None, token i goes to slot i.
+    If the layer writes no KV, `qkv` is only Q.
     """
     q = qkv.new_empty(len(qkv), layer.num_heads, layer.head_dim)
     columns = next_pow2(cdiv(layer.head_dim, 2))
     vectors = max(1, 1024 // columns)
-    q_norm, k_norm = (
-        (norm.weight, norm.eps) if norm else (None, 0.0) for norm in (layer.q_norm, layer.k_norm)
-    )
+    norms = layer.q_norm, layer.k_norm, layer.v_norm
+    weights = [norm.weight if norm else None for norm in norms]
+    epsilons = [norm.eps if norm else 0.0 for norm in norms]
     launch(
         _rope_and_write_kv,
         (cdiv(qkv.numel() // layer.head_dim, vectors),),
-        *(qkv, q, cache, positions, slots, layer.cos_sin_cache, *q_norm, *k_norm, len(qkv)),
+        *(qkv, q, cache, positions, slots, layer.cos_sin_cache, *weights, *epsilons, len(qkv)),
         HEADS=layer.num_heads,
-        KV_HEADS=layer.num_kv_heads,
+        KV_HEADS=layer.num_kv_heads if layer.writes_kv else 0,
         HEAD_DIM=layer.head_dim,
         PAIRS=layer.cos_sin_cache.shape[1] // 2,
         PAGE_ROWS=cache.shape[3],
@@ -70,8 +71,8 @@ def rope_constants(rope: RopeParams) -> dict[str, int]:
 @triton.jit(do_not_specialize=["num_tokens"])
 def _rope_and_write_kv(
     qkv: tl.tensor, q: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    cos_sin_cache: tl.tensor, q_weight: tl.tensor, q_eps: tl.tensor, k_weight: tl.tensor,
-    k_eps: tl.tensor, num_tokens: tl.tensor,
+    cos_sin_cache: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, v_weight: tl.tensor,
+    q_eps: tl.tensor, k_eps: tl.tensor, v_eps: tl.tensor, num_tokens: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
     PAGE_ROWS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -96,10 +97,12 @@ def _rope_and_write_kv(
     x1 = tl.load(source + col1, has1, other=0.0).to(tl.float32)
     x2 = tl.load(source + col2, has2, other=0.0).to(tl.float32)
     if q_weight is not None:
-        x1, x2 = _qk_norm(x1, x2, is_q, q_weight, q_eps, col1, col2, HEAD_DIM)
+        x1, x2 = _norm_heads(x1, x2, is_q, q_weight, q_eps, col1, col2, HEAD_DIM)
     if k_weight is not None:
         is_k = is_rotated & (head >= HEADS)
-        x1, x2 = _qk_norm(x1, x2, is_k, k_weight, k_eps, col1, col2, HEAD_DIM)
+        x1, x2 = _norm_heads(x1, x2, is_k, k_weight, k_eps, col1, col2, HEAD_DIM)
+    if v_weight is not None:
+        x1, x2 = _norm_heads(x1, x2, ~is_rotated, v_weight, v_eps, col1, col2, HEAD_DIM)
     if PAIRS:
         position = tl.load(positions + row, row < num_tokens, other=-1).to(tl.int64)
         cos_sin = cos_sin_cache + position * (2 * PAIRS) + column
@@ -124,7 +127,7 @@ def _rope_and_write_kv(
 
 
 @triton.jit
-def _qk_norm(
+def _norm_heads(
     x1: tl.tensor,
     x2: tl.tensor,
     selected: tl.tensor,

@@ -82,13 +82,13 @@ class TritonAttentionBackend:
         filling_splits = cdiv(self._target_programs, len(tile_spans) * layer.num_kv_heads)
         num_splits = min(filling_splits, _MAX_SPLITS) if split_kv else 1
 
-        def attend(q: Tensor, cache: Tensor) -> Tensor:
+        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
             out = q.new_empty(num_splits, *q.shape, dtype=torch.float32 if split_kv else q.dtype)
             lse = out.new_empty(out.shape[:-1]) if split_kv else None
             launch(
                 _attend,
                 (len(tile_spans), layer.num_kv_heads, num_splits),
-                *(q, cache, out, lse, *device_arrays, *hisparse),
+                *(q, cache, sinks, out, lse, *device_arrays, *hisparse),
                 *(len(q), layer.scale * LOG2_E.value),
                 KV_HEADS=layer.num_kv_heads,
                 GQA_RATIO=self._gqa_ratio,
@@ -108,25 +108,28 @@ class TritonAttentionBackend:
         return attend
 
 
-def merge_attention_states(partials: Tensor, lse: Tensor, dtype: torch.dtype) -> Tensor:
+def merge_attention_states(
+    partials: Tensor, lse: Tensor, dtype: torch.dtype, sinks: Tensor | None = None
+) -> Tensor:
     """Merges partial attention results, `[num_splits, num_tokens, num_heads, head_dim]`.
 
     `lse` is the log-sum-exp of each partial result's scores, in base 2, as FlashInfer returns it.
+    `sinks` are for partial results that do not include them.
     """
     out = partials.new_empty(partials.shape[1:], dtype=dtype)
     num_vectors, width = lse[0].numel(), partials.shape[-1]
     vectors = max(1, 512 // next_pow2(width))
-    args = partials, lse, out, len(partials), num_vectors, width, vectors, next_pow2(width)
-    launch(_merge, (cdiv(num_vectors, vectors),), *args)
+    args = partials, lse, sinks, out, len(partials), num_vectors, partials.shape[2], width
+    launch(_merge, (cdiv(num_vectors, vectors),), *args, vectors, next_pow2(width))
     return out
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _attend(
-    q: tl.tensor, cache: tl.tensor, out: tl.tensor, lse: tl.tensor, tile_spans: tl.tensor,
-    tile_starts: tl.tensor, query_start_loc: tl.tensor, seq_lens: tl.tensor, page_starts: tl.tensor,
-    pages: tl.tensor, buffers: tl.tensor, hot_pages: tl.tensor, num_tokens: tl.tensor,
-    scale: tl.tensor, KV_HEADS: tl.constexpr,
+    q: tl.tensor, cache: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    tile_spans: tl.tensor, tile_starts: tl.tensor, query_start_loc: tl.tensor, seq_lens: tl.tensor,
+    page_starts: tl.tensor, pages: tl.tensor, buffers: tl.tensor, hot_pages: tl.tensor,
+    num_tokens: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr,
     GQA_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_ROWS: tl.constexpr,
     WINDOW: tl.constexpr, HOT_PAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, PITCH: tl.constexpr, CODEC: tl.constexpr, HADAMARD: tl.constexpr,
@@ -167,6 +170,10 @@ def _attend(
     stop = tl.minimum(end, oldest + (split + 1) * split_len)
     running_max = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so an empty split gives no NaN
     exp_sum = tl.zeros([BLOCK_M], tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen a key whose value is zero
+        sink = tl.load(sinks + kv_head * GQA_RATIO + q_id % GQA_RATIO) * LOG2_E
+        running_max = tl.where(split == 0, tl.maximum(sink, running_max), running_max)
+        exp_sum += (split == 0).to(tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for start in range(oldest + split * split_len, stop, BLOCK_N):
         key_pos = start + tl.arange(0, BLOCK_N)
@@ -200,9 +207,11 @@ def _attend(
 def _merge(
     partials: tl.tensor,
     lse: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     num_splits: tl.tensor,
     num_vectors: tl.tensor,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -212,6 +221,9 @@ def _merge(
     mask = (vector < num_vectors) & (column < WIDTH)
     running_max = tl.full([BLOCK_M, 1], -1e30, tl.float32)
     exp_sum = tl.zeros([BLOCK_M, 1], tl.float32)
+    if sinks is not None:
+        running_max = tl.maximum(tl.load(sinks + vector % HEADS) * LOG2_E, running_max)
+        exp_sum += 1
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for split in range(num_splits):
         source = vector + split * num_vectors

@@ -102,7 +102,7 @@ class HiSparseForward:
         """
         key_scales = layer.kv_scales.keys if layer.kv_scales else None
         self._swap_in_pages(layer.layer_index, q, layer.scale, key_scales)
-        return self._attend(cache_basis_q, self._pool.device_items)
+        return self._attend(cache_basis_q, self._pool.device_items, layer.sinks)
 
     def swap_in_latent_pages(
         self, layer: int, q: Tensor, scale: float, tokens: TokenMetadata

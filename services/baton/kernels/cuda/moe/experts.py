@@ -5,7 +5,7 @@ token's top-k experts, as in `ExpertAssignments`.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -14,9 +14,7 @@ from torch import Tensor
 
 from baton.distributed.collectives import Collectives, get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
-from baton.kernels.cuda import fp8_matmul
-from baton.kernels.cuda.device_math import dot, gated
-from baton.kernels.cuda.fp8_matmul import PackedFp8, matmul_tile, row_words
+from baton.kernels.cuda.device_math import activate, dot, gated
 from baton.kernels.cuda.launch import (
     TileConfig,
     cdiv,
@@ -26,67 +24,94 @@ from baton.kernels.cuda.launch import (
     stages_that_fit,
 )
 from baton.kernels.cuda.moe.routing import ExpertAssignments, assign_local_experts, route
+from baton.kernels.cuda.quantized_matmul import matmul_tile, step_bytes
+from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight, WordLayout, pack_quantized
+from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
 from baton.kernels.quantized import QuantizedWeight, Weight
 
 # Each dtype has at most two tiles, so that the warm-up's smallest and largest steps compile all.
 _SMALL_TILE = TileConfig(16, 64, warps=4, stages=4, block_k=128)
 _LARGE_TILE = TileConfig(128, 256, warps=8, stages=3, block_k=64)
-_LARGE_FP8_TILE = TileConfig(128, 128, warps=8, stages=3, block_k=128)  # FP8 needs more registers
+# Quantized weights need more registers, and most of all INT4 with four scale groups in a step.
+_LARGE_QUANTIZED_TILE = TileConfig(128, 128, warps=8, stages=3, block_k=128)
+_LARGE_INT4_TILE = TileConfig(64, 128, warps=8, stages=3, block_k=128)
 _FLOAT32_TILE = TileConfig(16, 64, warps=4, stages=3, block_k=32)
 _SMALL_TILE_MAX_LOAD = 16  # the small tile is used up to this many choices for the average expert
 _SUM_COLUMNS = 1024
 
-StoredWeight = Tensor | PackedFp8
+StoredWeight = Tensor | CudaQuantizedWeight
+
+
+@dataclass(frozen=True)
+class CudaExpertProjection:
+    """One projection of all of a layer's experts.
+
+    If it is gated, the gate's and the up projection's rows alternate, so that one thread holds both
+    operands of the activation. Their biases and scales alternate too.
+    """
+
+    weight: StoredWeight  # [num_experts, out_features, in_features]
+    bias: Tensor | None = None  # [num_experts, out_features]
+    is_gated: bool = False
 
 
 @dataclass(frozen=True)
 class CudaExpertWeights:
-    """The stacked weights of a layer's experts. FP8 scales are interleaved like their rows."""
+    """The stacked weights of a layer's experts."""
 
-    # [num_experts, 2 * intermediate, hidden]. Gate and up rows alternate, so that one thread holds
-    # both operands of the activation.
-    gate_up: StoredWeight
-    down: StoredWeight  # [num_experts, hidden, intermediate]
+    up: CudaExpertProjection  # with the gate, if there is one
+    down: CudaExpertProjection
 
 
 def pack_experts(
-    num_experts: int,
-    experts: Iterable[tuple[Weight, Weight, Weight]],
-    dtype: torch.dtype,
-    device: torch.device,
+    num_experts: int, experts: Iterable[ExpertWeights], dtype: torch.dtype, device: torch.device
 ) -> CudaExpertWeights:
     """Implements `KernelBackend.pack_experts`."""
 
-    def allocate(first_expert: StoredWeight, num_interleaved: int) -> StoredWeight:
-        def empty(one: Tensor, kind: torch.dtype) -> Tensor:
-            shape = num_experts, num_interleaved * len(one), one.shape[1]
-            return torch.empty(shape, dtype=kind, device=device)
+    def allocate(matrix: StoredWeight, bias: Tensor | None, count: int) -> CudaExpertProjection:
+        def empty(one: Tensor, kind: torch.dtype | None = None) -> Tensor:
+            shape = num_experts, count * len(one), *one.shape[1:]
+            return torch.empty(shape, dtype=kind or one.dtype, device=device)
 
-        if isinstance(first_expert, PackedFp8):
-            words, scales = (empty(each, each.dtype) for each in _tensors(first_expert))
-            return replace(first_expert, words=words, scales=scales)
-        return empty(first_expert, dtype)
+        weight = empty(matrix, dtype) if isinstance(matrix, Tensor) else matrix.map_tensors(empty)
+        return CudaExpertProjection(weight, None if bias is None else empty(bias, dtype), count > 1)
 
-    def put(target: StoredWeight, index: int, *matrices: StoredWeight) -> None:
-        for offset, matrix in enumerate(matrices):
-            for stacked, part in zip(_tensors(target), _tensors(matrix), strict=True):
-                stacked[index, offset :: len(matrices)] = part.to(device)
+    def stored(matrix: Weight) -> StoredWeight:
+        return pack_quantized(matrix, device) if isinstance(matrix, QuantizedWeight) else matrix
 
     packed = None
-    for index, matrices in zip(range(num_experts), experts, strict=True):
-        gate, up, down = (
-            fp8_matmul.pack(m, device) if isinstance(m, QuantizedWeight) else m for m in matrices
-        )
-        packed = packed or CudaExpertWeights(allocate(gate, 2), allocate(down, 1))
-        put(packed.gate_up, index, gate, up)
-        put(packed.down, index, down)
+    for index, expert in zip(range(num_experts), experts, strict=True):
+        gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
+        down, ups = (stored(expert.down), down_bias), [(stored(expert.up), up_bias)]
+        if expert.gate is not None:
+            ups.insert(0, (stored(expert.gate), gate_bias))
+        packed = packed or CudaExpertWeights(allocate(*ups[0], len(ups)), allocate(*down, 1))
+        _store_expert(packed.up, index, ups)
+        _store_expert(packed.down, index, [down])
     assert packed
     return packed
 
 
-def _tensors(weight: StoredWeight) -> tuple[Tensor, ...]:
-    return (weight.words, weight.scales) if isinstance(weight, PackedFp8) else (weight,)
+def _store_expert(
+    target: CudaExpertProjection, index: int, matrices: list[tuple[StoredWeight, Tensor | None]]
+) -> None:
+    """Copies one expert's matrices and their biases to the device, with their rows alternating."""
+    layout, stacks = _kernel_args(target.weight)
+    for offset, (matrix, bias) in enumerate(matrices):
+        own_layout, parts = _kernel_args(matrix)
+        assert own_layout == layout, "the experts of a layer must have the same format"
+        for stack, part in zip((*stacks, target.bias), (*parts, bias), strict=True):
+            if stack is None or part is None:
+                assert stack is part, "the experts of a layer must have the same tensors"
+            else:
+                stack[index, offset :: len(matrices)] = part.to(stack.device)
+
+
+def _kernel_args(weight: StoredWeight) -> tuple[WordLayout | None, tuple[Tensor | None, ...]]:
+    if isinstance(weight, Tensor):
+        return None, (weight, None, None, None)
+    return weight.layout, weight.kernel_args
 
 
 def fused_moe(
@@ -123,9 +148,12 @@ def _run_experts(
     glu: GluParams,
     residual: Tensor | None = None,
 ) -> Tensor:
-    tile = _choose_tile(x, weight.down, assigned, routing.num_experts)
-    hidden = grouped_matmul(x, weight.gate_up, assigned, glu, tile)
-    results = grouped_matmul(hidden, weight.down, assigned, tile=tile)
+    up_tile, down_tile = (
+        _choose_tile(x, each.weight, assigned, routing.num_experts)
+        for each in (weight.up, weight.down)
+    )
+    hidden = grouped_matmul(x, weight.up, assigned, glu, up_tile)
+    results = grouped_matmul(hidden, weight.down, assigned, tile=down_tile)
     out, (num_tokens, width) = torch.empty_like(x), x.shape
     columns = min(next_pow2(width), _SUM_COLUMNS)
     args = results, assigned.topk_ids, assigned.topk_weights, residual, out, routing.top_k
@@ -138,42 +166,44 @@ def _choose_tile(
 ) -> TileConfig:
     """Chooses a tile by the average load of `num_experts`, which counts those of all ranks."""
     is_small = assigned.topk_weights.numel() <= _SMALL_TILE_MAX_LOAD * num_experts
-    large = _LARGE_FP8_TILE if isinstance(weight, PackedFp8) else _LARGE_TILE
+    large = _LARGE_TILE
+    if isinstance(weight, CudaQuantizedWeight):
+        has_four_groups = weight.layout.element == "int4" and weight.layout.scale_run <= 32
+        large = _LARGE_INT4_TILE if has_four_groups else _LARGE_QUANTIZED_TILE
     return _FLOAT32_TILE if x.dtype == torch.float32 else _SMALL_TILE if is_small else large
 
 
 def grouped_matmul(
     x: Tensor,
-    weight: StoredWeight,
+    projection: CudaExpertProjection,
     assigned: ExpertAssignments,
     glu: GluParams | None = None,
     tile: TileConfig | None = None,
 ) -> Tensor:
     """Multiplies each choice's input by its expert's matrix. The result has a row for each choice.
 
-    With `glu`, this is the gate and up projection: `x` has a row for each token, and the activation
-    is fused. Without it, `x` has a row for each choice.
+    With `glu`, this is the up projection: `x` has a row for each token, and the activation is
+    fused. Without it, `x` has a row for each choice.
     """
-    num_experts, outputs, inputs = weight.shape
+    weight, is_gated = projection.weight, projection.is_gated
+    (num_experts, outputs, inputs), (layout, tensors) = weight.shape, _kernel_args(weight)
     num_choices, top_k = assigned.topk_weights.numel(), assigned.topk_weights.shape[1]
-    out = x.new_empty(num_choices, outputs // 2 if glu else outputs)
+    out = x.new_empty(num_choices, outputs // 2 if is_gated else outputs)
     tile = tile or _choose_tile(x, weight, assigned, num_experts)
     columns = min(tile.columns, dot_block(outputs))
-    block_k = min(tile.block_k, dot_block(inputs))
     # The grid is an upper bound: each selected expert may end with a tile that is nearly empty.
     max_tiles = (num_choices + min(num_experts, num_choices) * (tile.rows - 1)) // tile.rows
-    if isinstance(weight, PackedFp8):
-        values, scales, block_k = weight.words, weight.scales, max(block_k, fp8_matmul.PAIR_GROUP)
-        weight_bytes = columns * (block_k + scales.itemsize)
-    else:
-        values, scales, weight_bytes = weight, None, columns * block_k * x.itemsize
+    block_k = layout.block_k(tile.block_k) if layout else min(tile.block_k, dot_block(inputs))
+    weight_bytes = columns * (step_bytes(layout, block_k) if layout else block_k * x.itemsize)
     stages = stages_that_fit(tile, tile.rows * block_k * x.itemsize + weight_bytes, x.device)
     launch(
         _grouped_matmul,
         (max_tiles * cdiv(outputs, columns),),
-        *(x, values, scales, out, assigned.counts, assigned.queues, assigned.queues.shape[1]),
-        float(glu.limit) if glu else 0.0,
-        ACTIVATION=glu.activation if glu else None,
+        *(x, *tensors, projection.bias, out),
+        *(assigned.counts, assigned.queues, assigned.queues.shape[1]),
+        LAYOUT=layout,
+        GLU=glu,
+        PAIR=2 if is_gated else 1,
         CHOICES_PER_INPUT=top_k if glu else 1,
         EXPERTS=num_experts,
         OUTPUTS=outputs,
@@ -183,7 +213,6 @@ def grouped_matmul(
         BLOCK_N=columns,
         BLOCK_K=block_k,
         STAGES=stages,
-        **fp8_matmul.scale_constants(weight),
         num_warps=tile.warps,
         num_stages=stages,
     )
@@ -192,13 +221,13 @@ def grouped_matmul(
 
 @triton.jit(do_not_specialize=["queue_size"])
 def _grouped_matmul(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, counts: tl.tensor,
-    queues: tl.tensor, queue_size: tl.tensor, limit: tl.tensor,
-    ACTIVATION: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SCALE_ROWS: tl.constexpr,
-    OFFSET: tl.constexpr, SCALE_COLS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    bias: tl.tensor, out: tl.tensor, counts: tl.tensor, queues: tl.tensor, queue_size: tl.tensor,
+    LAYOUT: tl.constexpr, GLU: tl.constexpr, PAIR: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr,
+    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes one tile. `PAIR` is the number of matrices whose rows alternate."""
     # Adjacent programs share their tokens and their expert, which then hit in the L2 cache.
     tile = tl.program_id(0) // ((OUTPUTS + BLOCK_N - 1) // BLOCK_N)
     block = tl.program_id(0) % ((OUTPUTS + BLOCK_N - 1) // BLOCK_N)
@@ -215,9 +244,9 @@ def _grouped_matmul(
 
     output = tl.minimum(block * BLOCK_N + tl.arange(0, BLOCK_N), OUTPUTS - 1)
     inputs = x + (choice // CHOICES_PER_INPUT).to(tl.int64) * INPUTS
-    PAIR: tl.constexpr = 1 if ACTIVATION is None else 2  # the matrices that are interleaved
+    weight_row = expert * OUTPUTS + output
     if scales is None:
-        weights = weight + (expert * OUTPUTS + output) * INPUTS
+        weights = weight + weight_row * INPUTS
         feature = tl.arange(0, BLOCK_K)
         x_ptrs, w_ptrs = inputs[:, None] + feature[None, :], weights[None, :] + feature[:, None]
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
@@ -226,18 +255,21 @@ def _grouped_matmul(
             left = tl.load(x_ptrs + start, row_mask[:, None] & exists[None, :], other=0.0)
             acc = dot(left, tl.load(w_ptrs + start, exists[:, None], other=0.0), acc)
     else:
-        weights = weight + (expert * OUTPUTS + output) * row_words(INPUTS, OFFSET)
-        scale_row = expert * (OUTPUTS // SCALE_ROWS) + output // (PAIR * SCALE_ROWS) * PAIR
-        K_STEPS: tl.constexpr = (OFFSET % BLOCK_K + INPUTS + BLOCK_K - 1) // BLOCK_K
-        row_scales = scales + (scale_row + output % PAIR) * SCALE_COLS
+        ROWS: tl.constexpr = LAYOUT.block_rows
+        scale_row = expert * (OUTPUTS // ROWS) + output // (PAIR * ROWS) * PAIR + output % PAIR
+        K_STEPS: tl.constexpr = (LAYOUT.column_offset % BLOCK_K + INPUTS + BLOCK_K - 1) // BLOCK_K
         acc = matmul_tile(
-            inputs, row_mask, weights, row_scales, 0, K_STEPS,
-            INPUTS, OFFSET, SCALE_COLS, BLOCK_K, STAGES,
+            inputs, row_mask, weight, scales, zeros, row_scales, weight_row, scale_row, 0, K_STEPS,
+            LAYOUT, BLOCK_K, STAGES,
         )  # fmt: skip
 
-    if ACTIVATION is not None:
+    if bias is not None:
+        acc += tl.load(bias + weight_row).to(tl.float32)[None, :]
+    if PAIR == 2:
         gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
-        acc = gated(gate, up, limit, ACTIVATION)
+        acc = gated(gate, up, GLU)
+    elif GLU is not None:
+        acc = activate(acc, GLU.activation)
     column = block * (BLOCK_N // PAIR) + tl.arange(0, BLOCK_N // PAIR)[None, :]
     element = choice.to(tl.int64)[:, None] * (OUTPUTS // PAIR) + column
     mask = row_mask[:, None] & (column < OUTPUTS // PAIR)

@@ -50,7 +50,7 @@ def route(
         _route,
         (cdiv(num_tokens, _BLOCK_TOKENS),),
         *(logits, routing.correction_bias, None if table is None else input_ids, table),
-        *(positions, assigned.topk_ids, assigned.topk_weights, *queues),
+        *(routing.expert_scales, positions, assigned.topk_ids, assigned.topk_weights, *queues),
         *(num_tokens, assigned.queues.shape[1], float(routing.routed_scaling_factor)),
         SCORING=routing.scoring_func,
         RENORMALIZE=routing.renormalize,
@@ -119,8 +119,9 @@ def _assign_local_experts(
 @triton.jit(do_not_specialize=["input_ids", "positions", "num_tokens", "queue_size"])
 def _route(
     logits: tl.tensor, bias: tl.tensor, input_ids: tl.tensor, table: tl.tensor,
-    positions: tl.tensor, topk_ids: tl.tensor, weights: tl.tensor, counts: tl.tensor,
-    queues: tl.tensor, num_tokens: tl.tensor, queue_size: tl.tensor, scale: tl.tensor,
+    expert_scales: tl.tensor, positions: tl.tensor, topk_ids: tl.tensor, weights: tl.tensor,
+    counts: tl.tensor, queues: tl.tensor, num_tokens: tl.tensor, queue_size: tl.tensor,
+    scale: tl.tensor,
     SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, VOCAB: tl.constexpr, EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
@@ -171,6 +172,8 @@ def _route(
     weight = tl.where(mask, tl.sum(tl.where(is_chosen, scores[:, None, :], 0.0), 2), 0.0)
     if RENORMALIZE:
         weight /= tl.sum(weight, 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        weight *= tl.load(expert_scales + chosen, mask, other=0.0)
     tl.store(weights + row * TOP_K + k, weight * scale, mask)
     tl.store(topk_ids + row * TOP_K + k, tl.where(is_real, chosen, -1), mask)
     if queues is not None:

@@ -29,7 +29,12 @@ def choosing_all(family):
     In bfloat16, rounding changes some selections on either side, and those errors hide all others.
     """
     experts = sum(FAMILIES[family].get(f"{n}_experts", 0) for n in ("num", "num_local", "n_routed"))
-    return {"num_experts_per_tok": experts, "n_group": 1, "index_topk": 1024}
+    return {
+        "num_experts_per_tok": experts,
+        "top_k_experts": experts,
+        "n_group": 1,
+        "index_topk": 1024,
+    }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"] if ON_GPU else ["float32"])

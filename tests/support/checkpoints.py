@@ -116,17 +116,20 @@ def _as_published(name, tensor):
 @torch.no_grad()
 def _randomize(model, generator):
     """Sets large weights. With transformers' small ones, attention hardly affects the output."""
-    zero_centered = "gemma" in model.config.model_type or "qwen3_5" in model.config.model_type
+    family = model.config.model_type
+    zero_centered = any(each in family for each in ("gemma3", "qwen3_5", "qwen3_next"))
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         # The heads' memory ranges from about one token to hundreds. Mamba's slowly decaying heads
         # also get a small time step, or their state would dominate the output.
-        if name.endswith(("mamba.A_log", "mamba.dt_bias")):
+        if name.endswith(("mamba.A_log", "mamba.dt_bias", "mixer.A_log", "mixer.dt_bias")):
             parameter.copy_(0.2 * noise + torch.linspace(-3, 0, len(noise)).roll(1))
         elif name.endswith("A_log"):
             parameter.copy_(0.2 * noise + torch.linspace(-7, 0, len(noise)).roll(1))
         elif name.endswith(("position_bias", "sinks", "base")):
             parameter.copy_(noise)
+        elif "gemma4" in family and name.endswith("k_norm.weight"):  # its softmax scale is 1
+            parameter.copy_(0.06 * noise + 0.3)
         elif parameter.dim() > 1:
             parameter.copy_(noise * 1.5 / max(1, parameter.shape[-1]) ** 0.5)
         else:
@@ -135,6 +138,8 @@ def _randomize(model, generator):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
         elif name.endswith("tid2eid"):
             scores = torch.rand(len(buffer), model.config.n_routed_experts, generator=generator)
             buffer.copy_(scores.topk(buffer.shape[1]).indices)

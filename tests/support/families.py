@@ -123,6 +123,42 @@ FAMILIES = {
         "intermediate_size": 32,
         "rotary_dim": 8,
     },
+    "qwen3_next": _GATED_DELTA
+    | _EXPERTS
+    | {"shared_expert_intermediate_size": 48, "linear_key_head_dim": 8, "mlp_only_layers": [1]},
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "layers_block_type": [LINEAR, "mlp", LINEAR, FULL, "moe"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 32,
+        "n_routed_experts": 4,
+        "routed_scaling_factor": 1.5,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 48,
+        "moe_latent_size": 32,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": [SLIDING, FULL, SLIDING, FULL],
+        "sliding_window": 24,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "intermediate_size": 64,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 400,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "final_logit_softcapping": 8.0,
+        "tie_word_embeddings": False,
+    },
 }
 
 

@@ -44,6 +44,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "sigmoid": "sigmoid",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_python": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",

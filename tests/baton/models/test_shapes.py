@@ -195,7 +195,12 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(tmp_path, family):
     """Rounding can change either side's top-k, so this test selects every expert and row."""
     shape = FAMILIES[family]
     experts = sum(shape.get(f"{name}_experts", 0) for name in ("num", "num_local", "n_routed"))
-    everything = {"num_experts_per_tok": experts, "n_group": 1, "index_topk": 300}
+    everything = {
+        "num_experts_per_tok": experts,
+        "top_k_experts": experts,
+        "n_group": 1,
+        "index_topk": 300,
+    }
     ours, theirs = bfloat16_errors(family_checkpoint(tmp_path, family, **everything))
     assert ours.max() <= 2 * theirs.max()
 

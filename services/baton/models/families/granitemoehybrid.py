@@ -23,8 +23,8 @@ from baton.models.layers.mlp import build_mlp, build_moe, build_shared_expert
 from baton.models.layers.recurrent import RecurrentShape, build_mamba2
 from baton.models.loading.weights import Weights
 
-_LEGACY_LAYER_TYPES = {"mamba": LINEAR_ATTENTION, "attention": FULL_ATTENTION}
-_NO_ROPE = {"rope_type": "default", "rope_theta": 10_000, "partial_rotary_factor": 0}
+LEGACY_LAYER_TYPES = {"mamba": LINEAR_ATTENTION, "attention": FULL_ATTENTION}
+NO_ROPE = {"rope_type": "default", "rope_theta": 10_000, "partial_rotary_factor": 0}
 
 
 class GraniteMoeHybridConfig(ModelConfig):
@@ -68,8 +68,8 @@ class GraniteMoeHybridConfig(ModelConfig):
         kinds = config.get("layers_block_type") or config.get("layer_types")
         kinds = kinds or [LINEAR_ATTENTION] * config["num_hidden_layers"]
         has_rope = config.get("position_embedding_type") == "rope"
-        rope = super().normalize_config(config) if has_rope else {"rope_parameters": _NO_ROPE}
-        return rope | {"layer_types": [_LEGACY_LAYER_TYPES.get(kind, kind) for kind in kinds]}
+        rope = super().normalize_config(config) if has_rope else {"rope_parameters": NO_ROPE}
+        return rope | {"layer_types": [LEGACY_LAYER_TYPES.get(kind, kind) for kind in kinds]}
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -132,6 +132,7 @@ def build(config: GraniteMoeHybridConfig, weights: Weights) -> DecoderModel:
             bias=config.mamba_proj_bias,
             conv_bias=config.mamba_conv_bias,
             dt_limits=config.time_step_limit,
+            activation=config.glu.activation,
         )
 
     def mlp(layer: int) -> RowwiseBlock:

@@ -39,12 +39,16 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 }
 
 
+def build_moe_layer(
+    config: Qwen35MoeConfig, weights: Weights, routing: MoERouting, layer: int
+) -> RowwiseBlock:
+    """Loads a layer's routed experts and its gated shared expert."""
+    name, width = "mlp.shared_expert", config.shared_expert_intermediate_size
+    shared = build_shared_expert(config, weights, layer, name, width, gate=f"{name}_gate")
+    return build_moe(config, weights, layer, routing, config.moe_intermediate_size, shared)
+
+
 def build(config: Qwen35MoeConfig, weights: Weights) -> DecoderModel:
     routing = MoERouting(config.num_experts, config.num_experts_per_tok)
-
-    def mlp(layer: int) -> RowwiseBlock:
-        name, width = "mlp.shared_expert", config.shared_expert_intermediate_size
-        shared = build_shared_expert(config, weights, layer, name, width, gate=f"{name}_gate")
-        return build_moe(config, weights, layer, routing, config.moe_intermediate_size, shared)
-
+    mlp = partial(build_moe_layer, config, weights, routing)
     return build_decoder(config, weights, partial(qwen3_5_text.build_mixer, config, weights), mlp)

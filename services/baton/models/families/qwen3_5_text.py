@@ -1,7 +1,7 @@
 """Qwen3.5: Gated DeltaNet layers, and gated attention with partial RoPE in every fourth layer."""
 
 from functools import partial
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -28,23 +28,30 @@ class Qwen35Config(ModelConfig):
 
     supported_layer_types = (FULL_ATTENTION, LINEAR_ATTENTION)
     norm_offset = 1
+    has_interleaved_in_proj: ClassVar[bool] = False
 
     linear_num_value_heads: PositiveInt = 32
     linear_num_key_heads: PositiveInt = 16
     linear_key_head_dim: PositiveInt = 128
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: PositiveInt = 4
+    # transformers has neither of these keys, but SGLang and vLLM honor both.
+    output_gate_type: Literal["silu", "sigmoid"] = "silu"  # of Gated DeltaNet
+    attn_output_gate: bool = True
 
     kv_key_fields: ClassVar[tuple[str, ...]] = (
         *ModelConfig.kv_key_fields,
         *("linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim"),
-        *("linear_value_head_dim", "linear_conv_kernel_dim"),
+        *("linear_value_head_dim", "linear_conv_kernel_dim", "output_gate_type"),
+        "attn_output_gate",
     )
 
     @classmethod
     def normalize_config(cls, config: Json) -> Json:
         period = config.get("full_attention_interval", 4)
+        gate = config.get("output_gate_type", "silu")
         return {
+            "output_gate_type": "silu" if gate == "swish" else gate,
             # `mrope_section` is ignored: for text, all three of its axes have the same position.
             "rope_parameters": normalize_rope(config, partial=True),
             "layer_types": config.get("layer_types")
@@ -90,10 +97,17 @@ DEFAULTS = {
 def build_mixer(config: Qwen35Config, weights: Weights, layer: int) -> TokenMixer:
     """Loads a layer's Gated DeltaNet or attention block, according to `layer_types`."""
     if layer in config.layers_of_type(LINEAR_ATTENTION):
-        return build_gated_delta(config, weights, layer, config.recurrent_shape)
-    bias = config.attention_bias
+        return build_gated_delta(
+            config,
+            weights,
+            layer,
+            config.recurrent_shape,
+            gate_activation=config.output_gate_type,
+            interleaved=config.has_interleaved_in_proj,
+        )
+    bias, gated = config.attention_bias, config.attn_output_gate
     return build_attention(
-        config, weights, layer, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True
+        config, weights, layer, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=gated
     )
 
 

@@ -17,7 +17,7 @@ from baton.models.layers.projection import FusedProjection
 from baton.models.layers.rope import RopeConfig
 from baton.models.loading.weights import Weights
 from baton.models.quantization.kv_scales import KVScaleLoader
-from baton.models.shard import OutAxis, Shard, ShardRange, concat_ranges, split_head_ranges
+from baton.models.shard import OutAxis, Shard, ShardRange, split_head_ranges
 
 # Turns the output of the QKV projection into the input of `Ops.attention`.
 QKVTransform = Callable[[Ops, Tensor], Tensor]
@@ -58,8 +58,8 @@ def build_attention(
     gated: bool = False,
     post_norm: str | None = None,
     sinks: bool = False,
-    fused_qkv: bool = False,
     k_eq_v: bool = False,
+    v_norm: bool = False,
     query_scaling: RopeParams | None = None,
 ) -> SelfAttention:
     """Loads one layer's attention block.
@@ -70,8 +70,8 @@ def build_attention(
     - With `gated`, each head of `q_proj` holds a query followed by an output gate.
     - `post_norm` names the layer's norm for the block's output, if it has one.
     - With `sinks`, each head has a learned attention sink.
-    - With `fused_qkv`, the checkpoint has one `qkv_proj` in place of three matrices.
     - With `k_eq_v`, the checkpoint has no `v_proj`, and the output of `k_proj` is also the value.
+    - `v_norm` normalizes each head of the values, with no learned weight.
     - `query_scaling` comes from `build_query_scaling`.
     """
     name = f"model.layers.{layer}.self_attn"
@@ -82,8 +82,6 @@ def build_attention(
     rows: dict[str, OutAxis] = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
     widths = [q_width + 2 * kv_width]
     transforms: list[QKVTransform] = []
-    if fused_qkv:
-        rows = {f"{name}.qkv_proj": concat_ranges(q, kv, kv)}
     if gated:
         both = shard.split_heads(num_heads, 2 * head_dim)
         queries, gates = split_head_ranges(both, [head_dim, head_dim])
@@ -106,6 +104,8 @@ def build_attention(
     rotary_dim = (rope or config.rope_parameters).rotary_dim(head_dim)
     per_head = qk_norm is True
     kv_scales = KVScaleLoader(config, layer, qkv_bias, per_head, gated, rotary_dim)
+    cos_sin_cache = weights.rope(rope, head_dim)
+    ones = cos_sin_cache.new_ones(head_dim)
     heads = shard.split_heads(num_heads, 1)
     return SelfAttention(
         qkv_proj=FusedProjection(
@@ -120,17 +120,46 @@ def build_attention(
             num_kv_heads=kv_width // head_dim,
             head_dim=head_dim,
             scale=head_dim**-0.5 if scale is None else scale,
-            cos_sin_cache=weights.rope(rope) if rope else weights.rope(),
+            cos_sin_cache=cos_sin_cache,
             q_norm=load_rms_norm(config, weights, f"{name}.q_norm", head_dim) if per_head else None,
             k_norm=load_rms_norm(config, weights, f"{name}.k_norm", head_dim) if per_head else None,
             sliding_window=config.sliding_window if sliding else None,
             kv_scales=kv_scales.load(weights),
+            v_norm=NormParams(ones, config.rms_norm_eps) if v_norm else None,
             sinks=weights.parameter(f"{name}.sinks", heads) if sinks else None,
         ),
         o_proj=weights.linear({f"{name}.o_proj": config.hidden_size}, q, bias=out_bias),
         shard=shard,
         post_norm=load_block_norm(config, weights, layer, post_norm) if post_norm else None,
         transforms=transforms,
+    )
+
+
+def build_shared_kv_attention(
+    config: ModelConfig,
+    weights: Weights,
+    layer: int,
+    source: SelfAttention,
+    *,
+    bias: bool,
+    post_norm: str,
+) -> SelfAttention:
+    """Loads a block that has only normalized queries, and attends to an earlier block's KV."""
+    name, head_dim = f"model.layers.{layer}.self_attn", source.attention.head_dim
+    q = weights.shard.split_heads(config.num_attention_heads, head_dim)
+    q_norm = load_rms_norm(config, weights, f"{name}.q_norm", head_dim)
+    return SelfAttention(
+        qkv_proj=FusedProjection(
+            load_block_norm(config, weights, layer),
+            weights.linear({f"{name}.q_proj": q}, config.hidden_size, bias=bias),
+            [len(q.local)],
+        ),
+        attention=replace(
+            source.attention, q_norm=q_norm, k_norm=None, v_norm=None, writes_kv=False
+        ),
+        o_proj=weights.linear({f"{name}.o_proj": config.hidden_size}, q, bias=bias),
+        shard=weights.shard,
+        post_norm=load_block_norm(config, weights, layer, post_norm),
     )
 
 

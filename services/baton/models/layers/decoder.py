@@ -11,6 +11,7 @@ from baton.kernels.interface import IndexerSelection, KVPool, Ops, PackedWeight
 from baton.kernels.params import NormParams
 from baton.models.config import ModelConfig
 from baton.models.layers.norms import load_residual_norm, scale_norm
+from baton.models.layers.per_layer_embeddings import PerLayerEmbeddings
 from baton.models.loading.weights import Weights
 from baton.models.shard import Shard, ShardRange
 from baton_common.errors import StartupError
@@ -19,10 +20,11 @@ RowwiseBlock = Callable[[Ops, Tensor], Tensor]  # a block that treats each token
 
 
 class ForwardState(list[KVPool]):
-    """The KV pools, one per KV cache group, and the latest sparse-attention top-k indices."""
+    """The KV pools, one per KV cache group, and what else a forward pass hands to later layers."""
 
     # The positions that the latest sparse-attention indexer chose. Layers without one reuse them.
     selection: IndexerSelection | None = None
+    per_layer_inputs: Sequence[Tensor] = ()  # from `PerLayerEmbeddings`
 
 
 class TokenMixer(Protocol):
@@ -50,16 +52,18 @@ class DecoderModel:
     after_embedding: RowwiseBlock | None = None
     before_final_norm: RowwiseBlock | None = None
     soft_cap: float | None = None  # applied to the logits
+    per_layer_embeddings: PerLayerEmbeddings | None = None
 
     def forward(self, ops: Ops, pools: Sequence[KVPool]) -> Tensor:
         """Runs a batch, and returns the logits of the requested rows.
 
         `pools` has one pool for each of `kv_groups`.
         """
-        # From here on, `pools` also carries sparse attention's top-k indices from layer to layer.
         pools = ForwardState(pools)
         x = self.shard.embed(ops, self.embedding, self.vocab_range)
         x = self.after_embedding(ops, x) if self.after_embedding else x
+        if self.per_layer_embeddings:
+            pools.per_layer_inputs = self.per_layer_embeddings(ops, x)
         for index, (mixer, mlp) in enumerate(self.layers, start=1):
             x = mlp(ops, mixer(ops, x, pools, is_last=index == len(self.layers)))
         x = self.before_final_norm(ops, x) if self.before_final_norm else x
@@ -76,7 +80,9 @@ class DecoderModel:
     @property
     def num_lookup_parameters(self) -> int:
         """The number of parameters in embedding tables, of which a step reads only a few rows."""
-        return 0 if self.is_tied else len(self.vocab_range.local) * self.config.hidden_size
+        count = 0 if self.is_tied else len(self.vocab_range.local) * self.config.hidden_size
+        per_layer = self.per_layer_embeddings
+        return count + (per_layer.num_lookup_parameters if per_layer else 0)
 
 
 def build_decoder(
@@ -104,6 +110,16 @@ def build_decoder(
     if (factor := embedding_scale / config.residual_scale) != 1:
         model = replace(model, after_embedding=lambda ops, x: ops.scale(x, factor))
     return model
+
+
+def no_mixer(ops: Ops, x: Tensor, pools: ForwardState, *, is_last: bool) -> Tensor:
+    """The `TokenMixer` of a layer that has only an MLP."""
+    return keep_logits_rows(ops, is_last, x)[0]
+
+
+def no_mlp(ops: Ops, x: Tensor) -> Tensor:
+    """The MLP of a layer whose token mixer is the whole layer."""
+    return x
 
 
 def keep_logits_rows(ops: Ops, is_last: bool, *tensors: Tensor) -> Sequence[Tensor]:

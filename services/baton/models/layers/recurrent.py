@@ -8,14 +8,22 @@ from torch.nn import functional
 
 from baton.cache.spec import RecurrentSpec
 from baton.kernels.interface import KVPool, Ops, PackedWeight
-from baton.kernels.params import Conv1dParams, NormParams, RecurrenceParams
-from baton.models.config import LINEAR_ATTENTION, ModelConfig, ShardedDims
+from baton.kernels.params import Activation, Conv1dParams, NormParams, RecurrenceParams
+from baton.models.config import FULL_ATTENTION, LINEAR_ATTENTION, ModelConfig, ShardedDims
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.layers.decoder import keep_logits_rows
-from baton.models.layers.norms import load_block_norm
+from baton.models.layers.norms import load_block_norm, rms_norm_over_ranks
 from baton.models.layers.projection import FusedProjection
 from baton.models.loading.weights import Weights
-from baton.models.shard import OutAxis, Shard, ShardRange, ShardRanges, concat_ranges, local_size
+from baton.models.shard import (
+    OutAxis,
+    Shard,
+    ShardRange,
+    ShardRanges,
+    concat_ranges,
+    local_size,
+    split_head_ranges,
+)
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,11 @@ class RecurrentShape:
 
     def sharded_dims(self, config: ModelConfig, attention: ShardedDims) -> ShardedDims:
         """Combines the recurrent heads with those of the attention layers, if there are any."""
-        num_layers = len(config.layers_of_type(LINEAR_ATTENTION))
-        if not num_layers:
+        if not config.layers_of_type(LINEAR_ATTENTION):
             return attention
         heads = {"recurrent heads": self.num_heads}
         replicable = {"recurrent key heads": self.num_key_heads}
-        if num_layers < config.num_hidden_layers:
+        if config.layers_of_type(FULL_ATTENTION):
             heads, replicable = attention.heads | heads, attention.replicable_heads | replicable
         return ShardedDims(heads, replicable, attention.mlp_widths)
 
@@ -101,10 +108,7 @@ class Mamba2Mixer:
         if self.num_groups > shard.tp_size:
             y = ops.rms_norm(y, self.out_norm, heads=params.num_key_heads)
         else:  # a group spans several ranks, so the norm needs their outputs too
-            width = params.num_heads * params.value_dim
-            y = ops.all_gather(y, width * shard.tp_size)
-            y = ops.rms_norm(y, self.out_norm, heads=self.num_groups)
-            y = ops.split(y, [width] * shard.tp_size)[shard.tp_rank]
+            y = rms_norm_over_ranks(ops, shard, y, self.out_norm, heads=self.num_groups)
         return shard.row_parallel_linear(ops, y, self.out_proj, x)
 
 
@@ -115,6 +119,7 @@ class GatedDeltaMixer:
     inputs: _InputStage
     recurrence: RecurrenceParams
     out_norm: NormParams
+    gate_activation: Activation
     out_proj: PackedWeight
     shard: Shard
 
@@ -122,8 +127,8 @@ class GatedDeltaMixer:
         params = self.recurrence
         gate, values, qk, ba = self.inputs(ops, x, pools)
         y = ops.gated_delta(qk, values, ba, params, pools[params.state.kv_group])
-        y = ops.gate(ops.rms_norm(y, self.out_norm, heads=params.num_heads), gate, "silu")
-        y, x = keep_logits_rows(ops, is_last, y, x)
+        y = ops.rms_norm(y, self.out_norm, heads=params.num_heads)
+        y, x = keep_logits_rows(ops, is_last, ops.gate(y, gate, self.gate_activation), x)
         return self.shard.row_parallel_linear(ops, y, self.out_proj, x)
 
 
@@ -136,8 +141,9 @@ def build_mamba2(
     bias: bool,
     conv_bias: bool,
     dt_limits: tuple[float, float],
+    activation: Activation,
 ) -> Mamba2Mixer:
-    """Loads one layer's Mamba2 block."""
+    """Loads one layer's Mamba2 block. `activation` follows its convolution."""
     name, hidden, shard = f"model.layers.{layer}.mamba", config.hidden_size, weights.shard
     values, keys, heads = shape.shard_ranges(shard)
     rows = concat_ranges(values, values, keys, keys, heads)  # the gate, x, B, C and dt
@@ -148,7 +154,7 @@ def build_mamba2(
         weights.linear({f"{name}.in_proj": rows}, hidden, bias=bias),
         [local_size(values), local_size(values), 2 * local_size(keys), local_size(heads)],
     )
-    convs = _load_convs(config, weights, layer, name, shape, channels, bias=conv_bias)
+    convs = _load_convs(config, weights, layer, name, shape, channels, activation, bias=conv_bias)
     recurrence = _load_recurrence(config, weights, layer, name, shape)
     return Mamba2Mixer(
         inputs=_InputStage(in_proj, *convs),
@@ -164,27 +170,63 @@ def build_mamba2(
 
 
 def build_gated_delta(
-    config: ModelConfig, weights: Weights, layer: int, shape: RecurrentShape
+    config: ModelConfig,
+    weights: Weights,
+    layer: int,
+    shape: RecurrentShape,
+    *,
+    gate_activation: Activation,
+    interleaved: bool = False,
 ) -> GatedDeltaMixer:
-    """Loads one layer's Gated DeltaNet block."""
+    """Loads one layer's Gated DeltaNet block.
+
+    With `interleaved`, the checkpoint has Qwen3-Next's two input projections, whose rows are
+    ordered by key head.
+    """
     name, hidden = f"model.layers.{layer}.linear_attn", config.hidden_size
     values, keys, heads = shape.shard_ranges(weights.shard)
     q, k, v = concat_ranges(keys, keys, values)
     rows: dict[str, OutAxis] = {"z": values, "qkv": (v, q, k), "b": heads, "a": heads}
+    if interleaved:
+        rows = _interleaved_rows(shape, weights.shard)
     in_proj = FusedProjection(
         load_block_norm(config, weights, layer),
         weights.linear({f"{name}.in_proj_{part}": axis for part, axis in rows.items()}, hidden),
         [local_size(values), local_size(values), 2 * local_size(keys), 2 * local_size(heads)],
     )
-    convs = _load_convs(config, weights, layer, name, shape, (v, q, k), bias=False)
+    activation = config.glu.activation
+    convs = _load_convs(config, weights, layer, name, shape, (v, q, k), activation, bias=False)
     norm = weights.norm(f"{name}.norm", shape.value_dim)
     return GatedDeltaMixer(
         inputs=_InputStage(in_proj, *convs),
         recurrence=_load_recurrence(config, weights, layer, name, shape),
         out_norm=replace(norm, weight=norm.weight.repeat(local_size(heads))),
+        gate_activation=gate_activation,
         out_proj=weights.linear({f"{name}.out_proj": hidden}, values),
         shard=weights.shard,
     )
+
+
+def _interleaved_rows(shape: RecurrentShape, shard: Shard) -> dict[str, OutAxis]:
+    """Returns this rank's rows of `in_proj_qkvz` and `in_proj_ba`, in `_InputStage`'s order.
+
+    For each key head, the first matrix holds q, k, and the v and z of all its value heads. The
+    second holds their b and a.
+    """
+    num_key_heads, group = shape.num_key_heads, shape.num_heads // shape.num_key_heads
+    heads = shard.split_heads(shape.num_heads, 1).local
+
+    def of_value_heads(offset: int, width: int, stride: int) -> ShardRanges:
+        starts = (head // group * stride + offset + head % group * width for head in heads)
+        return tuple(ShardRange(num_key_heads * stride, range(n, n + width)) for n in starts)
+
+    key_dim, value_dim = shape.key_dim, shape.value_dim
+    stride = 2 * key_dim + 2 * group * value_dim
+    keys = shard.split_heads(num_key_heads, stride)
+    q, k, _ = split_head_ranges(keys, [key_dim, key_dim, 2 * group * value_dim])
+    v, z = (of_value_heads(2 * key_dim + n * value_dim, value_dim, stride) for n in (0, group))
+    b, a = (of_value_heads(offset, 1, 2 * group) for offset in (0, group))
+    return {"qkvz": z + v + q + k, "ba": b + a}
 
 
 def _load_convs(
@@ -194,6 +236,7 @@ def _load_convs(
     name: str,
     shape: RecurrentShape,
     channels: ShardRanges,
+    activation: Activation,
     *,
     bias: bool,
 ) -> tuple[Conv1dParams, Conv1dParams]:
@@ -206,7 +249,7 @@ def _load_convs(
             # The kernels need at least two taps.
             weight=functional.pad(taps, (max(0, 2 - shape.conv_kernel_size), 0)).T.contiguous(),
             bias=weights.parameter(f"{name}.conv1d.bias", rows) if bias else None,
-            activation=config.glu.activation,
+            activation=activation,
         )
 
     return load("conv_values", channels[:1]), load("conv_keys", channels[1:])

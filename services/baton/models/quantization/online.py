@@ -5,14 +5,20 @@ operations that IEEE 754 rounds exactly, and sums only integers that a float32 h
 """
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.kernels.quantized import WeightLayout, pack_nibbles
+from baton.kernels.quantized import WeightLayout
 from baton.models.quantization.format import StoredSlice, WeightEncoding
 from baton.models.quantization.fp8 import FP8_BY_BLOCK
+
+_Floats = NDArray[np.float32]
 
 _GROUP_SIZE = 32
 ENCODINGS = {
@@ -31,7 +37,8 @@ _FP8_MAX = 448
 # By bits: the magnitudes to which the search tries to scale a group's largest value.
 _CANDIDATES = {4: (7.0, 7.5, 8.0, 8.5, 9.0), 8: (124.0, 125.0, 126.0, 127.0, 128.0)}
 _SEARCH_STEPS = 4096  # the search rounds values to this many steps, so that its sums are exact
-_CHUNK_VALUES = 2**17  # small enough that the search works within the CPU's cache
+_CHUNK_VALUES = 2**18  # few enough that the search works within the CPU's cache
+_FP8_CHUNK_VALUES = 2**22
 
 
 def encoding_for(quantization: str, module: str) -> WeightEncoding | None:
@@ -46,57 +53,79 @@ def quantize(matrix: Tensor, encoding: WeightEncoding) -> StoredSlice:
 
     A value that is not finite, or is too large for the scales, gives a scale that is not finite.
     """
-    layout, block_rows, (num_rows, num_columns) = encoding.layout, encoding.block_rows, matrix.shape
-    group_size = encoding.group_size(matrix.shape)
+    layout, (num_rows, num_columns) = encoding.layout, matrix.shape
     codes = torch.empty(num_rows, num_columns * layout.bits // 8, dtype=torch.uint8)
     scales = torch.empty(encoding.scale_shape(matrix.shape), dtype=layout.scale_dtype)
-    step = -(-_CHUNK_VALUES // (num_columns * block_rows))
+    is_fp8, block_rows = layout.element == "fp8", encoding.block_rows
+    step = -(-(_FP8_CHUNK_VALUES if is_fp8 else _CHUNK_VALUES) // (num_columns * block_rows))
     chunks = matrix.split(step * block_rows), codes.split(step * block_rows), scales.split(step)
-    for values, chunk_codes, chunk_scales in zip(*chunks, strict=True):
-        padded = pad(values.float(), (0, -num_columns % group_size, 0, -len(values) % block_rows))
-        if layout.element == "fp8":
-            found, scale = _quantize_blocks(
-                padded.reshape(-1, block_rows, scales.shape[1], group_size)
-            )
-        else:
-            found, scale = _quantize_groups(padded.reshape(-1, group_size), layout.bits)
-        found = found.reshape(padded.shape)[: len(values), :num_columns]
-        chunk_codes.copy_(pack_nibbles(found) if layout.bits == 4 else found)
-        chunk_scales.copy_(scale.view_as(chunk_scales))
+    if is_fp8:
+        for chunk in zip(*chunks, strict=True):
+            _fill_fp8(*chunk)
+    else:
+        # The search takes many short steps, and torch's threads would wait for each other after
+        # every one. With numpy, each thread works through its own chunks.
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(partial(_fill_integers, layout.bits), *chunks))
     return StoredSlice(codes, scales)
 
 
-def _quantize_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Scales the largest magnitude of each `[:, rows, :, columns]` block to the largest FP8."""
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-20) / _FP8_MAX
-    return (blocks / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales
+def _fill_fp8(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """Writes codes and scales, such that each block's largest magnitude becomes the largest FP8."""
+    size, (num_rows, num_columns) = FP8_BY_BLOCK.block_rows, matrix.shape
+    padded = pad(matrix.float(), (0, -num_columns % size, 0, -num_rows % size))
+    blocks = padded.reshape(len(scales), size, -1, size)
+    scales.copy_(blocks.abs().amax((1, 3)).clamp(min=1e-20) / _FP8_MAX)
+    scaled = (blocks / scales[:, None, :, None]).reshape(padded.shape)
+    codes.view(torch.float8_e4m3fn).copy_(scaled[:num_rows, :num_columns])
 
 
-def _quantize_groups(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Returns the codes of `[groups, group_size]` values, and a float16 scale for each group.
+def _fill_integers(bits: int, matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """Writes a scale for each group, and the codes that are nearest at that scale."""
+    zero, (num_rows, num_columns) = 2 ** (bits - 1), matrix.shape
+    padded = np.zeros((num_rows, scales.shape[1] * _GROUP_SIZE), np.float32)
+    if matrix.dtype == torch.bfloat16:  # numpy lacks this type, which is a float32's upper half
+        halves, words = matrix.view(torch.uint16).numpy(), padded.view(np.uint32)
+        np.left_shift(halves, 16, out=words[:, :num_columns], dtype=np.uint32)
+    else:
+        padded[:, :num_columns] = matrix.numpy()
+    groups = padded.reshape(-1, _GROUP_SIZE)
+    with np.errstate(all="ignore"):  # the caller reports scales that are not finite
+        found = _search_scales(groups, bits).astype(np.float16)
+        groups /= _as_divisor(found.astype(np.float32))[:, None]
+        np.rint(groups, out=groups).clip(-zero, zero - 1, out=groups)
+        groups += zero
+        unpacked = padded[:, :num_columns].astype(np.uint8)
+    codes.numpy()[:] = unpacked if bits == 8 else unpacked[:, 0::2] + 16 * unpacked[:, 1::2]
+    scales.numpy()[:] = found.reshape(num_rows, -1)
 
-    Each candidate rounds the group at another step size. The codes with the least squared error
-    win, together with their least-squares scale. There is one more negative number than positive
-    ones, so the scale's sign is chosen to make the group's largest value negative.
+
+def _search_scales(groups: _Floats, bits: int) -> _Floats:
+    """Returns a scale for each row of `groups`.
+
+    Each candidate rounds the group at another step size. The numbers with the least squared error
+    win, and the result is their least-squares scale. There is one more negative number than
+    positive ones, so the scale's sign makes the group's largest value negative.
     """
-    zero, columns = 2 ** (bits - 1), groups.T.contiguous()  # sums across rows are the fast ones
-    highest, lowest = columns.amax(0), columns.amin(0)
-    unit = torch.where(highest > -lowest, highest, lowest) / -_SEARCH_STEPS
-    values = _divide(columns, unit).round_()
-    best_fit, best_scale = torch.zeros_like(unit), torch.zeros_like(unit)
-    numbers, products = torch.empty_like(values), torch.empty_like(values)
+    zero, values = 2 ** (bits - 1), groups.T.copy()  # sums across rows are the fast ones
+    highest, lowest = values.max(axis=0), values.min(axis=0)
+    unit = np.where(highest > -lowest, highest, lowest) / -_SEARCH_STEPS
+    values /= _as_divisor(unit)
+    np.rint(values, out=values)
+    best_fit, best_scale, numbers = np.zeros_like(unit), np.zeros_like(unit), np.empty_like(values)
     for candidate in _CANDIDATES[bits]:
-        torch.mul(values, candidate / _SEARCH_STEPS, out=numbers).round_().clamp_(-zero, zero - 1)
-        dot = torch.mul(values, numbers, out=products).sum(0)
-        scale = dot / numbers.square_().sum(0).clamp_(min=1)
+        np.rint(np.multiply(values, candidate / _SEARCH_STEPS, out=numbers), out=numbers)
+        if candidate > zero - 1:
+            numbers.clip(-zero, zero - 1, out=numbers)
+        dot = np.einsum("ij,ij->j", values, numbers)
+        scale = dot / np.maximum(np.einsum("ij,ij->j", numbers, numbers), 1)
         fit = dot * scale  # the squared error is the group's sum of squares minus this
-        best_scale = torch.where(fit > best_fit, scale, best_scale)
-        best_fit = torch.maximum(fit, best_fit)
-    scales = (best_scale * unit).half()
-    codes = _divide(groups, scales.float()[:, None]).round_().clamp_(-zero, zero - 1).add_(zero)
-    return codes.to(torch.uint8), scales
+        best_scale = np.where(fit > best_fit, scale, best_scale)
+        best_fit = np.maximum(fit, best_fit)
+    scales: _Floats = best_scale * unit
+    return scales
 
 
-def _divide(values: Tensor, divisors: Tensor) -> Tensor:
-    """Divides, and gives 0 where the divisor is 0."""
-    return values / torch.where(divisors == 0, torch.inf, divisors)
+def _as_divisor(scales: _Floats) -> _Floats:
+    """Replaces zeros by infinity, so that a group without a scale becomes zeros."""
+    return np.where(scales == 0, np.float32(np.inf), scales)

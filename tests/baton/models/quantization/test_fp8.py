@@ -19,21 +19,15 @@ from baton.models.shard import Shard
 from baton_common.errors import StartupError
 from tests.support import kv_quantization
 from tests.support.checkpoints import edit_config
-from tests.support.experts import check_uneven_groups
 from tests.support.families import FAMILIES
 from tests.support.fp8 import KINDS, SIZES, dequantized, fp8_checkpoint, rewrite
 from tests.support.oracle import Oracle
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
+from tests.support.quantized_models import PARALLEL, check_quantized
 
 CPU = torch.device("cpu")
 LAYER = "model.layers.0"
 DOWN = f"{LAYER}.mlp.down_proj.weight"
-LAYOUTS = {
-    "tp1": {},
-    "tp2": {"tp_size": 2},
-    "tp2-ep2": {"tp_size": 2, "ep_size": 2},
-    "dp2-ep2": {"dp_size": 2, "ep_size": 2},
-}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +61,7 @@ def assert_matches(folder, backend="reference"):
 def cases():
     """Yields all cases. The quick ones cover each family and layout, alternating the scale kind."""
     for row, family in enumerate(SIZES):
-        for column, layout in enumerate(LAYOUTS):
+        for column, layout in enumerate(PARALLEL):
             if family == "qwen2" and "ep" in layout:
                 continue
             for kind in KINDS:
@@ -81,10 +75,7 @@ def cases():
 def test_a_checkpoint_matches_in_a_layout_and_keeps_its_id(
     checkpoints, family, kind, layout, backend
 ):
-    folder, plain = checkpoints(family, kind)
-    settings = {"kernel_backend": backend} | LAYOUTS[layout]
-    ids, _, _ = check_uneven_groups(folder, steps=6, judged=plain, **settings)
-    assert ids == {load_small(folder, cpu_threads=1).weights_id}
+    check_quantized(*checkpoints(family, kind), layout, backend)
 
 
 @pytest.mark.full

@@ -1,5 +1,9 @@
 """A tiny config for every model family, with each of its layer types. Each runs at TP 1 or 2."""
 
+import re
+
+import torch
+
 from tests.support.checkpoints import tiny_checkpoint
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -165,3 +169,22 @@ FAMILIES = {
 def family_checkpoint(folder, model_type, seed=0, **overrides):
     """Writes the family's tiny checkpoint into `folder`, in its published tensor layout."""
     return tiny_checkpoint(folder, model_type, seed=seed, **FAMILIES[model_type] | overrides)
+
+
+def stack_gemma4_experts(tensors):
+    """Stacks Gemma 4's experts, which quantized checkpoints store one by one.
+
+    transformers reads only the stacked form, and would leave the experts at random values.
+    """
+    for name in list(tensors):
+        if found := re.fullmatch(r"(.*layers\.\d+\.experts)\.0\.down_proj\.weight", name):
+            module = found[1]
+            count = sum(each.startswith(module) for each in tensors) // 3
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{module}.{n}.{part}_proj.weight") for n in range(count)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {
+                f"{module}.gate_up_proj": torch.cat([gate, up], 1),
+                f"{module}.down_proj": down,
+            }

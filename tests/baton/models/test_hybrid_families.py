@@ -12,10 +12,13 @@ from baton_common.errors import StartupError
 from tests.baton.models.loading.test_tensor_names import rewrite, unfuse_experts
 from tests.baton.models.test_config import dry_run, parse, tiny
 from tests.baton.models.test_shapes import assert_matches, generate_output
+from tests.support import fp8
 from tests.support.checkpoints import edit_config
-from tests.support.families import FULL, LINEAR, SLIDING, family_checkpoint
+from tests.support.families import FULL, LINEAR, SLIDING, family_checkpoint, stack_gemma4_experts
 from tests.support.oracle import Oracle
 from tests.support.plans import load_small
+from tests.support.quantized_models import check_quantized
+from tests.support.quantizers import modelopt, quantized_checkpoint
 
 # The two kinds of large Gemma 4 have none of the small ones' features.
 LARGE_GEMMA = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
@@ -90,6 +93,17 @@ def test_gemma4_loads_as_google_and_nvidia_publish_it(tmp_path):
     assert weights_id(folder) == expected
     rewrite(folder, dict(unfuse_experts(tensors)))
     assert weights_id(folder) == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["tp2", "dp2-ep2"])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "nemotron_h", "gemma4_text"])
+def test_an_nvfp4_checkpoint_matches(tmp_path, model_type, layout):
+    plain = family_checkpoint(tmp_path / "plain", model_type)
+    rewrite(plain, dict(unfuse_experts(load_file(plain / "model.safetensors"))))
+    packed, floats = quantized_checkpoint(plain, tmp_path, modelopt("NVFP4"), r".*_proj(_qkvz)?")
+    fp8.rewrite(floats, stack_gemma4_experts)
+    check_quantized(packed, floats, layout, "cpu")
 
 
 def test_gemma4_stores_no_kv_for_the_layers_that_share_it():

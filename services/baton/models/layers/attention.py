@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from baton.models.layers.norms import load_block_norm, load_rms_norm, rms_norm_o
 from baton.models.layers.projection import FusedProjection
 from baton.models.layers.rope import RopeConfig
 from baton.models.loading.weights import Weights
-from baton.models.quantization.kv_scales import KVScaleLoader
+from baton.models.quantization.kv_scales import KVScaleLoader, QKNorm
 from baton.models.shard import OutAxis, Shard, ShardRange, split_head_ranges
 
 # Turns the output of the QKV projection into the input of `Ops.attention`.
@@ -52,7 +51,7 @@ def build_attention(
     *,
     qkv_bias: bool,
     out_bias: bool,
-    qk_norm: bool | Literal["all_heads"] = False,
+    qk_norm: QKNorm = False,
     scale: float | None = None,
     window_rope: RopeConfig | None = None,
     gated: bool = False,
@@ -103,7 +102,7 @@ def build_attention(
     rope = window_rope if sliding else None
     rotary_dim = (rope or config.rope_parameters).rotary_dim(head_dim)
     per_head = qk_norm is True
-    kv_scales = KVScaleLoader(config, layer, qkv_bias, per_head, gated, rotary_dim)
+    kv_scales = KVScaleLoader(config, layer, qkv_bias, qk_norm, gated, rotary_dim)
     cos_sin_cache = weights.rope(rope, head_dim)
     ones = cos_sin_cache.new_ones(head_dim)
     heads = shard.split_heads(num_heads, 1)

@@ -7,6 +7,7 @@ the projection weights make both equally large. That leaves the attention scores
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from baton.models.loading.weights import ReadTensor, Weights
 from baton_common.errors import StartupError
 
 Floats = NDArray[np.float32]
+QKNorm = bool | Literal["all_heads"]  # True normalizes each head on its own
 _Scales = tuple[float, ...]
 _MAX_IMBALANCE = 32.0  # bounds the scale of a feature whose weights are all close to zero
 
@@ -63,7 +65,7 @@ class KVScaleLoader:
     config: ModelConfig
     layer: int
     has_bias: bool
-    has_qk_norm: bool
+    qk_norm: QKNorm
     is_gated: bool
     rotary_dim: int
 
@@ -117,7 +119,9 @@ class KVScaleLoader:
         squares = _sum_of_squares(matrix * norm_weight("input_layernorm", hidden))
         if self.has_bias:
             squares += np.square(read(f"self_attn.{part}_proj.bias", (heads * stride,), rows))
-        if self.has_qk_norm:
+        if self.qk_norm == "all_heads":
+            squares *= np.square(norm_weight(f"self_attn.{part}_norm", heads * width)[rows])
+        elif self.qk_norm:
             squares *= np.square(norm_weight(f"self_attn.{part}_norm", width))
         # RoPE mixes the two features of a pair, so they must get the same scale.
         rotated = squares[: self.rotary_dim]

@@ -126,6 +126,8 @@ def _randomize(model, generator):
             parameter.copy_(0.2 * noise + torch.linspace(-3, 0, len(noise)).roll(1))
         elif name.endswith("A_log"):
             parameter.copy_(0.2 * noise + torch.linspace(-7, 0, len(noise)).roll(1))
+        elif name.endswith("sinks") and model.config.model_type == "gpt_oss":
+            parameter.copy_(noise + 7)  # a smaller sink would vanish among hundreds of keys
         elif name.endswith(("position_bias", "sinks", "base")):
             parameter.copy_(noise)
         elif "gemma4" in family and name.endswith("k_norm.weight"):  # its softmax scale is 1

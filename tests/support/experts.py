@@ -11,6 +11,7 @@ MIXTURES = [
     *("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"),
     *("mixtral", "glm4_moe", "minimax_m2", "kimi_k2", "kimi_k25", "qwen3_vl_moe_text"),
     *("qwen3_next", "nemotron_h", "gemma4_text"),
+    "gpt_oss",
 ]
 
 

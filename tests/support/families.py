@@ -163,6 +163,19 @@ FAMILIES = {
         "final_logit_softcapping": 8.0,
         "tie_word_embeddings": False,
     },
+    "gpt_oss": {
+        "sliding_window": 24,
+        "intermediate_size": 64,  # as published, a down projection's shape hides its transposition
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 2.0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+            "truncate": False,
+        },
+    },
 }
 
 

@@ -23,6 +23,7 @@ def distance(one, other):
     [
         ("granitemoehybrid", [*ROUTED, *RECURRENT, r"\.D$", "conv1d.bias"]),
         ("qwen3_5_moe_text", [*ROUTED, *RECURRENT, "shared_expert_gate"]),
+        ("gpt_oss", [*ROUTED, "sinks", "router.bias", "[qvo]_proj.bias"]),
         ("glm_moe_dsa", [*ROUTED, "correction_bias", "k_norm.bias", "weights_proj"]),
         (
             "deepseek_v4",

@@ -67,9 +67,11 @@ SHAPES = [
     ("kimi_k25", {"text_model_type": "kimi_k2", "rms_norm_eps": 0.1}),
     ("qwen3_vl_text", {"tie_word_embeddings": True, "attention_bias": True}),
     ("qwen3_vl_moe_text", {"mlp_only_layers": [0]}),
+    ("gpt_oss", {"swiglu_alpha": 0.7, "attention_bias": False, "intermediate_size": 32}),
 ]
 # For each family: the keys to remove from its config.json, and the legacy keys to add instead.
 LEGACY_CONFIGS = [
+    ("gpt_oss", ["layer_types", "rope_parameters", "swiglu_alpha", "attention_bias"], {}),
     ("qwen3_moe", ["num_local_experts"], {"num_experts": 4}),
     (
         "gemma3_text",
@@ -234,6 +236,7 @@ def test_a_legacy_config_format_matches(tmp_path, family, new, old):
         ("phi3", 4, {}),
         ("minimax_m2", 4, {}),
         ("ministral3", 2, {}),
+        pytest.param("gpt_oss", 4, {"intermediate_size": 31}, marks=pytest.mark.full),
     ],
     ids=str,
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.answers import ask, ask_together, check, metric, words
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.inprocess import InProcess
@@ -58,6 +59,13 @@ def test_a_family_matches_in_one_process(tmp_path, family, backend):
     with InProcess(model, kernel_backend=backend, cpu_threads=1, **SMALL) as cluster:
         check_a_chat(cluster, oracle)
         check_preemption(cluster, oracle)
+
+
+@pytest.mark.full
+def test_a_model_with_a_window_in_every_layer_is_handed_over_and_reused(tmp_path):
+    oracle = Oracle(model := tiny_checkpoint(tmp_path, "mistral", sliding_window=24))
+    with InProcess(model, cpu_threads=1, **SMALL) as cluster:
+        check_a_chat(cluster, oracle)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ FAMILIES = {
         "hc_mult": 2,
         "hc_sinkhorn_iters": 3,
     },
-    "mistral": {"sliding_window": 24},
+    "mistral": {"sliding_window": 24, "layer_types": [SLIDING, FULL]},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
     "glm4_moe": _GROUPED_EXPERTS
     | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.5},

@@ -202,7 +202,7 @@ def test_a_window_that_covers_the_whole_context_is_full_attention():
     assert parse(tiny("phi3", sliding_window=4096)) == parse(tiny("phi3"))
     assert parse(tiny("phi3", sliding_window=4095)).layer_types == (SLIDING, SLIDING)
     yarn = {"rope_type": "yarn", "factor": 2}
-    assert parse(tiny("mistral", sliding_window=4096, rope_scaling=yarn)).sliding_window == 4096
+    assert parse(tiny("mixtral", sliding_window=4096, rope_scaling=yarn)).sliding_window == 4096
 
 
 def test_yarns_attn_factor_multiplies_its_gain():

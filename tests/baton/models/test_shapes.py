@@ -55,8 +55,7 @@ SHAPES = [
     ("deepseek_v4", {"layer_types": [SLIDING] * 3, "mlp_layer_types": ["hash_moe"] * 3}),
     ("deepseek_v4", {"compress_rates": {SPARSE: 3, HEAVY: 10}, "hc_mult": 1, "mlp_bias": True}),
     ("deepseek_v4", {"rope_parameters": dict(YARN), "scoring_func": "sigmoid", "hc_mult": 4}),
-    ("mistral", {"sliding_window": None, "head_dim": 24}),
-    ("mistral", {"layer_types": [FULL, SLIDING]}),
+    ("mistral3", {"sliding_window": 9, "head_dim": 24}),
     (
         "mistral3",
         {"text_model_type": "ministral3", "tie_word_embeddings": True} | FAMILIES["ministral3"],

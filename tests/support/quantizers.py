@@ -51,10 +51,16 @@ def quantized_checkpoint(plain, folder, quantizer, modules=r".*_proj", **packers
                 assert 0 < (values[name] - weight).norm() < 0.3 * weight.norm()
                 tensors |= {f"{module}.{key}": each.contiguous() for key, each in stored.items()}
 
+    config = quantizer.other_keys | {"quantization_config": quantizer.config}
+    return _write_copies(plain, folder, quantize, values, **config)
+
+
+def _write_copies(plain, folder, quantize, values, **config):
+    """Writes a copy that `quantize` changes, and one with the `values` that it has left."""
     quantized, floats = (shutil.copytree(plain, folder / name) for name in ("quantized", "floats"))
     rewrite(quantized, quantize)
     rewrite(floats, lambda tensors: tensors.update({n: v.contiguous() for n, v in values.items()}))
-    edit_config(quantized, quantization_config=quantizer.config, **quantizer.other_keys)
+    edit_config(quantized, **config)
     return quantized, floats
 
 
@@ -202,7 +208,7 @@ def compressed_tensors(preset, stored_as, **changes):
         ignore=["lm_head"],
         quantization_status="compressed",
     )
-    return Quantizer(json.loads(config.model_dump_json()), pack)
+    return Quantizer(json.loads(config.model_dump_json()), pack, {"dtype": "bfloat16"})
 
 
 @functools.cache
@@ -281,3 +287,24 @@ def deepseek_v4_fp4(weight):
     codes = stored["weight"].view(torch.int8)
     scales = stored["weight_scale"].view(torch.float8_e8m0fnu)
     return {"weight": codes, "scale": scales}, _transformers_values(codes, scales)
+
+
+def gpt_oss_checkpoint(plain, folder):
+    """Like `quantized_checkpoint`, for gpt-oss. ModelOpt packs, and transformers dequantizes."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    values = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            weight = tensors.pop(name)  # [experts, in, out]
+            stored, _ = modelopt("MXFP4").pack(weight.mT.flatten(0, 1))
+            scales = stored["weight_scale"].unflatten(0, (len(weight), -1))
+            blocks = stored["weight"].view(*scales.shape, 16)
+            values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            assert 0 < (values[name] - weight).norm() < 0.3 * weight.norm()
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
+    return _write_copies(plain, folder, quantize, values, quantization_config=config)

@@ -147,7 +147,7 @@ def test_kv_groups_that_keep_all_tokens_come_first(family, expected):
         ("granitemoehybrid", {"mamba_n_heads": 5}, "multiple of mamba_n_heads"),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, r"linear_num_key_heads \(3\)"),
         ("deepseek_v3", {"n_group": 3}, r"8 experts.*n_group \(3\)"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, r"quantized \(fp8\)"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ("deepseek_v32", {"index_head_dim": 8}, "index_head_dim"),
         ("deepseek_v32", {"q_lora_rank": None}, "q_lora_rank"),
         ("glm_moe_dsa", {"indexer_types": ["shared"] * 3}, "no indexer to share"),

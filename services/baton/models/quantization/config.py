@@ -1,157 +1,158 @@
-"""Parses config.json's `quantization_config`, and rejects all but the supported FP8 schemes."""
+"""Parses a checkpoint's quantization config into the rules that give each module its format."""
 
+import json
 import re
-from collections.abc import Collection
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
+import xxhash
 from pydantic import ConfigDict, Field
 
-from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.quantized import Element
-from baton.models.quantization.format import QuantizationConfig, StoredModule
-from baton.models.quantization.fp8 import FP8_BY_BLOCK, FP8_BY_ROW, FP8_DTYPE, Fp8Format
-from baton_common.errors import StartupError
+from baton.models.loading.tensors import FLOAT_DTYPES
+from baton.models.quantization.awq import parse_awq
+from baton.models.quantization.compressed_tensors import (
+    parse_compressed_tensors,
+    target_pattern,
+    weight_groups,
+)
+from baton.models.quantization.format import CheckpointFormat, QuantizationConfig, StoredModule
+from baton.models.quantization.fp4 import MXFP4, NVFP4, parse_mxfp4
+from baton.models.quantization.fp8 import (
+    FP8_BY_BLOCK,
+    FP8_BY_ROW,
+    MXFP8,
+    Fp8Format,
+    fp8_skipped_patterns,
+    parse_fp8,
+)
+from baton.models.quantization.gptq import parse_gptq
+from baton.models.quantization.modelopt import parse_modelopt, parse_quantized_layers
+from baton.models.quantization.rules import DeclaredFormat, FormatRule, name_list, refuse
 
-_BLOCK_SHAPE = [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]
-# These modules are not `nn.Linear` in transformers, so no config lists them as exceptions.
-_NEVER_QUANTIZED = r".*\.(embed_tokens|mlp\.gate|fn)$"
-# DeepSeek's checkpoints leave these unquantized without listing them, and GLM's list them under
-# another name.
-_IMPLICITLY_IGNORED = r"lm_head$|.*\.weights_proj$"
+_PARSERS: dict[str, Callable[[Mapping[str, Any]], list[FormatRule]]] = {
+    "awq": parse_awq,
+    "compressed-tensors": parse_compressed_tensors,
+    "fp8": parse_fp8,
+    "gptq": parse_gptq,
+    "modelopt": parse_modelopt,
+    "mxfp4": parse_mxfp4,
+}
+_NAMES = {NVFP4: "NVFP4", MXFP4: "MXFP4", MXFP8: "MXFP8"}  # others go by their element
+# Routers, and DeepSeek V4's mixing matrices and compressors, stay in floats although no config
+# needs to list them.
+_NEVER_QUANTIZED = re.compile(
+    r".*\.(mlp\.gate|router(\.proj)?|shared_expert_gate|fn|compressor\.(indexer\.)?(kv|gate)_proj)$"
+)
 
 
-class Fp8Config(QuantizationConfig):
-    """Describes which modules of a checkpoint are FP8, and how their scales are stored.
-
-    `targets` and `ignored` are regular expressions that match the start of a module's name.
-    """
+class ModuleFormats(QuantizationConfig):
+    """Chooses each module's format by a config's rules. A subclass holds the key of stored KV."""
 
     model_config = ConfigDict(frozen=True)
 
-    # True for one scale per output channel, and False for one per block of 128 x 128.
+    _method: str = ""
+    _rules: Sequence[FormatRule] = ()
+
+    @property
+    def elements(self) -> Collection[Element]:
+        return sorted({each.encoding.layout.element for each in _formats(self._rules)})
+
+    def format_of(self, module: StoredModule) -> CheckpointFormat | None:
+        if not module.has_files:
+            return self.declared_format(module.checkpoint_names)
+        # The files decide, since many configs leave out a module or spell it in another way.
+        if (header := module.header("weight")) and header.dtype in FLOAT_DTYPES:
+            return None
+        declared = self.declared_format(module.checkpoint_names)
+        stored = (each.as_stored(module) for each in (declared, *_formats(self._rules)) if each)
+        return next(filter(None, stored), declared)
+
+    def declared_format(self, names: Sequence[str]) -> DeclaredFormat | None:
+        """Returns the format that the config gives the module with these `checkpoint_names`."""
+        if _NEVER_QUANTIZED.match(names[0]):
+            return None
+        return next((rule.format for rule in self._rules if any(map(rule.matches, names))), None)
+
+
+class DigestKeyedFormats(ModuleFormats):
+    """Formats that go into the key of stored KV as a digest of their config."""
+
+    digest: str
+
+    kv_key_fields: ClassVar[tuple[str, ...]] = ("digest",)
+
+
+class Fp8KeyedFormats(ModuleFormats):
+    """FP8 with only block scales or only channel scales, whose key spells out the config."""
+
     per_channel: bool = Field(serialization_alias="by_row")
-    scale_suffix: str = Field(serialization_alias="suffix")  # appended to a matrix's tensor name
+    scale_suffix: str = Field(serialization_alias="suffix")
     targets: tuple[str, ...] = ("",)
     ignored: tuple[str, ...] = ()
 
     kv_key_fields: ClassVar[tuple[str, ...]] = ("by_row", "suffix", "targets", "ignored")
 
-    @property
-    def elements(self) -> Collection[Element]:
-        return ("fp8",)
 
-    def format_of(self, module: StoredModule) -> Fp8Format | None:
-        if module.has_files:  # the tensor's own dtype decides
-            is_fp8 = (header := module.header("weight")) and header.dtype == FP8_DTYPE
-        else:
-            is_fp8 = self.is_quantized(module.checkpoint_names)
-        encoding = FP8_BY_ROW if self.per_channel else FP8_BY_BLOCK
-        return Fp8Format(encoding, f"weight{self.scale_suffix}") if is_fp8 else None
-
-    @lru_cache(maxsize=4096)  # noqa: B019 (a process has few configs, and a match takes 1 ms)
-    def is_quantized(self, names: tuple[str, ...]) -> bool:
-        """Whether config.json says that the module with these `checkpoint_names` is FP8."""
-        wanted = _compile_alternatives(self.targets)
-        unwanted = _compile_alternatives((_NEVER_QUANTIZED, *self.ignored))
-        return any(map(wanted.match, names)) and not any(map(unwanted.match, names))
-
-
-def parse_quantization_config(config: dict[str, Any]) -> Fp8Config | None:
-    """Returns the FP8 scheme of a raw model config, or None if its weights are not quantized."""
-    raw = config.get("quantization_config")
-    # compressed-tensors is also used for checkpoints that have KV scales and unquantized weights.
-    if not raw or (raw.get("kv_cache_scheme") and not raw.get("config_groups")):
+def parse_quantization_config(config: Mapping[str, Any]) -> ModuleFormats | None:
+    """Returns the formats of a raw model config, or None if its weights are not quantized."""
+    if not (raw := _declaration(config)):
         return None
-    method = raw.get("quant_method", "unnamed method")
-    if method == "fp8":
-        quant_config = _parse_fp8({"expert_dtype": config.get("expert_dtype")} | raw)
-    elif method == "compressed-tensors":
-        quant_config = _parse_compressed_tensors(raw)
-    else:
-        _refuse(method)
-    # Compile the patterns alone and then together, since duplicate group names fail only together.
-    lists = quant_config.targets, quant_config.ignored
-    for patterns in (*((pattern,) for each in lists for pattern in each), *lists):
-        try:
-            _compile_alternatives(patterns)
-        except re.error as error:
-            raise StartupError(
-                f"config.json: quantization_config has a bad pattern, {'|'.join(patterns)!r}: "
-                f"{error}"
-            ) from error
-    return quant_config
+    method = str(raw.get("quant_method", "unnamed method"))
+    if method not in _PARSERS:
+        refuse(method)
+    outer = {
+        "dtype": config.get("dtype") or config.get("torch_dtype"),
+        "expert_dtype": config.get("expert_dtype"),
+    }
+    rules = _PARSERS[method]({**outer, **raw})
+    if method == "fp8" and raw.get("quantized_layers"):  # ModelOpt has requantized these modules
+        rules = parse_quantized_layers(raw) + rules
+    if not _formats(rules):  # the checkpoint has only the scales of a KV cache
+        return None
+    declared = json.dumps([raw, outer["expert_dtype"]], sort_keys=True).encode()
+    digest = xxhash.xxh3_64_hexdigest(declared)
+    formats = _with_fp8_key(raw, rules) or DigestKeyedFormats(digest=digest)
+    formats._method, formats._rules = method, rules
+    return formats
 
 
-def _parse_fp8(raw: dict[str, Any]) -> Fp8Config:
-    if raw.get("weight_block_size") != _BLOCK_SHAPE:
-        _refuse("fp8", f"weight_block_size {raw.get('weight_block_size')}")
-    for key, supported in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
-        if raw.get(key) not in (None, supported):
-            _refuse("fp8", f"{key} {raw[key]}")
-    if raw.get("scale_fmt") not in (None, "float", "ue8m0"):
-        _refuse("fp8", f"scale_fmt {raw['scale_fmt']}")
-    listed = _name_list(raw.get("modules_to_not_convert") or raw.get("ignored_layers"))
-    # transformers reads an entry as a pattern for a module or its parent, or as a name's suffix.
-    parents = [rf"(?:{name})(?:(?<=\.)|\.|$)" for name in listed]
-    ends = [f".*(?:{'|'.join(map(re.escape, listed))})$"] if listed else []
-    ignored = _IMPLICITLY_IGNORED, *parents, *ends
-    return Fp8Config(per_channel=False, scale_suffix="_scale_inv", ignored=ignored)
+def describe_quantization(config: QuantizationConfig) -> str:
+    """Returns a short phrase for a checkpoint's formats, such as "FP8 and NVFP4 (modelopt)"."""
+    assert isinstance(config, ModuleFormats)
+    encodings = [each.encoding for each in _formats(config._rules)]
+    names = {_NAMES.get(each) or each.layout.element.upper() for each in encodings}
+    return f"{' and '.join(sorted(names))} ({config._method})"
 
 
-def _parse_compressed_tensors(raw: dict[str, Any]) -> Fp8Config:
-    def refuse(what: str) -> NoReturn:
-        _refuse("compressed-tensors", what)
+def _declaration(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the `quantization_config`, or else what ModelOpt's hf_quant_config.json declares."""
+    raw: Mapping[str, Any] = config.get("quantization_config") or {}
+    method, in_file = raw.get("quant_method"), config.get("hf_quant_config")
+    if method and not str(method).startswith("modelopt"):
+        return raw
+    for source in (raw, in_file or {}):
+        if "quant_algo" in (inner := source.get("quantization", source)):
+            return {**inner, "quant_method": "modelopt"}
+    return raw or ({"quant_method": "modelopt"} if in_file else {})
 
-    groups = [each for each in (raw.get("config_groups") or {}).values() if each.get("weights")]
-    for group in groups:
-        weights, stored = group["weights"], group.get("format") or raw.get("format")
-        kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-        strategy = weights.get("strategy")
-        if kind != "float8" or stored not in ("float-quantized", "naive-quantized"):
-            refuse(f"{kind} weights in the format {stored}")
-        if strategy == "block" and weights.get("block_structure") != _BLOCK_SHAPE:
-            refuse(f"block_structure {weights.get('block_structure')}")
-        if strategy not in ("channel", "block"):
-            refuse(f"the strategy {strategy}")
-        if not weights.get("symmetric", True):
-            refuse("zero points")
-    if (sparse := (raw.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        refuse(f"the sparse format {sparse}")
-    if raw.get("transform_config"):
-        refuse("a transform_config")
-    strategies = {group["weights"]["strategy"] for group in groups}
-    if len(strategies) != 1:
-        refuse("several strategies" if groups else "no group of weights")
-    targets = [name for group in groups for name in _name_list(group["targets"])]
-    return Fp8Config(
-        per_channel=strategies == {"channel"},
+
+def _formats(rules: Sequence[FormatRule]) -> list[DeclaredFormat]:
+    return list(dict.fromkeys(rule.format for rule in rules if rule.format))
+
+
+def _with_fp8_key(raw: Mapping[str, Any], rules: Sequence[FormatRule]) -> Fp8KeyedFormats | None:
+    method, formats = raw["quant_method"], _formats(rules)
+    if method == "fp8" and formats == [Fp8Format(FP8_BY_BLOCK, "weight_scale_inv")]:
+        ignored = tuple(fp8_skipped_patterns(raw))
+        return Fp8KeyedFormats(per_channel=False, scale_suffix="_scale_inv", ignored=ignored)
+    by_row, by_block = [Fp8Format(FP8_BY_ROW)], [Fp8Format(FP8_BY_BLOCK)]
+    if method != "compressed-tensors" or formats not in (by_row, by_block):
+        return None
+    targets = [name for group in weight_groups(raw) for name in name_list(group["targets"])]
+    return Fp8KeyedFormats(
+        per_channel=formats == by_row,
         scale_suffix="_scale",
-        targets=tuple("" if name == "Linear" else _to_regex(name) for name in targets),
-        ignored=tuple(map(_to_regex, _name_list(raw.get("ignore")))),
-    )
-
-
-def _to_regex(name: str) -> str:
-    """Converts a compressed-tensors target, which is an exact name or `re:PATTERN`."""
-    return name.removeprefix("re:") if name.startswith("re:") else f"{re.escape(name)}$"
-
-
-def _name_list(listed: object) -> list[str]:
-    listed = listed or []
-    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-        raise StartupError(f"config.json: quantization_config has {listed!r} for a list of names")
-    return listed
-
-
-@lru_cache(maxsize=8)
-def _compile_alternatives(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)")
-
-
-def _refuse(method: str, detail: str = "") -> NoReturn:
-    raise StartupError(
-        f"the checkpoint is quantized ({method}){detail and f' with {detail}'}, which is not "
-        "supported. Use an unquantized checkpoint or an FP8 (e4m3) one: fp8 with 128 x 128 block "
-        "scales, or compressed-tensors with 128 x 128 block scales or per-channel scales"
+        targets=tuple("" if name == "Linear" else target_pattern(name) for name in targets),
+        ignored=tuple(map(target_pattern, name_list(raw.get("ignore")))),
     )

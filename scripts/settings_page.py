@@ -4,19 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from generated import write_or_check
-from pydantic import BaseModel
 
-from baton.cli.options import COMPAT_OPTIONS, SettingOption, flag_name, options_of
-from baton_common.settings import PlannerSettings, RouterSettings, ServeSettings, WorkerSettings
+from baton.cli.compat_flags import FLAGS, SHORT_FLAGS, VALUES, Equivalent, Ignored, Unsupported
+from baton.cli.options import SettingOption, flag_name, options_of
+from baton.cli.parallel_flags import PARALLEL_OPTIONS
+from baton.cli.resolver import COMMANDS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference/settings.md"
-
-COMMANDS: dict[str, type[BaseModel]] = {
-    "serve": ServeSettings,
-    "router": RouterSettings,
-    "worker": WorkerSettings,
-    "planner": PlannerSettings,
-}
 
 INTRODUCTION = """\
 # Settings
@@ -31,6 +25,10 @@ A flag overrides a variable, which overrides the file.
 | `--page-size 32` | `BATON_PAGE_SIZE=32` | `page-size: 32` or `page_size: 32` |
 | `--disable-radix-cache` | `BATON_DISABLE_RADIX_CACHE=true` | `disable-radix-cache: true` |
 | `--api-key a --api-key b` | `BATON_API_KEY`, with one key on each line | `api-key: [a, b]` |
+
+The model may also be the first word after the command. A flag may have underscores and `=`, and
+`--no-` before its name turns a switch off. A dotted flag such as `--hf-overrides.rope_theta 1e6`
+sets one key of a JSON object. A number of tokens may be given as `32k` (32,000) or `32K` (32,768).
 
 Start-up stops before any weight is loaded if a flag or key is unknown, a value is invalid, a secret
 is blank, or settings contradict each other, as two values for one flag do. An unknown variable only
@@ -57,6 +55,36 @@ def table(heading: str, columns: tuple[str, ...], rows: Iterable[tuple[str, ...]
     return f"\n## {heading}\n\n" + "\n".join(lines) + "\n"
 
 
+def compat_tables() -> list[str]:
+    """Returns the tables of the flags of SGLang and vLLM, in which `*` stands for any text."""
+    rules = [
+        (names, values, rule)
+        for names, entry in (FLAGS | VALUES).items()
+        for values, rule in (entry if isinstance(entry, dict) else {"": entry}).items()
+    ]
+    equivalent = [(spelling(option), option.help) for option in PARALLEL_OPTIONS]
+    ignored, unsupported = [], []
+    for names, values, rule in rules:
+        flags = ", ".join(f"`--{name}`" for name in names.split())
+        listed = ", ".join(f"`{value}`" for value in values.split())
+        flags += " with another value" if values == "*" else f" with {listed}" * bool(values)
+        match rule:
+            case str():
+                equivalent.append((flags, f"`--{names} {rule}`"))
+            case Equivalent(setting, value):
+                equivalent.append((flags, f"`--{setting}{f' {value}' if value else ''}`"))
+            case Ignored(reason):
+                ignored.append((flags, reason))
+            case Unsupported(advice):
+                unsupported.append((flags, advice))
+    equivalent += [(f"`{short}`", f"`--{name}`") for short, name in SHORT_FLAGS.items()]
+    return [
+        table("Flags of SGLang and vLLM", ("Flag", "Meaning"), equivalent),
+        table("Accepted, and changing nothing", ("Flag", "Why"), ignored),
+        table("Refused, unless switched off", ("Flag", "What to do"), unsupported),
+    ]
+
+
 def generate() -> str:
     takers: dict[SettingOption, list[str]] = {}
     for command, settings in COMMANDS.items():
@@ -67,9 +95,7 @@ def generate() -> str:
         row = (spelling(option), default(option), option.help)
         sections.setdefault(", ".join(commands), []).append(row)
     tables = [table(name, ("Flag", "Default", "Meaning"), rows) for name, rows in sections.items()]
-    accepted = [(spelling(option), option.help) for option in COMPAT_OPTIONS]
-    tables.append(table("Accepted, and changing nothing", ("Flag", "Why"), accepted))
-    return INTRODUCTION + "".join(tables)
+    return INTRODUCTION + "".join(tables + compat_tables())
 
 
 if __name__ == "__main__":

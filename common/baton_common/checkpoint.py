@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder and files, and downloads them from the Hugging Face hub if needed."""
 
+import glob
 import json
 import logging
 import os
@@ -16,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 # Subfolders hold the model in other formats. Only their chat templates are downloaded.
-_IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.safetensors"]
+_IN_SUBFOLDERS = ["*/*.json", "*/*.model"]
+_SINGLE_FILE = "model.safetensors"
 _COMMIT = re.compile("[0-9a-f]{40}")
 _LOG_INTERVAL_SECONDS = 5
 
@@ -54,12 +56,15 @@ def revision_of(folder: Path) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns the checkpoint's safetensors files, or an empty list if any is missing."""
-    if (single := folder / "model.safetensors").is_file():
+    if (single := folder / _SINGLE_FILE).is_file():
         return [single]
-    shards = read_json_object(folder / "model.safetensors.index.json").get("weight_map")
-    names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
-    files = [folder / name for name in sorted(names)]
+    files = [folder / name for name in _shard_names(folder)]
     return files if all(map(Path.is_file, files)) else []
+
+
+def _shard_names(folder: Path) -> list[str]:
+    shards = read_json_object(folder / f"{_SINGLE_FILE}.index.json").get("weight_map")
+    return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -73,34 +78,71 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _download(model: str, weights: bool, revision: str | None) -> Path:
+    """Downloads the small files, and then only the weight files that their index names.
+
+    Many repositories also hold the same weights in another format.
+    """
+    try:
+        folder = _download_files(model, revision, [])
+        if weights:
+            # Some repositories keep an index whose shards have been merged into a single file.
+            for names in filter(None, (_shard_names(folder), [_SINGLE_FILE])):
+                if not weight_files(folder) and _download_files(model, revision, names) != folder:
+                    raise ValueError("it changed during the download")
+        return folder
+    except StartupError:
+        raise
+    except Exception as error:  # The hub's HTTP and Xet clients have errors of their own.
+        raise StartupError(_download_problem(model, revision, error)) from error
+
+
+def _download_problem(model: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import get_token
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    token = "The token in use has no access to it. " if get_token() else ""
+    if isinstance(error, GatedRepoError):
+        return (
+            f"{model} is a gated model. {token}Accept its terms on its page on the hub, and set "
+            "HF_TOKEN to a token of that account"
+        )
+    if isinstance(error, RepositoryNotFoundError):
+        return (
+            f"{model} is not a folder, and the hub has no public model of that name. {token}Check "
+            "the name, and set HF_TOKEN if the model is private"
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    if not isinstance(error, OSError | ValueError):
+        return (
+            f"the download of {model} was interrupted: {reason.rstrip('.')}. Check the network and "
+            "run the command again, which keeps the files that are complete"
+        )
+    what = f"its revision {revision} " if revision else ""
+    return f"{model} is not a folder, and {what}could not be fetched from the hub: {reason}"
+
+
+def _download_files(model: str, revision: str | None, weight_names: list[str]) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and only needed here
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-    patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
-    try:
-        with ExitStack() as bars:
-            bar = _progress_bar_class(bars)
-            try:
-                found = snapshot_download(
-                    model,
-                    revision=revision,
-                    allow_patterns=patterns,
-                    ignore_patterns=_IN_SUBFOLDERS,
-                    tqdm_class=bar,
-                )
-                # If the hub gives no file listing, this returns whatever is cached.
-                if not weights or weight_files(Path(found)):
-                    return Path(found)
-            except LocalEntryNotFoundError as error:
-                if not isinstance(error.__cause__, HfHubHTTPError):
-                    raise
-            return _download_each_file(model, revision, patterns, bar)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        what = f"its revision {revision} " if revision else ""
-        raise StartupError(
-            f"{model} is not a folder, and {what}could not be fetched from the hub: {reason}"
-        ) from error
+    patterns = [*_TEXT_FILES, *map(glob.escape, weight_names)]
+    with ExitStack() as bars:
+        bar = _progress_bar_class(bars)
+        try:
+            found = snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=_IN_SUBFOLDERS,
+                tqdm_class=bar,
+            )
+            # If the hub gives no file listing, this returns whatever is cached.
+            if not weight_names or weight_files(Path(found)):
+                return Path(found)
+        except LocalEntryNotFoundError as error:
+            if not isinstance(error.__cause__, HfHubHTTPError):
+                raise
+        return _download_each_file(model, revision, patterns, bar)
 
 
 def _download_each_file(model: str, revision: str | None, patterns: list[str], bar: Any) -> Path:

@@ -35,9 +35,13 @@ def identify_model(
     A worker fills in that field once it has read all the weights. A model with random weights takes
     only its config and its tokenizer from the folder.
     """
+    configs = (
+        read_overridden_config(folder, overrides),
+        read_json_object(folder / "hf_quant_config.json"),
+    )
     identity = ModelIdentity(
         name=name,
-        config=_digest([_canonical(read_overridden_config(folder, overrides))]),
+        config=_digest(map(_canonical, filter(None, configs))),
         tokenizer=_digest(_tokenizer_contents(folder)),
     )
     if is_random:

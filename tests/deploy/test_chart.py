@@ -9,7 +9,8 @@ from contextlib import nullcontext
 import pytest
 import yaml
 
-from baton.cli.options import env_var_name, options_of, resolve_settings, unknown_variable_warnings
+from baton.cli.options import env_var_name, options_of, unknown_variable_warnings
+from baton.cli.resolver import resolve_settings
 from baton_common import discovery
 from baton_common.parallel_config import ParallelConfig
 from baton_common.settings import RouterSettings, WorkerSettings

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from baton.cli.options import resolve_settings
+from baton.cli.resolver import resolve_settings
 from baton_common.settings import RouterSettings, WorkerSettings
 from tests.support.cluster import environment
 from tests.support.stand_in_hub import stand_in_hub

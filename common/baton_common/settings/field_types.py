@@ -4,6 +4,7 @@ import difflib
 import ipaddress
 import json
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
@@ -60,9 +61,19 @@ def _normalize_origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[0].rstrip("/"))
 
 
+def _parse_suffix(given: object) -> object:
+    """Parses vLLM's sizes, where `32k` is 32,000 and `32K` is 32,768."""
+    found = isinstance(given, str) and re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmMgG])", given)
+    if not found:
+        return given
+    base = 1000 if found[2].islower() else 1024
+    return int(Decimal(found[1]) * base ** ("kmg".index(found[2].lower()) + 1))
+
+
 Role = Literal["prefill", "decode", "unified"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
+TokenCount = Annotated[Count, BeforeValidator(_parse_suffix)]
 Size = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Secret = Annotated[SecretStr, AfterValidator(_check_header_value)]

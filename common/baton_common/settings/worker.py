@@ -17,6 +17,7 @@ from baton_common.settings.field_types import (
     Role,
     Seconds,
     Size,
+    TokenCount,
     is_address,
 )
 from baton_common.settings.process import ProcessSettings, SettingsModel
@@ -30,7 +31,7 @@ class ParallelSettings(SettingsModel):
     )
     """The tensor-parallel size of each worker, or of each of its DP groups. Each rank is a
     process."""
-    dp_size: Size = Field(1, validation_alias=AliasChoices("dp_size", "attn_dp_size", "dp"))
+    dp_size: Size = Field(1, validation_alias=AliasChoices("dp_size", "dp"))
     """The number of attention-DP groups per worker, which then has DP x TP ranks. Each group has
     its own requests and cache, and per-worker limits apply to each."""
     ep_size: Size = Field(1, validation_alias=AliasChoices("ep_size", "expert_parallel_size", "ep"))
@@ -72,9 +73,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     weight_cache_socket: str | None = Field(None, min_length=1)
     """Where `baton weight-cache` listens: a path, or `@name` for an abstract socket. Default:
     `@baton-weights-UID`."""
-    context_length: Count | None = None
+    context_length: TokenCount | None = None
     """The maximum number of prompt and output tokens. Default: the model's."""
-    max_total_tokens: Count | None = None
+    max_total_tokens: TokenCount | None = None
     """The size of each worker's KV pool, in tokens. Default: from free memory."""
     mem_fraction_static: float = Field(0.85, gt=0, le=1)
     """The fraction of free memory to use for weights and KV."""
@@ -92,7 +93,7 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The maximum batch size of each worker."""
     max_queued_requests: Count = 256
     """The maximum number of queued requests per worker. More get a 429."""
-    chunked_prefill_size: Count | None = None
+    chunked_prefill_size: TokenCount | None = None
     """The maximum number of prompt tokens in one step. Default: 512 on a CPU and 8192 on a GPU,
     divided by the DP size under expert parallelism."""
     page_size: Count = Field(16, le=1024)
@@ -141,7 +142,7 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     transport: Literal["auto", "ucx", "rdma", "tcp"] = "auto"
     """The KV transfer transport. `auto` uses UCX if NIXL is installed, but Baton's own TCP for any
     peer that UCX can reach only over TCP. `ucx` and `tcp` use only that transport. `rdma` is UCX
-    restricted to its RDMA and CUDA lanes."""
+    restricted to its RDMA and CUDA lanes, or to those of `UCX_TLS` if that is set."""
     staging_size_mb: float | None = Field(None, gt=0, allow_inf_nan=False)
     """The size of each rank's staging ring for KV transfers, in MiB. Default: 64 on a CPU and 1024
     on a GPU, or room for 12 recurrent states if that is more."""

@@ -1,8 +1,9 @@
 """`baton doctor`: reports the device, kernels and transport that a worker would use here.
 
-With `--model`, it also reports the model's chat formats.
+With `--model`, it also reports whether the model loads, fits, chats and calls tools.
 """
 
+import json
 import platform
 import shutil
 from collections.abc import Callable
@@ -12,39 +13,90 @@ from pathlib import Path
 import psutil
 from rich.table import Table
 
-from baton.cli.chat_report import describe_chat
+from baton.cli.hardware import TargetHardware
 from baton.cli.terminal import plain_console
 from baton_common.errors import StartupError
-from baton_common.settings import EngineSettings
-from baton_common.settings.router import FrontendSettings
+from baton_common.settings import EngineSettings, ServeSettings
 from baton_loadtest.machine import describe_processor
+
+Sections = dict[str, dict[str, str]]  # the facts under each title, by name
 
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def run(settings: EngineSettings, frontend: FrontendSettings | None) -> bool:
-    """Prints every section of the report, and returns True if none of them found a problem."""
-    sections: dict[str, Callable[[EngineSettings], dict[str, str]]] = {
+def report_machine(settings: EngineSettings, *, as_json: bool) -> bool:
+    """Prints what a worker would use here, and returns whether one could start."""
+    sections = _machine_sections(settings)
+    if as_json:
+        print(json.dumps({"machine": sections}, indent=2))
+    else:
+        _print_table(sections)
+    return _is_healthy(sections)
+
+
+def report_model(settings: ServeSettings, hardware: TargetHardware, *, as_json: bool) -> bool:
+    """Prints the report on a model, and returns whether it found no problem.
+
+    Without a GPU size it also describes this machine. That a model is too large for this machine is
+    no problem then, because it may be meant for another.
+    """
+    from baton.cli import sizing  # these load torch
+    from baton.cli.model_report import describe_model
+
+    model = describe_model(settings, hardware)
+    machine = {} if hardware.gpu_memory_gb else _machine_sections(settings)
+    sections = {"Model": model.facts()} | ({"Chat": model.chat.facts} if model.chat.facts else {})
+    if as_json:
+        print(json.dumps(model.as_json() | {"machine": machine}, indent=2))
+    elif machine:
+        _print_table(machine | sections)
+    else:
+        for title, facts in sections.items():
+            print(title)
+            for name, fact in facts.items():
+                sizing.print_wrapped(f"{name}: {fact}", indent=2)
+        if model.workers:
+            sizing.print_roles(model.workers, hardware, settings.mem_fraction_static)
+    if hardware.gpu_memory_gb:
+        return model.fits
+    return model.loads and not model.chat.is_refused and _is_healthy(machine)
+
+
+def print_refusal(error: StartupError) -> None:
+    """Prints the JSON report for settings that are not valid."""
+    from baton.cli.model_report import ModelReport
+
+    print(json.dumps(ModelReport(reason=str(error)).as_json() | {"machine": {}}, indent=2))
+
+
+def _machine_sections(settings: EngineSettings) -> Sections:
+    describers: dict[str, Callable[[EngineSettings], dict[str, str]]] = {
         "Machine": _describe_machine,
         "Device and kernels": _describe_kernels,
         "KV transport": _describe_transport,
     }
-    if frontend:
-        sections["Chat"] = lambda _: describe_chat(frontend)
+    sections = {}
+    for title, describe in describers.items():
+        try:
+            sections[title] = describe(settings)
+        except (StartupError, ImportError) as error:
+            sections[title] = {"PROBLEM": str(error)}
+    return sections
+
+
+def _is_healthy(sections: Sections) -> bool:
+    return not any("PROBLEM" in facts for facts in sections.values())
+
+
+def _print_table(sections: Sections) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    is_healthy = True
-    for title, describe in sections.items():
+    for title, facts in sections.items():
         table.add_row(title, style="bold")
-        try:
-            facts = describe(settings)
-        except (StartupError, ImportError) as error:
-            facts, is_healthy = {"PROBLEM": str(error)}, False
         for name, fact in facts.items():
             table.add_row(f"  {name}", fact)
     plain_console().print(table)
-    return is_healthy
 
 
 def _describe_machine(_: EngineSettings) -> dict[str, str]:

@@ -9,7 +9,8 @@ Gib = Annotated[float, Field(gt=0, le=2**20, allow_inf_nan=False)]
 # The flags of `baton serve` that affect memory, which `baton doctor --help` lists. The command
 # accepts all the other flags too, so that a launch line can be pasted as it is.
 SIZING_FLAGS = (
-    *("model_path", "context_length", "kv_cache_dtype", "page_size", "staging_size_mb"),
+    *("model_path", "quantization", "json_model_override_args"),
+    *("context_length", "kv_cache_dtype", "page_size", "staging_size_mb"),
     *("tp_size", "dp_size", "ep_size", "nnodes", "unified"),
     *("prefill_tp", "prefill_ep", "prefill_nnodes"),
     *("decode_tp", "decode_dp", "decode_ep", "decode_nnodes"),

@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -20,8 +20,16 @@ import click
 from click.core import ParameterSource
 
 from baton.cli import options
+from baton.cli.arguments import Argument
 from baton.cli.hardware import SIZING_FLAGS, TargetHardware
-from baton.cli.options import S, compat_options, env_var_name, options_of, resolve_settings
+from baton.cli.options import SettingOption, env_var_name, options_of
+from baton.cli.resolver import (
+    CONFIG_OPTION,
+    S,
+    SettingsResolver,
+    is_compat_variable,
+    known_variables,
+)
 from baton_common import discovery, logs
 from baton_common.errors import StartupError
 from baton_common.settings import (
@@ -34,18 +42,10 @@ from baton_common.settings import (
     WorkerSettings,
     parse_eviction_config,
 )
-from baton_common.settings.router import FrontendSettings
 from baton_loadtest.workloads import WORKLOADS
 
 log = logging.getLogger(__name__)
 
-_config_option = click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    envvar=env_var_name("config"),
-    metavar="FILE.yaml",
-    help="A YAML file of settings.",
-)
 _url_option = click.option(
     "--url",
     envvar=env_var_name("url"),
@@ -70,6 +70,20 @@ _CHAT_FLAGS = (
     *("tool_call_parser", "reasoning_parser"),
 )
 _DOCTOR_FLAGS = (*TargetHardware.model_fields, *_MACHINE_FLAGS, *_CHAT_FLAGS, *SIZING_FLAGS)
+_JSON_OPTION = SettingOption("json", "Print the report as JSON.", kind="boolean")
+
+
+class _SettingsCommand(click.Command):
+    """A command that gets its command line as `words`, so that it can report all problems at once.
+
+    Its `params` serve only `--help`.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if {*args} & {*ctx.help_option_names}:
+            return super().parse_args(ctx, ["--help"])
+        ctx.params["words"] = args
+        return []
 
 
 class _StrictGroup(click.Group):
@@ -91,7 +105,9 @@ def _reject_repeated_flags(command: click.Command, arguments: list[str]) -> None
     for option in single:
         option.multiple = True
     collecting = click.Command(command.name, params=params)
-    parser = collecting.make_parser(click.Context(collecting, resilient_parsing=True))
+    parser = collecting.make_parser(
+        click.Context(collecting, resilient_parsing=True, ignore_unknown_options=True)
+    )
     values, _, _ = parser.parse_args(list(arguments))
     for option in single:
         if len(set(values.get(option.name or "", ()))) > 1:
@@ -116,16 +132,9 @@ def _reject_flags(names: Collection[str], why: str) -> None:
 @click.version_option(package_name="baton-serve")
 def baton() -> None:
     """Serve language models from a cluster of prefill and decode workers."""
-    for warning in options.unknown_variable_warnings(os.environ, _known_variables()):
+    known = [*known_variables(), *filter(is_compat_variable, options.baton_variables(os.environ))]
+    for warning in options.unknown_variable_warnings(os.environ, known):
         click.echo(f"Warning: {warning}", err=True)
-
-
-def _known_variables() -> list[str]:
-    """Returns the variables of all subcommands, since one environment often serves several."""
-    classes = (ServeSettings, RouterSettings, WorkerSettings, PlannerSettings)
-    known = [*(option for each in classes for option in options_of(each)), *options.COMPAT_OPTIONS]
-    names = ["config", "url", *(name for option in known for name in option.names)]
-    return list(map(env_var_name, names))
 
 
 def main() -> None:
@@ -141,22 +150,31 @@ def main() -> None:
         sys.exit(1)
 
 
-def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command]:
-    """Returns a decorator that makes a subcommand whose flags are the fields of `settings`."""
+def _config_path(flags: dict[str, Argument]) -> Path | None:
+    """Removes `--config` from `flags`, and returns the file that it or its variable names."""
+    flag = flags.pop("config", None)
+    name = flag.text if flag else os.environ.get(env_var_name("config"))
+    return Path(name) if name else None
 
-    def register(run: Callable[[S], None]) -> click.Command:
+
+def _service(settings: type[S]) -> Callable[[Callable[[S, list[str]], None]], click.Command]:
+    """Returns a decorator that makes a subcommand whose flags are the fields of `settings`.
+
+    The decorated function also gets the lines to log about flags of SGLang and vLLM.
+    """
+
+    def register(run: Callable[[S, list[str]], None]) -> click.Command:
         @baton.command(
             run.__name__,
+            cls=_SettingsCommand,
             help=run.__doc__,
-            params=[
-                *(option.to_click() for option in options_of(settings)),
-                *(option.to_click(hidden=True) for option in compat_options(settings)),
-            ],
+            params=[option.to_click() for option in (*options_of(settings), CONFIG_OPTION)],
+            options_metavar="[MODEL] " * ("model_path" in settings.model_fields) + "[OPTIONS]",
             epilog="Each flag can also be set as an environment variable (BATON_LOG_LEVEL) or in "
-            "the config file (log-level). A flag overrides a variable, which overrides the file.",
+            "the config file (log-level). A flag overrides a variable, which overrides the file. "
+            "The flags of SGLang and vLLM are accepted where Baton has an equivalent.",
         )
-        @_config_option
-        def command(config: Path | None, **flags: object) -> None:
+        def command(words: list[str]) -> None:
             # Exit at once on a signal until the service installs its own handlers. There is nothing
             # to clean up, and a KeyboardInterrupt would wait for downloads or break an import.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -164,17 +182,29 @@ def _service(settings: type[S]) -> Callable[[Callable[[S], None]], click.Command
             os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs every closed connection
             # gRPC's fork handlers start threads in a child, which then often crashes before exec.
             os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-            run(resolve_settings(settings, flags, os.environ, config))
+            resolver = SettingsResolver(settings)
+            flags = resolver.read_command_line(words)
+            config = _config_path(flags)
+            resolver.merge(flags, os.environ, config)
+            run(resolver.validate(settings), resolver.notes)
 
         return command
 
     return register
 
 
+def _start_logging(
+    name: str, settings: ProcessSettings | PlannerSettings, notes: Sequence[str]
+) -> None:
+    logs.configure(name, settings.log_level, settings.log_format)
+    for note in notes:
+        log.info("%s", note)
+
+
 @_service(ServeSettings)
-def serve(settings: ServeSettings) -> None:
+def serve(settings: ServeSettings, notes: list[str]) -> None:
     """Run a router and its workers, on this machine or on Ray."""
-    logs.configure("launcher", settings.log_level, settings.log_format)
+    _start_logging("launcher", settings, notes)
     _check_discovery(settings)
     if settings.discovery and not settings.cluster_token:
         log.warning("no other router or worker can join without a shared BATON_CLUSTER_TOKEN")
@@ -187,10 +217,10 @@ def serve(settings: ServeSettings) -> None:
 
 
 @_service(RouterSettings)
-def router(settings: RouterSettings) -> None:
+def router(settings: RouterSettings, notes: list[str]) -> None:
     """Run one router, for workers that are started separately."""
     _require_token(settings)
-    logs.configure("router", settings.log_level, settings.log_format)
+    _start_logging("router", settings, notes)
     discovery.check(settings.discovery)
     from baton_router.main import run
 
@@ -198,10 +228,10 @@ def router(settings: RouterSettings) -> None:
 
 
 @_service(WorkerSettings)
-def worker(settings: WorkerSettings) -> None:
+def worker(settings: WorkerSettings, notes: list[str]) -> None:
     """Run one worker, for a router that is started separately."""
     _require_token(settings)
-    logs.configure(settings.role, settings.log_level, settings.log_format)
+    _start_logging(settings.role, settings, notes)
     _check_discovery(settings)
     from baton.worker.main import run
 
@@ -209,9 +239,9 @@ def worker(settings: WorkerSettings) -> None:
 
 
 @_service(PlannerSettings)
-def planner(settings: PlannerSettings) -> None:
+def planner(settings: PlannerSettings, notes: list[str]) -> None:
     """Autoscale the prefill and decode pools to meet latency targets."""
-    logs.configure("planner", settings.log_level, settings.log_format)
+    _start_logging("planner", settings, notes)
     from baton.cluster.planner.main import run
 
     run(settings)
@@ -300,36 +330,50 @@ def chat(**arguments: Any) -> None:
 
 
 @baton.command(
+    cls=_SettingsCommand,
     params=[
-        replace(option, required=False).to_click(hidden=option.name not in _DOCTOR_FLAGS)
-        for option in (
-            *options_of(TargetHardware),
-            *options_of(ServeSettings),
-            *compat_options(ServeSettings),
-        )
+        *(
+            replace(option, required=False).to_click(hidden=option.name not in _DOCTOR_FLAGS)
+            for option in (*options_of(TargetHardware), *options_of(ServeSettings))
+        ),
+        *(option.to_click() for option in (CONFIG_OPTION, _JSON_OPTION)),
     ],
-    epilog="With --gpu-memory-gb, all flags, variables and config files of `baton serve` apply.",
+    options_metavar="[MODEL] [OPTIONS]",
+    epilog="With a model, all flags, variables and config files of `baton serve` apply.",
 )
-@_config_option
-def doctor(config: Path | None, **flags: object) -> None:
-    """Show what Baton would use on this machine, or whether a model would fit on given GPUs."""
-    hardware_flags = {name: flags.pop(name) for name in TargetHardware.model_fields}
-    hardware = resolve_settings(TargetHardware, hardware_flags, {}, None)
-    if hardware.gpu_memory_gb:
-        cluster = resolve_settings(ServeSettings, flags, os.environ, config)
-        from baton.cli import sizing
+def doctor(words: list[str]) -> None:
+    """Show what Baton would use on this machine, and whether a model loads, fits and chats."""
+    resolver = SettingsResolver(ServeSettings, (*options_of(TargetHardware), _JSON_OPTION))
+    flags = resolver.read_command_line(words)
+    as_json = "json" in flags and bool(flags.pop("json").boolean)
+    from baton.cli.doctor import print_refusal
 
-        sys.exit(not sizing.run(cluster, hardware))
-    others = {"config", *hardware_flags, *flags} - {*_MACHINE_FLAGS, *_CHAT_FLAGS}
-    _reject_flags(others, "needs --gpu-memory-gb")
-    chat_flags, frontend = {name: flags[name] for name in _CHAT_FLAGS}, None
-    if any(chat_flags.values()):
-        frontend = resolve_settings(FrontendSettings, chat_flags, os.environ, None)
-    machine_flags = {name: flags[name] for name in _MACHINE_FLAGS} | {"model_path": "none"}
-    settings = resolve_settings(EngineSettings, machine_flags, os.environ, None)
-    from baton.cli.doctor import run
+    try:
+        sys.exit(not _run_doctor(resolver, flags, as_json))
+    except StartupError as error:
+        if as_json:
+            print_refusal(error)
+        raise
 
-    sys.exit(not run(settings, frontend))
+
+def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json: bool) -> bool:
+    from baton.cli.doctor import report_machine, report_model
+
+    if not flags.keys() & {"model_path", "config", "gpu_memory_gb"}:
+        if others := [flag for name, flag in flags.items() if name not in _MACHINE_FLAGS]:
+            raise click.UsageError(f"{others[0].source} needs --model")
+        resolver.merge(flags | {"model_path": Argument("model", "none", "")}, os.environ, None)
+        kept = resolver.given.keys() & {"model_path", *_MACHINE_FLAGS}
+        resolver.given = {name: resolver.given[name] for name in kept}
+        return report_machine(resolver.validate(EngineSettings), as_json=as_json)
+    config = _config_path(flags)
+    resolver.merge(flags, os.environ, config)
+    settings, hardware = resolver.validate(ServeSettings), resolver.validate(TargetHardware)
+    if not hardware.gpu_memory_gb and (names := sorted(hardware.model_fields_set)):
+        raise click.UsageError(f"{flags[names[0]].source} needs --gpu-memory-gb")
+    for note in resolver.notes:
+        click.echo(f"Note: {note}", err=True)
+    return report_model(settings, hardware, as_json=as_json)
 
 
 @baton.command(epilog="\b\n" + "\n".join(f"{n:8}{w.__doc__}" for n, w in WORKLOADS.items()))

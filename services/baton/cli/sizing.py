@@ -3,11 +3,11 @@
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from baton.cli.chat_report import describe_chat
 from baton.cli.hardware import TargetHardware
 from baton.cli.options import flag_name
-from baton.models.config import Json, read_model_config
+from baton.models.config import Json
 from baton.startup.capacity import (
     DRIVER_BYTES,
     MAX_RANKS,
@@ -16,50 +16,68 @@ from baton.startup.capacity import (
     WorkerEstimate,
     find_suggestions,
 )
-from baton_common.checkpoint import locate_checkpoint
 from baton_common.errors import StartupError
 from baton_common.settings import EngineSettings, Role, ServeSettings, WorkerSettings
 
 _GIB = 2**30
 
 
-def run(settings: ServeSettings, hardware: TargetHardware) -> bool:
-    """Prints a report for every worker role, and returns whether all of them fit."""
-    if settings.device == "cpu" or settings.kernel_backend == "cpu":
+@dataclass(frozen=True)
+class RankSizing:
+    """The memory of one rank. The last two fields are None if the model does not fit."""
+
+    rank: int
+    dp_rank: int
+    weight_bytes: int
+    staging_bytes: int
+    working_bytes: int
+    pool_bytes: int | None
+    kv_tokens: int | None
+
+
+@dataclass(frozen=True)
+class RoleSizing:
+    """The memory of one role's workers. If they do not fit, the first note says why."""
+
+    role: Role
+    layout: str
+    fits: bool
+    ranks: tuple[RankSizing, ...]
+    notes: tuple[str, ...]
+
+
+def estimate_roles(
+    settings: ServeSettings, hardware: TargetHardware, raw_config: Json
+) -> list[WorkerEstimate]:
+    """Returns an estimate for each role that has workers, or raises if the model is refused."""
+    if hardware.gpu_memory_gb and "cpu" in (settings.device, settings.kernel_backend):
         raise StartupError("--gpu-memory-gb sizes GPU workers, but the CPU was asked for")
-    folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
-    raw_config = read_model_config(folder)
-    gpu_bytes, working = _bytes(hardware.gpu_memory_gb) or 0, _bytes(hardware.working_memory_gb)
     roles = [role for role, count in settings.worker_counts.items() if count]
     workers = [_worker_settings(settings, role, hardware) for role in roles]
-    estimates = [WorkerEstimate.from_config(w, raw_config, working_bytes=working) for w in workers]
-    plan = estimates[0].profiles[0].plan
-    _print_wrapped(
-        f"{settings.model_path}: {estimates[0].config.model_type} in {plan.dtype}, with a context "
-        f"of {plan.context_length:,}. Each rank has a GPU of {gpu_bytes / _GIB:g} GiB, and takes "
-        f"{settings.mem_fraction_static:g} of what is free. Sizes are in GiB."
+    working = _bytes(hardware.working_memory_gb)
+    return [WorkerEstimate.from_config(w, raw_config, working_bytes=working) for w in workers]
+
+
+def print_roles(roles: Sequence[RoleSizing], hardware: TargetHardware, mem_fraction: float) -> None:
+    """Prints a table and its notes for each role."""
+    print()
+    print_wrapped(
+        f"Each rank has a GPU of {hardware.gpu_memory_gb:g} GiB, and takes {mem_fraction:g} of "
+        "what is free. Sizes are in GiB."
     )
-    fits = [_report_role(estimate, raw_config, gpu_bytes, working) for estimate in estimates]
+    for role in roles:
+        print(f"\n{role.role}, {role.layout}: {'fits' if role.fits else 'DOES NOT FIT'}")
+        _print_table(list(_table_rows(role.ranks)))
+        for note in role.notes:
+            print_wrapped(note, indent=2)
     note = f"Estimated: the {DRIVER_BYTES / _GIB:g} GiB that the driver and CUDA's context take"
-    if working is None:
+    if hardware.working_memory_gb is None:
         note += (
             ", and the working memory. A worker measures that on its GPU, and logs it as "
             '"steps, graphs and workspaces". Pass that figure as --working-memory-gb'
         )
     print()
-    _print_wrapped(f"{note}.")
-    _report_chat(settings)
-    return all(fits)
-
-
-def _report_chat(settings: ServeSettings) -> None:
-    try:
-        facts = describe_chat(settings)
-    except StartupError as error:
-        facts = {"WARNING": f"A router would refuse to start: {error}."}
-    print("\nChat")
-    for name, fact in facts.items():
-        _print_wrapped(f"{name}: {fact}", indent=2)
+    print_wrapped(f"{note}.")
 
 
 def _worker_settings(serve: ServeSettings, role: Role, hardware: TargetHardware) -> WorkerSettings:
@@ -71,10 +89,12 @@ def _worker_settings(serve: ServeSettings, role: Role, hardware: TargetHardware)
     )
 
 
-def _report_role(
-    estimate: WorkerEstimate, raw_config: Json, gpu_bytes: int, working_bytes: int | None
-) -> bool:
-    """Prints the table and the notes for one role, and returns whether it fits."""
+def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Json) -> RoleSizing:
+    """Returns what one role's workers would hold, with advice if that is too little."""
+    gpu_bytes, working_bytes = (
+        _bytes(hardware.gpu_memory_gb) or 0,
+        _bytes(hardware.working_memory_gb),
+    )
     settings, context = estimate.settings, estimate.profiles[0].limits.context_length
     capacity = None
     notes: list[str] = []
@@ -91,24 +111,22 @@ def _report_role(
         notes += [_format_suggestion(settings, each, gpu_bytes) for each in suggestions] or [
             f"Neither larger GPUs nor up to {MAX_RANKS} of them would help."
         ]
-    verdict = "fits" if capacity else "DOES NOT FIT"
-    print(f"\n{settings.role}, {settings.parallel_config}: {verdict}")
-    _print_table(list(_table_rows(estimate, capacity)))
-    for note in notes:
-        _print_wrapped(note, indent=2)
-    return bool(capacity)
+    overheads = estimate.profiles[0].plan.staging_bytes, estimate.working_bytes
+    kv = (capacity.pools.device_bytes, capacity.pools.tokens) if capacity else (None, None)
+    ranks = tuple(
+        RankSizing(rank, rank // settings.tp_size, profile.weight_bytes, *overheads, *kv)
+        for rank, profile in enumerate(estimate.profiles)
+    )
+    layout = str(settings.parallel_config)
+    return RoleSizing(settings.role, layout, bool(capacity), ranks, tuple(notes))
 
 
-def _table_rows(
-    estimate: WorkerEstimate, capacity: CapacityEstimate | None
-) -> Iterator[Sequence[str]]:
+def _table_rows(ranks: Sequence[RankSizing]) -> Iterator[Sequence[str]]:
     yield "rank", "group", "weight bytes", "weights", "staging", "working", "pools", "KV tokens"
-    overheads = _gib(estimate.profiles[0].plan.staging_bytes), _gib(estimate.working_bytes)
-    pools = capacity.pools if capacity else None
-    kv = (_gib(pools.device_bytes), f"{pools.tokens:,}") if pools else ("-", "-")
-    for rank, profile in enumerate(estimate.profiles):
-        weight_bytes, dp_rank = profile.weight_bytes, rank // estimate.settings.tp_size
-        yield str(rank), str(dp_rank), f"{weight_bytes:,}", _gib(weight_bytes), *overheads, *kv
+    for each in ranks:
+        sizes = map(_gib, (each.weight_bytes, each.staging_bytes, each.working_bytes))
+        kv = (_gib(each.pool_bytes), f"{each.kv_tokens:,}") if each.pool_bytes else ("-", "-")
+        yield str(each.rank), str(each.dp_rank), f"{each.weight_bytes:,}", *sizes, *kv
 
 
 def _capacity_notes(estimate: WorkerEstimate, capacity: CapacityEstimate) -> Iterator[str]:
@@ -151,7 +169,8 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
         print("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)))
 
 
-def _print_wrapped(text: str, indent: int = 0) -> None:
+def print_wrapped(text: str, indent: int = 0) -> None:
+    """Prints a paragraph at the terminal's width."""
     width = max(40, shutil.get_terminal_size((100, 0)).columns) - indent
     lines = textwrap.fill(text, width, break_on_hyphens=False, break_long_words=False)
     print(textwrap.indent(lines, " " * indent), flush=True)

@@ -6,6 +6,7 @@ import json
 import logging
 import secrets
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,9 +22,15 @@ from baton.cluster.planner.loop import PlannerLoop, ScalingPlatform
 from baton.cluster.planner.observation import POOL_ROLES
 from baton.cluster.planner.policy import PlannerConfig
 from baton.cluster.planner.router_client import RouterClient
-from baton.cluster.process_settings import count_gpus, local_process_settings, ray_process_settings
+from baton.cluster.process_settings import (
+    count_gpus,
+    local_process_settings,
+    ray_process_settings,
+    with_default_workers,
+)
 from baton.cluster.supervisor import Supervisor, run_helper_processes
 from baton_common import checkpoint
+from baton_common.child_process import parent_death_hook
 from baton_common.errors import StartupError
 from baton_common.settings import ServeSettings, WorkerSettings
 
@@ -45,15 +52,12 @@ def run(settings: ServeSettings) -> None:
     with ExitStack() as stack:
         port = ports.reserve(stack, settings.host, settings.port)
         grpc_port = ports.reserve(stack, settings.host, settings.grpc_listen_port, "--grpc-port")
+        if not settings.ray_address:
+            settings = with_default_workers(settings, count_gpus(settings))
         log.info("starting %s on %s", settings.model_path, _worker_summary(settings))
         if settings.ray_address:
             stack.enter_context(job.connect(settings.ray_address))
-        else:
-            count_gpus(settings)  # reports an unusable GPU before the download starts
-        needs_weights = settings.load_format != "dummy" and not settings.ray_address
-        folder = checkpoint.locate_checkpoint(
-            settings.model_path, weights=needs_weights, revision=settings.revision
-        )
+        folder = _download_model(settings)
         settings = settings.model_copy(
             update={
                 "port": port,
@@ -86,6 +90,26 @@ def run(settings: ServeSettings) -> None:
             await Supervisor({"router": router}, remote=pool).run(until_ready, planning)
 
         asyncio.run(supervise_on_ray() if settings.ray_address else supervise())
+
+
+def _download_model(settings: ServeSettings) -> Path:
+    """Returns the model's folder. Weights are downloaded only if its small files are accepted."""
+    model = settings.model_path
+    folder = checkpoint.locate_checkpoint(model, weights=False, revision=settings.revision)
+    needs_weights = settings.load_format != "dummy" and not settings.ray_address
+    if not needs_weights or Path(model).expanduser().is_dir() or checkpoint.weight_files(folder):
+        return folder
+    preflight = subprocess.run(
+        [sys.executable, "-P", "-m", "baton.cluster.preflight"],
+        input=settings.model_copy(update={"model_path": str(folder)}).to_json().encode(),
+        stdout=subprocess.PIPE,
+        preexec_fn=parent_death_hook(),
+        check=False,
+    )
+    if preflight.returncode:
+        reason = preflight.stdout.decode(errors="replace")
+        raise StartupError(reason or f"checking {model} ended with status {preflight.returncode}")
+    return checkpoint.locate_checkpoint(model, weights=True, revision=settings.revision)
 
 
 def _make_planner(settings: ServeSettings, platform: ScalingPlatform) -> PlannerLoop:

@@ -50,6 +50,23 @@ def count_gpus(settings: EngineSettings) -> int:
     return found.num_gpus
 
 
+def with_default_workers(settings: ServeSettings, gpus: int) -> ServeSettings:
+    """Chooses one unified worker if no role was asked for, and the GPUs suffice only for one.
+
+    `--tp-size 8` on a machine of 8 GPUs then means what it means to SGLang and vLLM.
+    """
+    role_flags = ServeSettings.model_fields.keys() - EngineSettings.model_fields.keys()
+    given = role_flags & settings.model_fields_set
+    has_roles = any(name.startswith(("prefill", "decode", "unified")) for name in given)
+    ranks, available = settings.parallel_config.world_size, gpus - settings.base_gpu_id
+    if has_roles or ranks == 1 or not 0 < available < 2 * ranks:
+        return settings
+    log.info(
+        "%d GPUs cannot hold two workers of %d ranks, so one does both roles", available, ranks
+    )
+    return settings.model_copy(update={"unified": 1})
+
+
 def assign_gpus(world_sizes: Sequence[int], gpus: int, first: int = 0) -> list[GpuAssignment]:
     """Gives each rank of a multi-rank worker its own GPU. Single-rank workers share the rest.
 

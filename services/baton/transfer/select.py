@@ -63,7 +63,9 @@ def open_transport(
         if settings.transport == "rdma":
             # Without other lanes, UCX fails instead of falling back to TCP. GPU memory also needs
             # the CUDA lanes, which are faster than RDMA between the GPUs of one node.
-            os.environ["UCX_TLS"] = "ib" if staging.gpu is None else "ib,cuda"
+            lanes = os.environ.get("UCX_TLS") or ("ib" if staging.gpu is None else "ib,cuda")
+            os.environ["UCX_TLS"] = lanes
+            log.info("--transport rdma uses the lanes UCX_TLS=%s", lanes)
         elif is_loopback(settings.host):  # otherwise UCX would listen on every interface
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         try:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.cli.options import resolve_settings
+from baton.cli.resolver import resolve_settings
 from baton_common.errors import StartupError
 from baton_common.settings import ServeSettings
 from tests.baton.cli.test_sizing import DEEPSEEK_V32, LLAMA_8B, TP4_DEP4, config_folder, doctor

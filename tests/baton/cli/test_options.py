@@ -1,6 +1,6 @@
 import pytest
 
-from baton.cli.options import resolve_settings
+from baton.cli.resolver import resolve_settings
 from baton_common.errors import StartupError
 from baton_common.settings import ServeSettings, WorkerSettings
 
@@ -74,7 +74,7 @@ def test_sglang_settings_that_change_nothing_are_accepted(settings):
         ({"env": {"BATON_PORT": "70000"}}, "BATON_PORT '70000': .* 65535"),
         ({"env": {"BATON_MODEL": ""}}, r"--model-path \(or BATON_MODEL_PATH\) is required"),
         ({"env": {"BATON_MODEL_PATH": "n"}}, "BATON_MODEL contradicts BATON_MODEL_PATH"),
-        ({"env": {"BATON_ENABLE_METRICS": "false"}}, "BATON_ENABLE_METRICS can only be true"),
+        ({"env": {"BATON_ENABLE_METRICS": "false"}}, "BATON_ENABLE_METRICS: Every process serves"),
         ({"model_path": ""}, "--model-path '': "),
         ({"dtype": "bfloat"}, r"--dtype 'bfloat': .* Did you mean bfloat16\?"),
         ({"transfer_timeout": "nan"}, "--transfer-timeout 'nan'"),

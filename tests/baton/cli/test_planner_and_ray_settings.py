@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from baton.cli.options import resolve_settings
+from baton.cli.resolver import resolve_settings
 from baton.cluster import process_settings
 from baton.cluster.on_ray import job
 from baton_common.errors import StartupError

@@ -79,7 +79,7 @@ def test_it_reads_the_variables_and_the_file_of_serve(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--decode-tp 2", "--decode-tp needs --gpu-memory-gb"),
+        ("--host-memory-gb 2", "--host-memory-gb needs --gpu-memory-gb"),
         ("--gpu-memory-gb nan", "--gpu-memory-gb 'nan'"),
         ("--gpu-memory-gb 0", "greater than 0"),
         ("--gpu-memory-gb 80 --device cpu", "sizes GPU workers"),

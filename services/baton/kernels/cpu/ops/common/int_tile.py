@@ -136,16 +136,14 @@ def _matmul(
 ) -> None:
     for rows in code.switch_on(num_rows, up_to=ROWS):
         starts = [x + (row_offsets + row).read(I64) for row in range(rows)]
-        totals = [[out + (row * PANEL + half) for half in (0, LANES)] for row in range(rows)]
-        for pair in totals:
-            for total in pair:
-                total.store(code.constant(0.0))
+        totals = zero_accumulators(code, rows)
         for index, element in enumerate(INT_ELEMENTS):
             with code.when(layout.element.equals(index)):
                 _accumulate(code, layout, element, starts, panel, ahead, num_tiles, totals)
-        for pair in totals:
-            for vector, total in enumerate(pair):
-                total.store(total.load() * (panel + 4 * LANES * vector).read(FLOATS))
+        for vector in range(2):
+            scale = (panel + 4 * LANES * vector).read(FLOATS)
+            for row, pair in enumerate(totals):
+                (out + (row * PANEL + vector * LANES)).store(pair[vector].value * scale)
 
 
 def _accumulate(
@@ -156,7 +154,7 @@ def _accumulate(
     panel: Pointer,
     ahead: Pointer,
     num_tiles: Value,
-    totals: Sequence[Sequence[Pointer]],
+    totals: Sequence[Sequence[Variable]],
 ) -> None:
     """Emits the loop over the blocks, each of which adds its scaled dot products to `totals`."""
     terms = 4 if element == "int8" else 8  # in each step
@@ -182,7 +180,7 @@ def _accumulate(
         read.value += num_steps * _STEP_BYTES
         for row, pair in enumerate(totals):
             for total, result, scale in zip(pair, dots.results(row), scales, strict=True):
-                total.store(result.fma(scale.value, total.load()))
+                total.value = result.fma(scale.value, total.value)
 
 
 class _IntegerDots:
@@ -201,7 +199,7 @@ class _IntegerDots:
             for block, sums in zip(self._blocks, self._sums, strict=True):
                 x = (block + offset + 4 * half).read(I32).splat()
                 for acc, column in zip(sums, columns, strict=True):
-                    acc.value = self._add_dot(acc.value, column, x)
+                    acc.value = _fence(self._add_dot(acc.value, column, x))
 
     def results(self, row: int) -> list[Value]:
         scale, negated_sum = ((self._blocks[row] + at).read(F32) for at in (0, 4))
@@ -236,6 +234,14 @@ def _multiply_pairs(avx2: str, avx512: str, returns: ir.Type, left: Value, right
     """Multiplies two vectors and adds neighboring products, with the named x86 instruction."""
     name = f"avx512.{avx512}.512" if LANES == 16 else f"avx2.{avx2}"
     return left.code.call(f"{FOREIGN}llvm.x86.{name}", returns, left, right.bitcast(left.ir.type))
+
+
+def _fence(sums: Value) -> Value:
+    """Keeps LLVM from regrouping a chain of additions, which would spill registers."""
+    fenced = sums.code.call(
+        f"{FOREIGN}llvm.arithmetic.fence.v{LANES}f32", FLOATS, sums.bitcast(FLOATS)
+    )
+    return fenced.bitcast(sums.ir.type)
 
 
 def _widen(words: Value) -> Value:

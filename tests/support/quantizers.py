@@ -156,7 +156,9 @@ def gptq(bits=4, group_size=128, *, sym=True, checkpoint_format="gptq", **config
         layer = module.QuantLinear(bits, group_size, inputs, outputs, bias=False, g_idx=True)
         layer.device = "cpu"
         layer.pack(_linear(weight), *_integer_grid(weight, bits, group_size, sym))
-        return dict(layer.state_dict()), layer.float()(torch.eye(inputs)).T
+        stored = layer.state_dict()
+        del layer.g_idx  # with it, the forward pass fails if there are more outputs than inputs
+        return stored, layer.float()(torch.eye(inputs)).T
 
     config |= {"bits": bits, "group_size": group_size, "sym": sym}
     usual = {"quant_method": "gptq", "checkpoint_format": checkpoint_format, "desc_act": False}

@@ -21,14 +21,21 @@ from baton.models.quantization.fp4 import MXFP4, NVFP4, parse_mxfp4
 from baton.models.quantization.fp8 import (
     FP8_BY_BLOCK,
     FP8_BY_ROW,
+    IMPLICITLY_SKIPPED,
     MXFP8,
     Fp8Format,
-    fp8_skipped_patterns,
     parse_fp8,
+    skipped_modules,
 )
 from baton.models.quantization.gptq import parse_gptq
 from baton.models.quantization.modelopt import parse_modelopt, parse_quantized_layers
-from baton.models.quantization.rules import DeclaredFormat, FormatRule, name_list, refuse
+from baton.models.quantization.rules import (
+    DeclaredFormat,
+    FormatRule,
+    name_list,
+    parent_pattern,
+    refuse,
+)
 
 _PARSERS: dict[str, Callable[[Mapping[str, Any]], list[FormatRule]]] = {
     "awq": parse_awq,
@@ -142,9 +149,12 @@ def _formats(rules: Sequence[FormatRule]) -> list[DeclaredFormat]:
 
 
 def _with_fp8_key(raw: Mapping[str, Any], rules: Sequence[FormatRule]) -> Fp8KeyedFormats | None:
+    """Returns the key of a config that `Fp8KeyedFormats` covers. Its text must never change."""
     method, formats = raw["quant_method"], _formats(rules)
     if method == "fp8" and formats == [Fp8Format(FP8_BY_BLOCK, "weight_scale_inv")]:
-        ignored = tuple(fp8_skipped_patterns(raw))
+        names = skipped_modules(raw)
+        suffixes = [f".*(?:{'|'.join(map(re.escape, names))})$"] if names else []
+        ignored = IMPLICITLY_SKIPPED, *map(parent_pattern, names), *suffixes
         return Fp8KeyedFormats(per_channel=False, scale_suffix="_scale_inv", ignored=ignored)
     by_row, by_block = [Fp8Format(FP8_BY_ROW)], [Fp8Format(FP8_BY_BLOCK)]
     if method != "compressed-tensors" or formats not in (by_row, by_block):

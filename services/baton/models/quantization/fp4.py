@@ -16,8 +16,9 @@ from baton.models.quantization.format import StoredModule, StoredSlice, WeightEn
 from baton.models.quantization.rules import (
     ROUTED_EXPERTS,
     FormatRule,
+    name_list,
     pattern_rule,
-    skipped_patterns,
+    skipping_rule,
 )
 from baton.models.quantization.scales import EXPONENT_DTYPES, ScaleGrid, stored_scale_name
 from baton_common.errors import StartupError
@@ -73,6 +74,6 @@ class Fp4Format:
 
 def parse_mxfp4(raw: Mapping[str, Any]) -> list[FormatRule]:
     return [
-        pattern_rule(None, skipped_patterns(raw.get("modules_to_not_convert"))),
+        skipping_rule(name_list(raw.get("modules_to_not_convert"))),
         pattern_rule(Fp4Format(MXFP4, "blocks", "scales"), [ROUTED_EXPERTS]),
     ]

@@ -15,9 +15,10 @@ from baton.models.quantization.rules import (
     LINEAR_MODULES,
     ROUTED_EXPERTS,
     FormatRule,
+    name_list,
     one_of,
     pattern_rule,
-    skipped_patterns,
+    skipping_rule,
 )
 from baton.models.quantization.scales import EXPONENT_DTYPES, ScaleGrid, stored_scale_name
 from baton_common.errors import StartupError
@@ -27,6 +28,9 @@ FP8_BLOCK_SHAPE = [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]
 FP8_BY_BLOCK = WeightEncoding(WeightLayout("fp8", FP8_BLOCK_SIZE), FP8_BLOCK_SIZE)
 FP8_BY_ROW = WeightEncoding(WeightLayout("fp8", None))
 MXFP8 = WeightEncoding(WeightLayout("fp8", 32, torch.float8_e8m0fnu))
+# DeepSeek's checkpoints leave these unquantized without listing them, and GLM's list the second
+# under another name.
+IMPLICITLY_SKIPPED = r"lm_head$|.*\.weights_proj$"
 
 
 @dataclass(frozen=True)
@@ -66,15 +70,11 @@ def parse_fp8(raw: Mapping[str, Any]) -> list[FormatRule]:
         stored_as = Fp8Format(FP8_BY_BLOCK, "weight_scale_inv")
     else:
         stored_as = Fp8Format(FP8_BY_ROW, per_tensor=True)
-    rules = [pattern_rule(None, fp8_skipped_patterns(raw))]
+    rules = [pattern_rule(None, [IMPLICITLY_SKIPPED]), skipping_rule(skipped_modules(raw))]
     if one_of("fp8", raw, "expert_dtype", ["fp8", "fp4"]) == "fp4":
         rules.append(pattern_rule(Fp4Format(MXFP4, scale_name="scale"), [ROUTED_EXPERTS]))
     return [*rules, pattern_rule(stored_as, [LINEAR_MODULES])]
 
 
-def fp8_skipped_patterns(raw: Mapping[str, Any]) -> list[str]:
-    # DeepSeek's checkpoints leave these unquantized without listing them, and GLM's list the
-    # second under another name.
-    implicit = r"lm_head$|.*\.weights_proj$"
-    listed = raw.get("modules_to_not_convert") or raw.get("ignored_layers")
-    return [implicit, *skipped_patterns(listed)]
+def skipped_modules(raw: Mapping[str, Any]) -> list[str]:
+    return name_list(raw.get("modules_to_not_convert") or raw.get("ignored_layers"))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol, Self, TypeVar
 
 from baton.models.quantization.format import CheckpointFormat, StoredModule
@@ -30,9 +30,10 @@ class FormatRule:
     pattern: re.Pattern[str] | None = None  # matches the start of a module's name
     # Modules, or their parents. A config can list tens of thousands, too many for a pattern.
     names: frozenset[str] = frozenset()
+    suffixes: tuple[str, ...] = ()
 
     def matches(self, name: str) -> bool:
-        if self.pattern and self.pattern.match(name):
+        if name.endswith(self.suffixes) or (self.pattern and self.pattern.match(name)):
             return True
         while name and name not in self.names:
             name = name.rpartition(".")[0]
@@ -53,14 +54,16 @@ def pattern_rule(stored_as: DeclaredFormat | None, patterns: Iterable[str]) -> F
         ) from error
 
 
-def skipped_patterns(listed: object) -> list[str]:
-    """Converts `modules_to_not_convert` to regular expressions.
+def skipping_rule(names: Sequence[str]) -> FormatRule:
+    """Returns the rule for `modules_to_not_convert`.
 
     transformers reads an entry as a pattern for a module or its parent, or as a name's suffix.
     """
-    names = name_list(listed)
-    parents = [rf"(?:{name})(?:(?<=\.)|\.|$)" for name in names]
-    return [*parents, f".*(?:{'|'.join(map(re.escape, names))})$"] if names else []
+    return replace(pattern_rule(None, map(parent_pattern, names)), suffixes=tuple(names))
+
+
+def parent_pattern(name: str) -> str:
+    return rf"(?:{name})(?:(?<=\.)|\.|$)"
 
 
 def name_part_patterns(listed: object) -> list[str]:

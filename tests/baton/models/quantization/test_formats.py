@@ -174,7 +174,7 @@ def test_compressed_tensors_may_have_several_groups_and_an_int8_embedding(plain,
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["awq", "gptq", "ct-w4a16-zeros"])
 def test_phi3_s_fused_matrices_are_cut_by_their_outputs(tmp_path, name):
-    sizes = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384}
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "intermediate_size": 384}
     plain = family_checkpoint(tmp_path / "plain", "phi3", **sizes)
     check_model(quantized_checkpoint(plain, tmp_path, FORMATS[name]()))
 

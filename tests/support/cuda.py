@@ -29,6 +29,7 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 # Changes to a family's tiny shape that make it one that FlashInfer supports.
 FOR_FLASHINFER = {
     "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 256},
+    "gpt_oss": {"head_dim": 64},
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
 }
 _MLA_MODULE = "flashinfer.mla._batch_mla._backends.fa2_backend.get_batch_mla_module"

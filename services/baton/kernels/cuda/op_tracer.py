@@ -9,7 +9,6 @@ from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.interface import BatchLimits, LatentSource
 from baton.kernels.params import CacheLayer, IndexerParams, LatentAttentionParams, RecurrenceParams
-from baton_common.errors import StartupError
 
 
 def is_dense_mla(layer: LatentAttentionParams, sources: Sequence[LatentSource]) -> bool:
@@ -57,11 +56,9 @@ class OpTracer:
 
     def attention(self, qkv: None, layer: params.AttentionParams, pool: CudaPool) -> None:
         if isinstance(pool, CudaHiSparsePool):
-            if not layer.writes_kv:
-                raise StartupError(
-                    "on CUDA, --enable-hisparse does not support layers that read another layer's "
-                    "KV (num_kv_shared_layers); start without it"
-                )
+            latest = self.hisparse_attention
+            is_in_scratch = latest and latest.layer_index == layer.layer_index
+            assert layer.writes_kv or is_in_scratch, "HiSparse can share only the latest layer's KV"
             self.hisparse_pool, self.hisparse_attention = pool, layer
             return
         self.pools[layer.kv_group] = pool

@@ -154,7 +154,7 @@ class CudaOps:
     def attention(self, qkv: Tensor, layer: params.AttentionParams, pool: KVPool) -> Tensor:
         positions, hisparse = self.metadata.tokens.positions, self._hisparse_for(pool)
         if hisparse:
-            cache, slot_mapping = hisparse.kv_write_target(layer.layer_index)
+            cache, slot_mapping = hisparse.kv_write_target(layer)
         else:
             cache = _cuda_pool(pool).layers[layer.layer_index]
             slot_mapping = self.metadata.slot_mappings[layer.kv_group]

@@ -58,9 +58,34 @@ FAMILIES = {
     "qwen3_5_text": {"layer_types": [LINEAR, FULL]},
     "gemma3_text": {"layer_types": [SLIDING, FULL], "final_logit_softcapping": 30},
 }
+# These have sinks and MXFP4, heads of 512 and shared KV, and the top 22 of 512 ungated experts.
+FURTHER = {
+    "gpt_oss": {
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 3,
+        "layer_types": [SLIDING, FULL, FULL],
+        "num_kv_shared_layers": 1,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 3,
+        "layers_block_type": [LINEAR, FULL, "moe"],
+        "n_routed_experts": 512,
+        "num_experts_per_tok": 22,
+        "moe_intermediate_size": 2688,
+        "moe_latent_size": 1024,
+    },
+}
 SHAPES = {
     name: dict(zip([*KEYS, "vocab_size"], sizes, strict=True)) for name, sizes in DENSE.items()
-} | {name: {"model_type": name} | shape for name, shape in FAMILIES.items()}
+} | {name: {"model_type": name} | shape for name, shape in (FAMILIES | FURTHER).items()}
 SHAPES["deepseek_v3"] = SHAPES["deepseek_v32"] | {"model_type": "deepseek_v3"}
 SHAPES["deepseek-fp8"] = SHAPES["deepseek_v32"] | {
     "first_k_dense_replace": 1,
@@ -91,10 +116,13 @@ OTHER_FORMATS = [
         pytest.param(["llama-8b", "qwen-0.5b"], "float32", marks=pytest.mark.full),
         pytest.param(["wide-heads"], "float16", marks=pytest.mark.full),
         pytest.param(
-            ["llama-8b", "deepseek-fp8", *FAMILIES, *QUANTIZED, *HISPARSE],
+            ["llama-8b", "deepseek-fp8", *FAMILIES, "nemotron_h", *QUANTIZED, *HISPARSE],
             "bfloat16",
             marks=pytest.mark.full,
         ),
+        *(pytest.param([name], "bfloat16", marks=pytest.mark.full) for name in FURTHER),
+        pytest.param(["gemma4_text"], "float32", marks=pytest.mark.full),
+        pytest.param(["gemma4_text:fp8_e4m3:hisparse"], "bfloat16", marks=pytest.mark.full),
         pytest.param(OTHER_HISPARSE, "bfloat16", marks=pytest.mark.full),
         pytest.param(OTHER_FORMATS, "bfloat16", marks=pytest.mark.full),
         pytest.param(QUANTIZED[:1], "float32", marks=pytest.mark.full),

@@ -11,7 +11,9 @@ pytest.importorskip("triton")
 
 from baton.engine.executor import StagingExtent
 from baton.runner.request_states import plan_from_spans
+from baton.startup.load import load_model
 from baton_common.errors import StartupError
+from baton_common.settings import WorkerSettings
 from tests.baton.models.test_shapes import DRAWN, random_shape
 from tests.support.cuda import FOR_FLASHINFER, ON_GPU, load_cuda
 from tests.support.families import family_checkpoint
@@ -20,6 +22,9 @@ from tests.support.plans import ManualRequest, generate, random_tokens, step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 SETTINGS = {"max_running_requests": 4, "page_size": 8, "chunked_prefill_size": 512}
+
+# These have sinks, shared KV, experts with biases or without a gate, and other norms or scales.
+FURTHER = ["gpt_oss", "gemma4_text", "nemotron_h", "minimax_m2", "ministral3"]
 
 
 def load_poisoned(folder, **settings):
@@ -49,7 +54,7 @@ def decode(loaded, requests):
         assert set(changed.nonzero()[:, 1].tolist()) <= allowed, pool.group.name
 
 
-@pytest.mark.parametrize("family", DRAWN)
+@pytest.mark.parametrize("family", dict.fromkeys(DRAWN + FURTHER))
 def test_chunks_mixed_batches_and_padded_graphs_match(tmp_path, graphs, family):
     folder = family_checkpoint(tmp_path, family)
     loaded = load_poisoned(folder, max_total_tokens=2048)
@@ -105,6 +110,29 @@ def test_a_model_without_attention_matches(tmp_path, graphs):
     request.assert_matches(Oracle(folder))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text"])
+def test_hisparse_is_exact_while_it_selects_every_page(tmp_path, graphs, family):
+    folder = family_checkpoint(tmp_path, family)
+    loaded = load_cuda(folder, enable_hisparse=True, max_running_requests=1, page_size=16)
+    request = generate(loaded, ManualRequest(loaded, random_tokens(7)), 4, pending=True, chunk=5)
+    request.assert_matches(Oracle(folder))
+
+
+def test_weights_that_are_quantized_at_load_match_the_reference_in_graphs(tmp_path, graphs):
+    folder = family_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[])
+    loaded = load_poisoned(folder, quantization="int4", max_running_requests=1)
+    settings = {"role": "unified", "device": "cpu", "kernel_backend": "reference"}
+    settings |= {"quantization": "int4", "max_total_tokens": 1024, "staging_size_mb": 4}
+    reference = load_model(WorkerSettings(model_path=str(folder), **settings))
+    found, expected = (
+        generate(each, ManualRequest(each, random_tokens(9)), 3, pending=True)
+        for each in (loaded, reference)
+    )
+    assert graphs is None or graphs.replays > 1
+    assert found.output == expected.output
+    np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-3, rtol=0)
+
+
 def check_flashinfer(folder, family, **shape):
     """Checks decoding after a KV transfer, which leaves NaN in a window's first page."""
     folder = family_checkpoint(folder, family, **FOR_FLASHINFER[family] | shape)
@@ -145,6 +173,12 @@ def test_flashinfer_attends_over_a_window(tmp_path, flashinfer):
 def test_flashinfer_attends_over_a_latent(tmp_path, flashinfer):
     # no router for rounding to upset
     check_flashinfer(tmp_path, "deepseek_v3", first_k_dense_replace=2)
+
+
+def test_one_group_with_heads_of_512_rules_out_flashinfer(tmp_path, flashinfer):
+    folder = family_checkpoint(tmp_path, "gemma4_text", head_dim=256, global_head_dim=512)
+    with pytest.raises(StartupError, match="no kernel for a head size of 512"):
+        load_cuda(folder, attention_backend="flashinfer", dtype="bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ pytest.importorskip("triton")
 from baton.kernels.cuda.attention import topk
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.launch import launch
+from tests.baton.kernels.cpu.ops.test_attention_options import SharedKVRig
 from tests.support.cuda import DEVICE, ON_GPU
 from tests.support.hisparse import Rig
 
@@ -16,10 +17,10 @@ FULL = pytest.mark.full
 STEPS = 80 if ON_GPU else 12
 
 
-def play(kind, top_k, capacity, graphs, **options):
+def play(kind, top_k, capacity, graphs, rig_type=Rig, **options):
     longest = capacity + 800 if ON_GPU else 40 if kind == "rows" else 120
     backend = CudaBackend(DEVICE, torch.float32, attention="triton")
-    rig = Rig(backend, kind, top_k, capacity, longest=longest, seed=1, **options)
+    rig = rig_type(backend, kind, top_k, capacity, longest=longest, seed=1, **options)
     assert rig.play(STEPS if top_k < 1000 else 12).all()
     assert graphs is None or graphs.replays > 0
 
@@ -35,6 +36,11 @@ def test_rows_are_swapped_as_a_plain_lru_would(graphs, top_k, capacity):
 @pytest.mark.parametrize("kind", ["heads", pytest.param("latent", marks=FULL)])
 def test_the_best_pages_are_selected_and_swapped_in(graphs, kind):
     play(kind, 4, 4 + ON_GPU, graphs)
+
+
+@FULL
+def test_layers_that_share_kv_share_its_hot_buffers(graphs):
+    play("heads", 4, 5, graphs, SharedKVRig)
 
 
 @FULL

@@ -1,15 +1,20 @@
 """Checks quantized keys, values and latents on the CUDA backend against the reference."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from baton.cache.quantization import KVCodec
+from baton.cache.spec import FullAttentionSpec, KVCacheGroup
 from baton.kernels.cuda.backend import CudaBackend
+from baton.kernels.params import AttentionParams, KVScales, NormParams
 from baton_common.errors import StartupError
 from tests.support import kv_quantization
+from tests.support.cpu import random, rope, rows_of
 from tests.support.cuda import DEVICE, ON_GPU, load_cuda
 from tests.support.families import family_checkpoint
 from tests.support.plans import ManualRequest, generate, random_tokens
@@ -54,6 +59,28 @@ def test_attention_matches(name, dtype, shape):
     exact = slice(None) if dtype == "float32" else slice(1, 2)  # keys are rounded after RoPE
     steps = [[2, 35], [1, 1]]
     kv_quantization.check_attention(backend(dtype), name, shape, steps, dtype, exact_parts=exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), [("fp8_e4m3", 96), pytest.param("turboquant", 512, marks=FULL)]
+)
+def test_sinks_a_value_norm_and_shared_kv_match(name, width):
+    def build(backend, pools):
+        qkv, q = rows_of(backend, 4 * width), rows_of(backend, 2 * width, seed=1)
+        table, gain, scales, sinks = (
+            each.to(backend.device)
+            for each in (rope(width), random(width), (random(2, 1, width) / 2).exp(), random(2))
+        )
+        options = {"kv_scales": KVScales(*scales), "v_norm": NormParams(gain, 1e-3), "sinks": sinks}
+        writer = AttentionParams(0, 1, 2, 1, width, width**-0.5, table, **options)
+        reader = replace(writer, writes_kv=False, sinks=-sinks)
+        return lambda ops: ops.concat(
+            [ops.attention(qkv(ops), writer, pools[0]), ops.attention(q(ops), reader, pools[0])]
+        )
+
+    group = KVCacheGroup("kv", FullAttentionSpec(), 2, 1, width, "float32", 5)
+    groups = [group.quantized(KVCodec.for_head(name, width))]
+    kv_quantization.compare(backend(), groups, build, [[2, 7], [1, 1]], "float32")
 
 
 @every_format

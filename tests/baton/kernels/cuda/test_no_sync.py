@@ -7,10 +7,14 @@ import torch
 pytest.importorskip("triton")
 pytest.importorskip("flashinfer")
 
-from baton.kernels.cuda import compiled
+from baton.kernels.cuda import compiled, quantized_matmul
 from baton.kernels.cuda.attention import flashinfer_backend, metadata
 from baton.kernels.cuda.backend import CudaBackend
+from baton.kernels.cuda.moe.experts import fused_moe
+from baton.kernels.cuda.ops import CudaOps
 from baton.kernels.cuda.sampling import sample
+from baton.kernels.interface import ExpertWeights
+from baton.kernels.params import MoERouting
 from baton.runner.request_states import InputSpan, plan_from_spans
 from baton.scheduler.plan import PageCopy
 from baton_proto.v1.worker_pb2 import Sampling
@@ -23,7 +27,9 @@ from tests.support.cuda import (
     skip_launches,
 )
 from tests.support.families import FAMILIES
+from tests.support.quantized import LAYOUTS, random_quantized
 
+META = torch.device("meta")
 EVERY_OPTION = Sampling(
     temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logit_bias={3: 1}, top_logprobs=2
 )
@@ -46,7 +52,7 @@ def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
     if cascade:
         monkeypatch.setattr(metadata, "CASCADE_MIN_PREFIX_TOKENS", 1)
         monkeypatch.setattr(metadata, "CASCADE_MIN_SAVED_TOKENS", 1)
-    backend = CudaBackend(torch.device("meta"), torch.bfloat16, attention=attention)
+    backend = CudaBackend(META, torch.bfloat16, attention=attention)
     executor = random_executor(backend, sample, spans=8, head_dim=128)
 
     launches.clear()
@@ -65,7 +71,7 @@ def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
     pinned = FlashInferKernels(monkeypatch).pinned
     monkeypatch.setattr(flashinfer_backend, "why_self_test_fails", lambda trial: None)
     monkeypatch.setattr(compiled, "graph_capturer", lambda device: lambda work: (work(), work)[1])
-    backend = CudaBackend(torch.device("meta"), torch.bfloat16)
+    backend = CudaBackend(META, torch.bfloat16)
     shape = FAMILIES[family] | FOR_FLASHINFER.get(family, {})
     executor = random_executor(backend, sample, spans=8, model_type=family, **shape)
     assert ("FlashInfer 0" in backend.description) == (family in FOR_FLASHINFER)
@@ -75,6 +81,26 @@ def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
         for rows in (1, 7):
             executor.launch(plan_from_spans(idle_spans(executor, 5, 40 - rows, 40)))
     assert (traffic.downloads, launches.count("_sample")) == (2, 2)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_quantized_weights_only_queue_work(monkeypatch, name):
+    launches, backend = (
+        skip_launches(monkeypatch),
+        CudaBackend(META, torch.bfloat16, attention="triton"),
+    )
+    matrix, _ = random_quantized(LAYOUTS[name], 256, 256)
+    dense, gated = backend.pack(matrix), backend.pack_gated(matrix, matrix)
+    experts = backend.pack_experts(2, [ExpertWeights(matrix, matrix, matrix)] * 2)
+    for count in (1, quantized_matmul.MAX_FUSED_ROWS + 1):
+        tokens = torch.empty(count, dtype=torch.int32, device=META)
+        ops = CudaOps(tokens, None, {}, None, None, backend.dtype)
+        with Traffic([]) as traffic:
+            x = ops.gate_up_glu(ops.embed(dense), gated)
+            logits = ops.linear_float32(ops.linear(x, dense, residual=x), dense)
+            fused_moe(x, logits[:, :2], tokens, MoERouting(2, 1), experts)
+        assert not traffic.downloads
+    assert {"_matmul", "_dequantize", "_grouped_matmul"} <= set(launches)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
+from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.quantized_weight import conversion_ptx, pack_quantized
+from baton.kernels.interface import ExpertWeights
 from baton.kernels.quantized import ELEMENT_BITS, QuantizedWeight, WeightLayout
+from baton.weight_cache import manifest
 from baton_common.errors import StartupError
+from tests.baton.weight_cache.test_loading import FakeLoader, build, recorded, unpacked
 from tests.support.quantized import LAYOUTS, random_quantized
 
 CPU = torch.device("cpu")
@@ -68,6 +72,17 @@ def test_the_ptx_converts_every_code_exactly_whatever_its_neighbors_are(element,
 def test_packing_adds_at_most_a_few_percent(name):
     weight, _ = random_quantized(LAYOUTS[name], 4, 2880)  # gpt-oss's width is not aligned to 128
     assert weight.nbytes <= pack_quantized(weight, CPU).nbytes < 1.03 * weight.nbytes
+
+
+@pytest.mark.parametrize("name", ["int4-128-zeros", "nvfp4", "mxfp4"])
+def test_the_weight_cache_shares_them_packed(name):
+    weight, _ = random_quantized(LAYOUTS[name], 8, 256)
+    backend, bias = CudaBackend(CPU, torch.bfloat16, attention="triton"), torch.ones(8)
+    experts = [ExpertWeights(weight, weight, weight, (bias, bias, bias))] * 2
+    packed = [backend.pack(weight), backend.pack_experts(2, experts)]
+    found = manifest.replay(build, FakeLoader(), backend, *recorded(packed, backend))
+    assert unpacked(found) == unpacked(packed)
+    assert found[0].weight.nbytes == weight.nbytes
 
 
 def test_a_group_that_no_dot_fits_is_refused():

@@ -85,9 +85,13 @@ class HiSparseForward:
             self._pending_write_back = None
             wait()
 
-    def kv_write_target(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Starts an attention layer. Returns the cache and the slot mapping for its K and V."""
-        self._load_scratch(layer)
+    def kv_write_target(self, layer: AttentionParams) -> tuple[Tensor, Tensor]:
+        """Starts an attention layer. Returns the cache and the slot mapping for its K and V.
+
+        A layer that writes no KV reads the latest writer's, which is still in the scratch.
+        """
+        if layer.writes_kv:
+            self._load_scratch(layer.layer_index)
         return self._pool.device_items, self._metadata.slot_mapping
 
     def latent_write_target(self, layer: int) -> PagedLayer:
@@ -101,7 +105,7 @@ class HiSparseForward:
         The two differ only for a quantized cache. See `quantization.change_basis`.
         """
         key_scales = layer.kv_scales.keys if layer.kv_scales else None
-        self._swap_in_pages(layer.layer_index, q, layer.scale, key_scales)
+        self._swap_in_pages(layer.layer_index, q, layer.scale, key_scales, not layer.writes_kv)
         return self._attend(cache_basis_q, self._pool.device_items, layer.sinks)
 
     def swap_in_latent_pages(
@@ -149,11 +153,15 @@ class HiSparseForward:
             copy = partial(prefill_scratch.write_back, self._pool, layer, self._metadata)
             self._pending_write_back = self._workspace.side_stream.run(copy)
 
-    def _swap_in_pages(self, layer: int, q: Tensor, scale: float, scales: Tensor | None) -> None:
+    def _swap_in_pages(
+        self, layer: int, q: Tensor, scale: float, scales: Tensor | None, is_repeat: bool = False
+    ) -> None:
+        pool, metadata, out = self._pool, self._metadata, self._workspace.selected_pages
         if self._has_buffered:
-            pages = page_selection.select_pages(self._pool, layer, self._metadata, q, scale, scales)
-            swap_in(self._pool, layer, self._metadata, pages, self._workspace.selected_pages)
-        self._start_write_back(layer)
+            pages = page_selection.select_pages(pool, layer, metadata, q, scale, scales)
+            swap_in(pool, layer, metadata, pages, out, is_repeat=is_repeat)
+        if not is_repeat:
+            self._start_write_back(layer)
 
     def _paged(self, memory: Tensor, page_offsets: Tensor) -> PagedLayer:
         group, table = self._pool.group, self._workspace.item_table

@@ -27,6 +27,7 @@ def swap_in(
     *,
     fetch: bool = True,
     write: bool = True,
+    is_repeat: bool = False,
 ) -> None:
     """Brings the `selected` items into the hot buffers, and writes the step's new rows.
 
@@ -35,6 +36,9 @@ def swap_in(
 
     The two halves can be separate calls: `fetch` may run before the layer has computed its new
     rows, which a later call with `write` stores in the buffer and on the host.
+
+    With `is_repeat`, an earlier call in this step has stored this layer's new rows, and the item
+    that holds them must be selected again.
     """
     state, config = pool.state, pool.state.config
     block_items = next_pow2(max(config.buffer_items, 2))
@@ -46,7 +50,8 @@ def swap_in(
         *(state.items[layer], state.locations[layer], state.hit_miss_counts),
         *(metadata.seq_lens, last_tokens, *metadata.kernel_args, pool.first_buffer_item(layer)),
         FETCH=fetch,
-        WRITE=write,
+        WRITE=write and not is_repeat,
+        IS_REPEAT=is_repeat,
         TOKENS_PER_ROW=pool.group.tokens_per_row,
         TOP_K=config.top_k_items,
         CAPACITY=config.buffer_items,
@@ -93,7 +98,7 @@ def _swap_in(
     CAPACITY: tl.constexpr, BLOCK_TOP_K: tl.constexpr, SEARCH_STEPS: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr,
     WIDTH: tl.constexpr, PAGE_ROWS: tl.constexpr, ITEM_ROWS: tl.constexpr, UNIT: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, IS_REPEAT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Swaps in the selection of one KV head of one span. `CAPACITY` is the items in a buffer.
 
@@ -116,7 +121,7 @@ def _swap_in(
     items += (buffer * HEADS + head) * CAPACITY
     locations += (buffer * HEADS + head) * CAPACITY
     table, buffer_start = pages + tl.load(page_offsets + span), first_item + buffer * CAPACITY
-    has_new_row = end % TOKENS_PER_ROW == 0
+    has_new_row = (end % TOKENS_PER_ROW == 0) & (not IS_REPEAT)
     is_selected = has_new_row & (tl.load(selected + count - 1, count > 0, other=-1) == new_item)
     is_extra = has_new_row & ~is_selected & (count < CAPACITY)
 

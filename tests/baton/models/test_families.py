@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from baton_common.checkpoint import locate_checkpoint
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.families import family_checkpoint
+from tests.support.fp8_converter import quantization_config, quantize
 from tests.support.oracle import Oracle
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
 
@@ -135,6 +136,27 @@ def test_a_checkpoint_loads_alike_once_transformers_has_saved_it_again(tmp_path,
     published = family_checkpoint(tmp_path / "published", family)
     Oracle(published).model.save_pretrained(tmp_path / "saved")
     assert load_small(tmp_path / "saved").weights_id == load_small(published).weights_id
+
+
+@pytest.mark.full
+def test_qwen3_vls_fp8_experts_load_stacked_and_transposed(tmp_path):
+    """With these sizes `gate_up_proj` is square, so its shape does not show the transposition."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128}
+    file = family_checkpoint(tmp_path, "qwen3_vl_moe_text", **sizes) / "model.safetensors"
+    plain, fp8 = {name: each.clone() for name, each in load_file(file).items()}, {}
+    for name in [name for name in plain if ".experts." in name]:
+        parts = [quantize(matrix, by_row=False) for matrix in plain[name]]
+        codes, scales = map(torch.stack, zip(*parts, strict=True))
+        fp8 |= {name: codes, f"{name}_scale_inv": scales}
+        values = codes.float() * torch.kron(scales, torch.ones(1, 128, 128))
+        plain[name] = values.mT.contiguous()  # transformers would not transpose a square one
+    save_file(plain, file)
+    oracle = Oracle(tmp_path)
+    file.unlink()  # the oracle's weights may still map it
+    save_file(plain | fp8, file)
+    edit_config(tmp_path, quantization_config=quantization_config([], by_row=False))
+    loaded = load_small(tmp_path)
+    generate(loaded, ManualRequest(loaded, random_tokens(40)), 6).assert_matches(oracle)
 
 
 def test_a_distinct_lm_head_is_used_even_if_the_config_says_tied(tmp_path):

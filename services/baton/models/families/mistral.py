@@ -1,5 +1,6 @@
 """Mistral 7B, NeMo, Small and Large: Llama without biases, and with an optional sliding window."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ from baton.models.loading.weights import Weights
 class MistralConfig(ModelConfig):
     """The config of Mistral. Unless it has `layer_types`, a window applies to every layer."""
 
-    supported_layer_types = (FULL_ATTENTION, SLIDING_ATTENTION)
+    supported_layer_types: ClassVar[Sequence[str]] = (FULL_ATTENTION, SLIDING_ATTENTION)
     fixed_keys: ClassVar[Json] = {"llama_4_scaling": None}
 
     @classmethod

@@ -79,7 +79,7 @@ def test_a_checkpoint_matches_in_a_layout_and_keeps_its_id(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(SIZES)))
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {*SIZES, "qwen3_vl_moe_text"}))
 def test_each_other_family_matches_once_converted(tmp_path, family):
     assert_matches(fp8_checkpoint(tmp_path, family), "cpu")
 

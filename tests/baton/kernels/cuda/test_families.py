@@ -113,8 +113,11 @@ def test_a_model_without_attention_matches(tmp_path, graphs):
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text"])
 def test_hisparse_is_exact_while_it_selects_every_page(tmp_path, graphs, family):
     folder = family_checkpoint(tmp_path, family)
-    loaded = load_cuda(folder, enable_hisparse=True, max_running_requests=1, page_size=16)
-    request = generate(loaded, ManualRequest(loaded, random_tokens(7)), 4, pending=True, chunk=5)
+    hisparse = {"enable_hisparse": True, "hisparse_config": {"top_k": 32}, "page_size": 16}
+    loaded = load_cuda(folder, max_running_requests=1, chunked_prefill_size=16, **hisparse)
+    request = ManualRequest(loaded, random_tokens(15))  # the second decode token begins a page
+    step(loaded, {request: replace(request.span(9), is_first=True)})
+    generate(loaded, request, 3, pending=True)
     request.assert_matches(Oracle(folder))
 
 

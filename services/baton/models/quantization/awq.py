@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from baton.models.loading.tensors import FLOAT_DTYPES
 from baton.models.quantization.format import StoredModule, StoredSlice, WeightEncoding
@@ -23,10 +24,12 @@ from baton.models.quantization.words import (
     integer_encoding,
     num_words,
     unpack_words,
+    word_bytes,
     word_range,
 )
 
 _NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # the nibble that holds each of a word's eight outputs
+_LOW_NIBBLES = 0x0F0F0F0F
 
 
 @dataclass(frozen=True)
@@ -49,15 +52,23 @@ class AwqFormat:
     def read(self, module: StoredModule, rows: range, columns: range) -> StoredSlice:
         encoding, words = self.encoding, word_range(rows, 4)
         _, groups = encoding.scale_slice(module.shape, rows, columns)
-        stored = module.read("qweight", columns, words)
-        even, odd = stored[0::2].T.contiguous(), stored[1::2].T.contiguous()
-        codes = torch.empty(len(words), len(_NIBBLES), len(columns) // 2, dtype=torch.uint8)
-        for output, nibble in enumerate(_NIBBLES):
-            codes[:, output] = (even >> 4 * nibble & 0xF) | (odd >> 4 * nibble & 0xF) << 4
+        codes = _codes_by_output(module.read("qweight", columns, words))
         zeros = unpack_words(module.read("qzeros", groups, words), 4)
-        zeros = zeros.unflatten(1, (-1, len(_NIBBLES)))[..., _NIBBLES].flatten(1).T.contiguous()
+        zeros = zeros.reshape(len(groups), len(words), -1)[..., _NIBBLES].flatten(1).T.contiguous()
         scales = valid_scales(module, "scales", module.read("scales", groups, rows).T, encoding)
-        return StoredSlice(codes.flatten(0, 1)[: len(rows)], scales, zeros[: len(rows)])
+        return StoredSlice(codes[: len(rows)], scales, zeros[: len(rows)])
+
+
+def _codes_by_output(qweight: Tensor) -> Tensor:
+    """Converts words of eight outputs, `[in, out / 8]`, to bytes of two inputs, `[out, in / 2]`."""
+    words = qweight.contiguous().T.contiguous()  # torch transposes a contiguous matrix in tiles
+    even, odd = words[:, 0::2], words[:, 1::2]
+    # Byte b of `pairs[h]` holds nibble `2 * b + h` of an even input and of the odd one after it.
+    pairs = [(even >> by & _LOW_NIBBLES) | (odd >> by & _LOW_NIBBLES) << 4 for by in (0, 4)]
+    codes = torch.empty(len(words), len(_NIBBLES), even.shape[1], dtype=torch.uint8)
+    for output, nibble in enumerate(_NIBBLES):
+        codes[:, output] = word_bytes(pairs[nibble % 2])[:, nibble // 2 :: 4]
+    return codes.flatten(0, 1)
 
 
 def parse_awq(raw: Mapping[str, Any]) -> list[FormatRule]:

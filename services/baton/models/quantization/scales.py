@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from baton.models.loading.tensors import Shape
 from baton.models.quantization.format import StoredModule, WeightEncoding
 from baton_common.errors import StartupError
 
@@ -26,7 +27,7 @@ class ScaleGrid:
     def check(self, module: StoredModule, tensor: str, dtypes: Sequence[str]) -> None:
         blocks, groups = shape = self._shape(module)
         # Tools differ in which axes of size 1 they keep.
-        spellings = [(blocks, 1, groups, 1), (blocks,) if groups == 1 else shape]
+        spellings: list[Shape] = [(blocks, 1, groups, 1), (blocks,) if groups == 1 else shape]
         spellings += [()] if shape == (1, 1) else []
         header = module.header(tensor)
         module.check(

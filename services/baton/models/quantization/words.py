@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.quantized import WeightLayout, unpack_nibbles
+from baton.kernels.quantized import Element, WeightLayout, unpack_nibbles
 from baton.models.quantization.format import StoredModule, WeightEncoding
 from baton_common.errors import StartupError
 
@@ -13,7 +13,7 @@ WORD_DTYPES = ("I32",)
 def integer_encoding(
     bits: int, group_size: int | None, scale_dtype: torch.dtype, *, has_zeros: bool
 ) -> WeightEncoding:
-    element = "int4" if bits == 4 else "int8"
+    element: Element = "int4" if bits == 4 else "int8"
     return WeightEncoding(WeightLayout(element, group_size, scale_dtype, has_zeros))
 
 

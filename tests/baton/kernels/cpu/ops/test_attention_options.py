@@ -70,7 +70,7 @@ class SharedKVRig(hisparse.Rig):
 
     def _forward(self, ops):
         x, shape = ops.embed(self._table), (self.heads, self.kv_heads, hisparse.WIDTH)
-        writer = AttentionParams(0, 1, *shape, 0.3, self.rope)
+        writer = AttentionParams(0, 1, *shape, 0.3, self._operands[0])
         ops.attention(x, writer, self.pool)
         q, _ = ops.split(x, [self.heads * hisparse.WIDTH, 2 * self.kv_heads * hisparse.WIDTH])
         return ops.keep_logits_rows(ops.attention(q, replace(writer, writes_kv=False), self.pool))

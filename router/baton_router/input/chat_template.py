@@ -31,6 +31,7 @@ RenderFn = Callable[[Sequence[Message], list[dict[str, Any]] | None], str]
 BUILT_IN_TEMPLATES = {
     "deepseek_v32": ("deepseek_v32.jinja",),
     "deepseek_v4": ("deepseek_v4.jinja", "deepseek_v4_messages.jinja"),
+    "deepseek_ref": ("deepseek_v4.jinja", "deepseek_v4_messages.jinja"),
     "deepseek_v41": ("deepseek_v41.jinja", "deepseek_v4_messages.jinja"),
 }
 

@@ -92,8 +92,8 @@ class ModelTokenizer:
         loaded = read_tokenizer(folder)
         if loaded is None:
             raise StartupError(
-                f"{folder} has no tokenizer.json, tokenizer.model, vocab.json or vocab.txt. "
-                "Point --model-path at a checkpoint that includes its tokenizer"
+                f"{folder} has no tokenizer.json, tokenizer.model, tiktoken.model, vocab.json or "
+                "vocab.txt. Point --model-path at a checkpoint that includes its tokenizer"
             )
         tokenizer = Tokenizer.from_buffer(loaded.serialized)
         tokenizer.encode_special_tokens = loaded.split_special_tokens

@@ -35,6 +35,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.fp8 import fp8_checkpoint, random_fp8
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
+from tests.support.quantized import LAYOUTS, random_quantized
 from tests.support.ranks import on_ranks
 
 CPU = torch.device("cpu")
@@ -90,6 +91,21 @@ def test_a_cached_mix_of_fp8_and_plain_weights_gives_the_same_outputs(
     assert behavior(load_small(folder, backend, cpu_threads=1, **daemon.settings)) == private
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_quantization_gets_its_own_weights(daemon, folder, backend, monkeypatch):
+    def behaviors(**more):
+        modes = None, "int8", "int4"
+        return [
+            behavior(load_small(folder, backend, cpu_threads=1, quantization=m, **more))
+            for m in modes
+        ]
+
+    private = behaviors()
+    assert behaviors(**daemon.settings) == private
+    forbid_reading(monkeypatch)
+    assert behaviors(**daemon.settings) == private
+
+
 def test_each_format_of_kv_gets_its_own_scales(daemon, folder, monkeypatch):
     formats = "turboquant", "fp8_e4m3"
     private = [behavior(load_small(folder, kv_cache_dtype=kv)) for kv in formats]
@@ -127,7 +143,9 @@ def test_the_packed_types_of_every_backend_survive_a_round_trip(backend):
     generator = torch.Generator().manual_seed(0)
     matrix, bias = (torch.randn(shape, generator=generator) for shape in ((24, 24), (24,)))
     fp8, _ = random_fp8(24, 24, height=8, offset=120)
+    quantized = [random_quantized(layout, 24, 160, offset=6)[0] for layout in LAYOUTS.values()]
     packed = [
+        *map(backend.pack, quantized),
         backend.pack(fp8, bias),
         backend.pack_experts(2, [ExpertWeights(fp8, fp8, fp8)] * 2),
         backend.pack(matrix, bias),

@@ -9,9 +9,15 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from baton.models.config import parse_config, read_model_config
+from baton.models.families import find_family
+from baton.models.loading.dry_run import DryRunLoader
+from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource
+from baton.models.quantization.format import QuantizationConfig
+from baton.models.shard import Shard
 from baton_common.errors import StartupError
 from tests.support.checkpoints import edit_config
-from tests.support.families import family_checkpoint
+from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import ManualRequest, generate, load_small, random_tokens
 
@@ -154,3 +160,24 @@ def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, wrapper):
     edit_config(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(StartupError, match=r"quantized \(fp8\)"):
         load_small(folder, cpu_threads=1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_config_alone_gives_the_name_that_a_matrix_has_in_the_files(tmp_path, family):
+    raw, modules = read_model_config(family_checkpoint(tmp_path, family)), []
+
+    class Recorder(QuantizationConfig):
+        def format_of(self, module):
+            modules.append(module)
+
+    config = parse_config(raw, find_family(raw).DEFAULTS)
+    config = config.model_copy(update={"quant_config": Recorder()})
+    find_family(raw).build(config, DryRunLoader(RandomTensorSource(), config, Shard()))
+    files = SafetensorsSource(tmp_path, config.tensor_renames)
+    # A part of a fused or stacked tensor has no name of its own in the files.
+    stored = [each for each in modules if files.header(f"{each.name}.weight")]
+    named = [(files.stored_name(each.name), each.checkpoint_names) for each in stored]
+    unknown = [name for name, guesses in named if name not in guesses]
+    assert named
+    assert [name for name in unknown if not re.search(r"experts(\.\D|$)", name)] == []

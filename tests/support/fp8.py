@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.kernels.quantized import QuantizedWeight
 from tests.support.checkpoints import edit_config
-from tests.support.families import family_checkpoint
+from tests.support.families import family_checkpoint, stack_gemma4_experts
 from tests.support.fp8_converter import convert
 
 KINDS = ["block", "channel"]
@@ -58,6 +58,7 @@ def dequantized(folder):
             if name.endswith("_inv"):
                 scales = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
             tensors[key] = tensors[key].float() * scales
+        stack_gemma4_experts(tensors)
 
     rewrite(target, dequantize)
     edit_config(target, remove=["quantization_config"])

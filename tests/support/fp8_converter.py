@@ -41,11 +41,13 @@ def convert(source, target, *, by_row=False):
     raw_config = read_json(source / "config.json")
     rename = make_renamer(parse_config(raw_config, find_family(raw_config).DEFAULTS).tensor_renames)
     suffix, ignored, tensors = "_scale" if by_row else "_scale_inv", {"lm_head"}, {}
-    for key, tensor in _unfuse_experts(load_file(source / "model.safetensors").items()):
+    for key, tensor in _unfuse_experts(load_file(source / "model.safetensors")):
         if tensor.dim() == 2 and _PROJECTION.fullmatch(rename(key)):
             tensor, tensors[key + suffix] = quantize(tensor, by_row=by_row)
         elif tensor.dim() == 2:
             ignored.add(key.removesuffix(".weight"))
+        elif match := _FUSED_EXPERTS.fullmatch(key):
+            ignored.add(match[1])
         tensors[key] = tensor
     shutil.copytree(source, target)
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
@@ -74,9 +76,16 @@ def quantization_config(ignored, *, by_row):
 
 
 def _unfuse_experts(tensors):
-    """Splits stacked expert tensors into three matrices per expert, as in FP8 checkpoints."""
-    for key, tensor in tensors:
-        if tensor.dim() != 3 or not (match := _FUSED_EXPERTS.fullmatch(key)):
+    """Splits stacked expert tensors into three matrices per expert, as in FP8 checkpoints.
+
+    gpt-oss's experts, which have biases, stay stacked and in floats. transformers reads no others.
+    """
+    for key, tensor in tensors.items():
+        if (
+            tensor.dim() != 3
+            or f"{key}_bias" in tensors
+            or not (match := _FUSED_EXPERTS.fullmatch(key))
+        ):
             yield key, tensor
             continue
         names = match[2].split("_")

@@ -128,7 +128,10 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     dtype, limits = profile.plan.dtype, profile.limits
     backend = select_backend(settings, getattr(torch, dtype), dist_init.rank)
     origin = settings.model_path if checkpoint else "random weights"
-    logger.info("loading %.1fM parameters of %s as %s", profile.num_parameters / 1e6, origin, dtype)
+    held_as = " and ".join(filter(None, (config.online_quantization, dtype)))
+    logger.info(
+        "loading %.1fM parameters of %s as %s", profile.num_parameters / 1e6, origin, held_as
+    )
     source = _WeightSource(family, config, checkpoint, tensors, shard, backend, profile)
     weights = source.load(settings)
     logger.info("had its weights after %.2f s", time.monotonic() - started)

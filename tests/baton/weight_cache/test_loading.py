@@ -93,17 +93,15 @@ def test_a_cached_mix_of_fp8_and_plain_weights_gives_the_same_outputs(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_quantization_gets_its_own_weights(daemon, folder, backend, monkeypatch):
-    def behaviors(**more):
+    def load_each(**more):
         modes = None, "int8", "int4"
-        return [
-            behavior(load_small(folder, backend, cpu_threads=1, quantization=m, **more))
-            for m in modes
-        ]
+        return [load_small(folder, backend, cpu_threads=1, quantization=m, **more) for m in modes]
 
-    private = behaviors()
-    assert behaviors(**daemon.settings) == private
-    forbid_reading(monkeypatch)
-    assert behaviors(**daemon.settings) == private
+    private = list(map(behavior, load_each()))
+    for _ in range(2):
+        cached = load_each(**daemon.settings)
+        assert list(map(behavior, cached)) == private
+        forbid_reading(monkeypatch)
 
 
 def test_each_format_of_kv_gets_its_own_scales(daemon, folder, monkeypatch):

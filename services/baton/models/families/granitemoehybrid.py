@@ -37,6 +37,12 @@ class GraniteMoeHybridConfig(ModelConfig):
         (r"\.input_linear\.", ".gate_up_proj."),
         (r"\.output_linear\.", ".down_proj."),
     )
+    checkpoint_renames = (
+        (r"\.mlp\.gate$", ".block_sparse_moe.router.layer"),
+        (r"\.mlp\.experts\.\d+\.", ".block_sparse_moe."),
+        (r"\.(gate|up)_proj$", ".input_linear"),
+        (r"\.down_proj$", ".output_linear"),
+    )
 
     embedding_multiplier: float = 1
     residual_multiplier: PositiveFloat = 1

@@ -1,1 +1,1 @@
-"""Quantization: reading FP8 checkpoints, and computing the scales of a quantized KV cache."""
+"""Quantization: checkpoint formats, quantizing at load, and the scales of a quantized KV cache."""

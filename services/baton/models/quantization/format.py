@@ -16,6 +16,7 @@ from baton.kernels.quantized import Element, WeightLayout
 from baton.models.kv_key import KeyedConfig
 from baton.models.loading.tensors import Shape, TensorHeader, TensorSource
 
+_PREFIXES = "model.", "model.language_model.", "language_model."
 _CODES_PER_WORD = 8  # the most codes that a format packs into one number
 
 
@@ -145,15 +146,10 @@ def checkpoint_names(module: str, renames: Sequence[tuple[str, str]] = ()) -> tu
     own = module
     for pattern, new in renames:
         own = re.sub(pattern, new, own)
-    names = []
-    for name in (module, own):  # a multimodal checkpoint prefixes its text model's names
-        inner = re.sub(r"^model\.", "model.language_model.", name)
-        names += [
-            name,
-            inner,
-            f"language_model.{name}",
-            f"language_model.{name.removeprefix('model.')}",
-        ]
+    names, prefixes = [], _PREFIXES if module.startswith("model.") else ()
+    for name in (module, own):  # transformers and multimodal models prefix the text model's names
+        inner = name.removeprefix("model.")
+        names += [name, f"language_model.{name}", *(prefix + inner for prefix in prefixes)]
     return tuple(dict.fromkeys(names))
 
 

@@ -56,10 +56,11 @@ def quantize(matrix: Tensor, encoding: WeightEncoding) -> StoredSlice:
     layout, (num_rows, num_columns) = encoding.layout, matrix.shape
     codes = torch.empty(num_rows, num_columns * layout.bits // 8, dtype=torch.uint8)
     scales = torch.empty(encoding.scale_shape(matrix.shape), dtype=layout.scale_dtype)
-    is_fp8, block_rows = layout.element == "fp8", encoding.block_rows
-    step = -(-(_FP8_CHUNK_VALUES if is_fp8 else _CHUNK_VALUES) // (num_columns * block_rows))
-    chunks = matrix.split(step * block_rows), codes.split(step * block_rows), scales.split(step)
-    if is_fp8:
+    chunk_values = _FP8_CHUNK_VALUES if encoding == FP8_BY_BLOCK else _CHUNK_VALUES
+    num_blocks = -(-chunk_values // (num_columns * encoding.block_rows))
+    step = num_blocks * encoding.block_rows
+    chunks = matrix.split(step), codes.split(step), scales.split(num_blocks)
+    if encoding == FP8_BY_BLOCK:
         for chunk in zip(*chunks, strict=True):
             _fill_fp8(*chunk)
     else:

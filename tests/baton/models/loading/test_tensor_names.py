@@ -175,9 +175,12 @@ def test_the_config_alone_gives_the_name_that_a_matrix_has_in_the_files(tmp_path
     config = config.model_copy(update={"quant_config": Recorder()})
     find_family(raw).build(config, DryRunLoader(RandomTensorSource(), config, Shard()))
     files = SafetensorsSource(tmp_path, config.tensor_renames)
-    # A part of a fused or stacked tensor has no name of its own in the files.
+    # A part of a fused or stacked tensor has no name of its own in the files, and neither has a
+    # matrix that is a parameter of a layer or of the model.
     stored = [each for each in modules if files.header(f"{each.name}.weight")]
     named = [(files.stored_name(each.name), each.checkpoint_names) for each in stored]
     unknown = [name for name, guesses in named if name not in guesses]
     assert named
-    assert [name for name in unknown if not re.search(r"experts(\.\D|$)", name)] == []
+    assert [
+        name for name in unknown if not re.search(r"experts(\.\D|$)|\.\d+$|^model$", name)
+    ] == []

@@ -111,7 +111,7 @@ def _estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
     head_width = max((spec.width for spec in config.kv_group_specs() if spec.is_kv), default=0)
     attention = _QUERY_COPIES * config.num_attention_heads * head_width // parallel.tp_size
     mlp = 3 * max(config.mlp_widths(), default=0) // parallel.tp_size
-    expert_width: int = fields.get("moe_intermediate_size", config.intermediate_size)
+    expert_width: int = fields.get("moe_intermediate_size") or config.intermediate_size
     experts: int = fields.get("num_experts_per_tok", 0) * (hidden + expert_width)
     if parallel.needs_dp_sync:  # the tokens of all DP groups may be routed to this rank
         experts = parallel.dp_size * (experts + _DISPATCH_COPIES * hidden)

@@ -1,5 +1,6 @@
 """`WeightLoader`, which reads a rank's weights from a checkpoint and packs them for a backend."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -29,6 +30,8 @@ from baton.models.shard import (
     shape_and_slice,
 )
 
+_PARAMETERS_PER_TRIM = 2**24
+
 
 class WeightLoader:
     """Implements `Weights` by reading, hashing and packing one tensor's local slice at a time.
@@ -55,6 +58,7 @@ class WeightLoader:
         self._backend = backend
         self._context_length = context_length
         self._on_read = on_read
+        self._parameters_since_trim = 0
         self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}
 
     def linear(
@@ -209,7 +213,11 @@ class WeightLoader:
         """Adds a slice that has been read to the hash and to the progress, and returns it."""
         for each in parts if should_hash else ():
             self._add_to_hash(each.name, each.shape, each.part, each.values)
-        self._on_read(weight.shape.numel())
+        self._on_read(count := weight.shape.numel())
+        self._parameters_since_trim += count
+        if self._parameters_since_trim >= _PARAMETERS_PER_TRIM:
+            self._parameters_since_trim = 0
+            _trim_heap()
         return weight
 
     def _take_floats(self, floats: TensorPart, should_hash: bool) -> Tensor:
@@ -226,6 +234,15 @@ class WeightLoader:
         term = hashing.hash_tensor_part(name, shape, part, values)
         self.partial_hash = hashing.wrap_int64(self.partial_hash + term)
         return term
+
+
+def _trim_heap() -> None:
+    """Returns freed memory to the system.
+
+    glibc keeps the temporary copies of a matrix resident when small, lasting tensors lie between.
+    """
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def _read_rows(rows: OutAxis, read: Callable[[Axis], Weight]) -> Weight:

@@ -59,7 +59,7 @@ def quantize(matrix: Tensor, encoding: WeightEncoding) -> StoredSlice:
     chunk_values = _FP8_CHUNK_VALUES if encoding == FP8_BY_BLOCK else _CHUNK_VALUES
     num_blocks = -(-chunk_values // (num_columns * encoding.block_rows))
     step = num_blocks * encoding.block_rows
-    chunks = matrix.split(step), codes.split(step), scales.split(num_blocks)
+    chunks = torch.split(matrix, step), torch.split(codes, step), torch.split(scales, num_blocks)
     if encoding == FP8_BY_BLOCK:
         for chunk in zip(*chunks, strict=True):
             _fill_fp8(*chunk)

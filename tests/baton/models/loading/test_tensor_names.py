@@ -182,5 +182,7 @@ def test_the_config_alone_gives_the_name_that_a_matrix_has_in_the_files(tmp_path
     unknown = [name for name, guesses in named if name not in guesses]
     assert named
     assert [
-        name for name in unknown if not re.search(r"experts(\.\D|$)|\.\d+$|^model$", name)
+        name
+        for name in unknown
+        if not re.search(r"experts(\.\D|$)|\.\d+$|^model(\.hc_head)?$", name)
     ] == []

@@ -181,7 +181,7 @@ def packed_bytes_in(value):
     fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
     module = type(value).__module__
     if module.startswith("baton.kernels") and module != "baton.kernels.params":
-        return sum(getattr(field, "nbytes", 0) for field in fields)
+        return sum(getattr(field, "nbytes", 0) or packed_bytes_in(field) for field in fields)
     return packed_bytes_in(fields)
 
 

@@ -38,7 +38,7 @@ _FP8_MAX = 448
 _CANDIDATES = {4: (7.0, 7.5, 8.0, 8.5, 9.0), 8: (124.0, 125.0, 126.0, 127.0, 128.0)}
 _SEARCH_STEPS = 4096  # the search rounds values to this many steps, so that its sums are exact
 _CHUNK_VALUES = 2**18  # few enough that the search works within the CPU's cache
-_FP8_CHUNK_VALUES = 2**22
+_FP8_CHUNK_VALUES = 2**20
 
 
 def encoding_for(quantization: str, module: str) -> WeightEncoding | None:

@@ -67,8 +67,9 @@ class KVModel:
         contexts: int,
         *,
         plain: bool = False,
+        quantization: str = "",
     ) -> None:
-        config = config_of(written, kv)
+        config = config_of(written, kv).model_copy(update={"online_quantization": quantization})
         self.backend, self.model = load_bf16(settings, config, tensors, limits.context_length)
         (self.group,) = self.model.kv_groups("bfloat16", _PAGE)
         if plain:

@@ -22,7 +22,7 @@ from baton.kernels.quantized import QuantizedWeight, Weight
 from baton_common.errors import StartupError
 
 _MIN_GROUP_SIZE = 16  # the widest vector
-_CHUNK_BYTES = 1 << 20  # of codes that are rearranged at a time, which bounds the temporaries
+_CHUNK_BYTES = 8 << 20  # of codes that are rearranged at a time, which bounds the temporaries
 
 
 @dataclass(frozen=True)

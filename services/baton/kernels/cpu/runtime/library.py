@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,8 @@ from baton_common.errors import StartupError
 log = logging.getLogger(__name__)
 
 _DIGEST_BYTES = 32
+# Without it, two threads could each link a unit, and the cache would keep only one of the engines.
+_LINK_LOCK = threading.Lock()
 
 
 class KernelLibrary:
@@ -81,7 +84,9 @@ def c_function(unit: Any, name: str, num_arguments: int) -> Callable[..., None]:
 
 def load_unit(target: CompileTarget, unit: str) -> Any:
     """Links a unit into this process, and compiles it first if it is not in the disk cache."""
-    return _link(read_or_build(cache_path(target, unit), lambda: compile_unit(target, unit)))
+    code = read_or_build(cache_path(target, unit), lambda: compile_unit(target, unit))
+    with _LINK_LOCK:
+        return _link(code)
 
 
 @functools.cache

@@ -154,6 +154,13 @@ def test_packed_weights_stay_within_three_percent_of_their_size(name):
     assert CpuBackend(torch.bfloat16).pack(weight).data.nbytes <= 1.03 * weight.nbytes
 
 
+def test_packing_in_chunks_gives_the_same_panels(monkeypatch):
+    gate, up = (random_quantized(LAYOUTS["nvfp4"], 70, 300, seed=seed)[0] for seed in range(2))
+    whole = CpuBackend(torch.bfloat16).pack_gated(gate, up)
+    monkeypatch.setattr("baton.kernels.cpu.weights._CHUNK_BYTES", 12_000)
+    assert torch.equal(CpuBackend(torch.bfloat16).pack_gated(gate, up).data, whole.data)
+
+
 def test_groups_narrower_than_a_vector_are_refused():
     weight, _ = random_quantized(WeightLayout("int4", 8), 4, 64)
     with pytest.raises(StartupError, match="multiple of 16, but these weights have 8"):

@@ -1,6 +1,7 @@
 """Compiling the kernels' units, and caching their object files."""
 
 import ast
+import functools
 import logging
 import shutil
 import threading
@@ -113,6 +114,19 @@ def test_workers_that_start_together_compile_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: library.read_or_build(tmp_path / "k", make), range(4)))
     assert (results, len(builders)) == ([b"code"] * 4, 1)
+
+
+def test_threads_that_load_a_unit_together_get_the_same_engine(monkeypatch):
+    @functools.cache
+    def slow_link(code):
+        time.sleep(0.05)
+        return object()
+
+    monkeypatch.setattr(library, "read_or_build", lambda path, build: b"code")
+    monkeypatch.setattr(library, "_link", slow_link)
+    with ThreadPoolExecutor(4) as pool:
+        engines = set(pool.map(library.load_unit, [CompileTarget(AVX2, "float32")] * 4, [CORE] * 4))
+    assert len(engines) == 1
 
 
 def test_a_damaged_file_is_compiled_again(tmp_path):

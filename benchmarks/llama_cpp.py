@@ -68,7 +68,7 @@ def peer_logits(binaries: Path, gguf: Path) -> tuple[Tensor, Tensor]:
         text.write_text(_text())
         sizes = "-c", _CONTEXT, "-b", _CONTEXT, "--chunks", _NUM_CONTEXTS, "-t", usable_cores()
         flags = "-m", gguf, "-f", text, "--save-all-logits", saved, "-fa", "on", *sizes
-        command = [binaries / "llama-perplexity", *map(str, flags)]
+        command = [str(binaries / "llama-perplexity"), *map(str, flags)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise StartupError(f"llama-perplexity failed:\n{done.stderr[-2000:]}")
@@ -122,7 +122,7 @@ def _peer_server(binaries: Path, gguf: Path, flags: Sequence[str]) -> Iterator[s
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     common = "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", usable_cores()
-    command = [binaries / "llama-server", *map(str, common), "--log-disable", *flags]
+    command = [str(binaries / "llama-server"), *map(str, common), "--log-disable", *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:

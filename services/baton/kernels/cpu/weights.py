@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
 
@@ -84,10 +84,6 @@ def pack_matrix(
         padded = [pad(each.detach().float(), (0, padded_out - out_features)) for each in biases]
         bias = torch.cat([each.view(-1, num_vectors, lanes) for each in padded], dim=1)
     shape = out_features, in_features, depth, len(weights) == 2
-    if len({_columns_of(weight) for weight in weights}) > 1:
-        raise StartupError(
-            "The CPU kernels need a gate and an up projection to be quantized in the same way."
-        )
     if not isinstance(first := weights[0], QuantizedWeight):
         data = _pack_panels(target, arena, cast(Sequence[Tensor], weights), padded_out, depth)
         return PackedMatrix(data, bias, *shape)
@@ -101,18 +97,9 @@ def pack_matrix(
         data = _pack_fp8_panels(target, arena, quantized)
         num_blocks = first.scales.shape[1]
         return PackedMatrix(data, bias, *shape, num_blocks, group_size, first.column_offset)
-    if len({weight.scales.dtype for weight in quantized}) > 1:
-        quantized = [replace(weight, scales=weight.scales.float()) for weight in quantized]
-    layout = _int_format(target, quantized)
+    layout = _int_format(target, first)
     data = _pack_int_panels(target, arena, quantized, layout)
     return PackedMatrix(data, bias, *shape, int_format=layout)
-
-
-def _columns_of(weight: Weight) -> tuple[object, ...]:
-    """Returns how a matrix's columns are encoded and grouped."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.element, weight.layout.group_size, weight.column_offset
-    return ()
 
 
 def _pack_panels(
@@ -158,15 +145,15 @@ def _pack_fp8_panels(
     return torch.cat(flat, dim=1, out=data)
 
 
-def _int_format(target: CompileTarget, weights: Sequence[QuantizedWeight]) -> IntFormat:
-    first, has_zeros = weights[0], any(weight.zeros is not None for weight in weights)
-    in_features, scale_dtype = first.shape[1], first.scales.dtype
-    group_size = first.layout.group_size or round_up(in_features, 32)
+def _int_format(target: CompileTarget, weight: QuantizedWeight) -> IntFormat:
+    in_features, scale_dtype = weight.shape[1], weight.scales.dtype
+    has_zeros = weight.zeros is not None
+    group_size = weight.layout.group_size or round_up(in_features, 32)
     block_size = math.gcd(group_size, 32)
-    skipped_blocks, padding = divmod(first.column_offset, block_size)
-    operand_bytes = first.bits // 4 if target.has_int_dot else 4
+    skipped_blocks, padding = divmod(weight.column_offset, block_size)
+    operand_bytes = weight.bits // 4 if target.has_int_dot else 4
     return IntFormat(
-        element=INT_ELEMENTS.index(first.element),
+        element=INT_ELEMENTS.index(weight.element),
         scale_dtype=SCALE_DTYPES.index(str(scale_dtype).removeprefix("torch.")),
         has_zeros=has_zeros,
         group_header_bytes=(scale_dtype.itemsize + has_zeros) * target.panel_width,
@@ -193,12 +180,12 @@ def _pack_int_panels(
     codes_start = header_bytes + layout.skipped_blocks * block_bytes * width
     codes_end = codes_start + panel_bytes - 4 * width - header_bytes
     chunk_panels = max(1, _CHUNK_BYTES // panel_bytes)
-    for index, out in enumerate(data.split(chunk_panels)):
+    for index, out in enumerate(torch.split(data, chunk_panels)):
         start = index * chunk_panels * rows_each
         parts = [w.slice_rows(start, min(start + len(out) * rows_each, num_rows)) for w in weights]
         headers = [_by_panel(target, [_as_integers(part.scales) for part in parts]).mT]
-        if layout.has_zeros:
-            headers.append(_by_panel(target, [_zeros(part) for part in parts]).mT)
+        if zeros := [part.zeros for part in parts if part.zeros is not None]:
+            headers.append(_by_panel(target, zeros).mT)
         codes = _by_panel(target, [pad(part.codes, (before, after)) for part in parts])
         steps = codes.view(torch.int32).mT.reshape(len(out), num_groups, -1)
         groups = torch.cat([_as_bytes(each) for each in (*headers, steps)], dim=2).flatten(1)
@@ -219,12 +206,6 @@ def _by_panel(target: CompileTarget, matrices: Sequence[Tensor]) -> Tensor:
 
 def _row_scales(weight: QuantizedWeight) -> Tensor:
     return torch.ones(len(weight), 1) if weight.row_scales is None else weight.row_scales[:, None]
-
-
-def _zeros(weight: QuantizedWeight) -> Tensor:
-    if weight.zeros is not None:
-        return weight.zeros
-    return torch.full(weight.scales.shape, 2 ** (weight.bits - 1), dtype=torch.uint8)
 
 
 def _as_integers(scales: Tensor) -> Tensor:

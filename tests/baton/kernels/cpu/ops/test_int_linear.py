@@ -76,10 +76,10 @@ def test_a_matmul_with_norm_bias_and_residual_matches(backends, target, name):
 
 
 @pytest.mark.parametrize("glu", [SWIGLU, GluParams("gelu_tanh")], ids=["fused", "unfused"])
-def test_a_gate_and_an_up_may_differ_in_their_zeros_and_scale_types(backends, target, glu):
+def test_a_gated_matmul_matches(backends, target, glu):
     def model(rows, backend, side):
-        names = "int4-128", "int4-128-zeros"
-        gate, up = (random_quantized(LAYOUTS[name], 42, 300)[side] for name in names)
+        layout = LAYOUTS["int4-128-zeros"]
+        gate, up = (random_quantized(layout, 42, 300, seed=seed)[side] for seed in range(2))
         weight, x = backend.pack_gated(gate, up, (random(42), -random(42))), rows_of(rows, 300)
         return lambda ops: ops.gate_up_glu(x(ops), weight, glu=glu)
 

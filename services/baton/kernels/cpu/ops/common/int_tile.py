@@ -274,7 +274,7 @@ class _FloatDots:
 def _to_float(element: str, words: Value, term: int, zero: Value) -> Value:
     """Converts one term of each word of codes to the integer that it stands for."""
     bits = 8 if element == "int8" else 4
-    codes = (words >> bits * term) & (2**bits - 1)
+    codes = (words >> bits * term) & ((1 << bits) - 1)
     if element != "fp4":
         return codes.cast("sitofp", FLOATS) - zero
     low = (codes & 7).cast("sitofp", FLOATS)

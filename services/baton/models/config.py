@@ -31,6 +31,7 @@ FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 LINEAR_ATTENTION = "linear_attention"
 _MAX_LAYERS = 4096  # checked first, since per-layer lists are built before validation
+_AWQ_AND_GPTQ_FILES = "quantize_config.json", "quant_config.json"
 # Like `ModelConfig.fixed_keys`, for every family and for every RoPE's parameters.
 _FIXED_KEYS = {"rope_interleaved": False, "is_causal": True}
 _FIXED_ROPE_KEYS = {
@@ -221,9 +222,33 @@ def read_json(path: Path) -> Json:
 
 
 def read_model_config(folder: Path) -> Json:
-    """Reads config.json. ModelOpt's hf_quant_config.json, if any, is added as `hf_quant_config`."""
-    config, extra = read_json(folder / "config.json"), folder / "hf_quant_config.json"
-    return config | {"hf_quant_config": read_json(extra)} if extra.is_file() else config
+    """Reads config.json, together with what other files declare of the weights' quantization.
+
+    ModelOpt's hf_quant_config.json is added as `hf_quant_config`. Another tool's declaration
+    becomes the `quantization_config` if there is none.
+    """
+    config = read_json(folder / "config.json")
+    if (modelopt := folder / "hf_quant_config.json").is_file():
+        return config | {"hf_quant_config": read_json(modelopt)}
+    parts = config, config.get("text_config")
+    if any(isinstance(part, dict) and part.get("quantization_config") for part in parts):
+        return config
+    # Early releases of compressed-tensors wrote `compression_config`.
+    declared = config.get("compression_config") or _read_awq_or_gptq_config(folder)
+    return config | {"quantization_config": declared} if declared else config
+
+
+def _read_awq_or_gptq_config(folder: Path) -> Json | None:
+    """Reads AutoGPTQ's or AutoAWQ's own file. Only its keys may tell which method it is for."""
+    for path in filter(Path.is_file, (folder / name for name in _AWQ_AND_GPTQ_FILES)):
+        raw = read_json(path)
+        if raw.get("quant_method"):
+            return raw
+        if raw.keys() & {"w_bit", "zero_point"}:
+            return raw | {"quant_method": "awq"}
+        if "bits" in raw:
+            return raw | {"quant_method": "gptq"}
+    return None
 
 
 def parse_config(

@@ -54,8 +54,10 @@ class GptqFormat:
         _, groups = encoding.scale_slice(module.shape, rows, columns)
         codes = word_bytes(module.read("qweight", word_range(columns, bits), rows).T)
         scales = valid_scales(module, "scales", module.read("scales", groups, rows).T, encoding)
-        stored = unpack_words(module.read("qzeros", groups, word_range(rows, bits)), bits)
-        zeros = (stored[:, : len(rows)] + self.zero_offset) & (2**bits - 1)
+        # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from the next one.
+        offsets = sum(self.zero_offset << shift for shift in range(0, 32, bits))
+        words = module.read("qzeros", groups, word_range(rows, bits)) + offsets
+        zeros = unpack_words(words, bits)[:, : len(rows)]
         if encoding.layout.has_zeros:
             return StoredSlice(codes, scales, zeros.T.contiguous())
         if (zeros != 2 ** (bits - 1)).any():

@@ -18,6 +18,8 @@ from baton_common.errors import StartupError
 
 RowwiseBlock = Callable[[Ops, Tensor], Tensor]  # a block that treats each token alone, like an MLP
 
+_EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
+
 
 class ForwardState(list[KVPool]):
     """The KV pools, one per KV cache group, and what else a forward pass hands to later layers."""
@@ -97,12 +99,10 @@ def build_decoder(
 ) -> DecoderModel:
     """Loads a whole model. `build_mixer` and `build_mlp` load the blocks of the given layer."""
     layers = [(build_mixer(layer), build_mlp(layer)) for layer in range(config.num_hidden_layers)]
-    shard, hidden, embed_name = weights.shard, config.hidden_size, "model.embed_tokens"
-    vocab = shard.split(config.vocab_size)
-    embedding = weights.linear({embed_name: vocab}, hidden)
-    # A fine-tune may have trained a separate LM head without changing the config. That head wins.
-    tied = config.tie_word_embeddings and not weights.has_distinct_weight("lm_head", embed_name)
-    lm_head = embedding if tied else weights.linear({"lm_head": vocab}, hidden)
+    shard, hidden = weights.shard, config.hidden_size
+    vocab, tied_name = shard.split(config.vocab_size), _tied_module(config, weights)
+    embedding, tied = weights.linear({tied_name or _EMBEDDING: vocab}, hidden), bool(tied_name)
+    lm_head = embedding if tied else weights.linear({_LM_HEAD: vocab}, hidden)
     norm = scale_norm(load_residual_norm(config, weights, "model.norm"), logit_scale)
     model = DecoderModel(
         config, embedding, layers, norm, lm_head, shard, vocab, is_tied=tied, soft_cap=soft_cap
@@ -110,6 +110,17 @@ def build_decoder(
     if (factor := embedding_scale / config.residual_scale) != 1:
         model = replace(model, after_embedding=lambda ops, x: ops.scale(x, factor))
     return model
+
+
+def _tied_module(config: ModelConfig, weights: Weights) -> str | None:
+    """Returns the module that is both the embedding and the LM head, or None if they differ."""
+    if not config.tie_word_embeddings:
+        return None
+    if not weights.has_distinct_weight(_LM_HEAD, _EMBEDDING):
+        return _EMBEDDING
+    # A fine-tune may have trained a separate LM head without changing the config. That head wins.
+    # Some tools, such as AutoAWQ 0.2.7, save a tied matrix only under the LM head's name.
+    return None if weights.has_distinct_weight(_EMBEDDING, _LM_HEAD) else _LM_HEAD
 
 
 def no_mixer(ops: Ops, x: Tensor, pools: ForwardState, *, is_last: bool) -> Tensor:

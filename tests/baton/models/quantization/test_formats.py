@@ -1,6 +1,7 @@
 """Checkpoints that each format's own library wrote, compared with what it dequantizes them to."""
 
 import functools
+import json
 import shutil
 from dataclasses import replace
 
@@ -278,3 +279,64 @@ def test_stored_zero_points_apply_even_if_the_config_says_symmetric(plain, tmp_p
     symmetric = compressed_tensors("W4A16", "pack-quantized", group_size=32)
     edit_config(folder, quantization_config=symmetric.config)
     assert torch.equal(read_down(folder).dequantize(), read_down(floats))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_s_zero_points_of_0_leave_their_neighbors_alone(plain, tmp_path, bits):
+    """GPTQModel converts `gptq_v2` to `gptq` by subtracting from whole words."""
+    quantizer = gptq(bits, sym=False, checkpoint_format="gptq_v2")
+    folder, _ = quantized_checkpoint(plain, tmp_path, quantizer, DOWN)
+    name, ones = f"{DOWN}.qzeros", {4: 0x11111111, 8: 0x01010101}[bits]
+    rewrite(folder, lambda tensors: tensors.update({name: tensors[name] & ~0xFF00}))
+    expected = read_down(folder).zeros.clone()
+    assert 0 < expected.count_nonzero() < expected.numel()
+    rewrite(folder, lambda tensors: tensors.update({name: tensors[name] - ones}))
+    edit_config(folder, quantization_config=quantizer.config | {"checkpoint_format": "gptq"})
+    assert torch.equal(read_down(folder).zeros, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 128, "desc_act": False}),
+        ("gptq-v2", "quantize_config.json", None),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}),
+        ("awq", "quantize_config.json", {"bits": 4, "group_size": 128, "zero_point": True}),
+        ("ct-w8a8", None, None),
+    ],
+)
+def test_a_format_may_be_declared_outside_quantization_config(plain, tmp_path, name, file, content):
+    quantizer = FORMATS[name]()
+    folder, floats = quantized_checkpoint(plain, tmp_path, quantizer, DOWN)
+    edit_config(folder, remove=["quantization_config"])
+    if file:
+        (folder / file).write_text(json.dumps(content or quantizer.config))
+    else:
+        edit_config(folder, compression_config=quantizer.config)
+    assert torch.equal(read_down(folder).dequantize(), read_down(floats))
+
+
+def test_a_tool_s_own_file_is_refused_without_weights_unless_config_json_decides(plain, tmp_path):
+    shutil.copy(plain / "config.json", tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 3}))
+    with pytest.raises(StartupError, match=r"\(gptq\) with bits 3"):
+        parse(tmp_path)
+    edit_config(tmp_path, quantization_config=gptq(8).config)
+    assert parse(tmp_path)[1].quant_config.elements == ["int8"]
+
+
+@pytest.mark.parametrize("layout", [pytest.param("tp2", marks=pytest.mark.full), "tp1"])
+def test_a_tied_matrix_may_be_stored_only_as_the_lm_head(tmp_path, layout):
+    sizes = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 384}
+    plain = family_checkpoint(tmp_path / "plain", "qwen2", tie_word_embeddings=True, **sizes)
+    folders = quantized_checkpoint(plain, tmp_path, awq())
+    table = "model.embed_tokens.weight"
+    rewrite(folders[0], lambda tensors: tensors.update({"lm_head.weight": tensors.pop(table)}))
+    check_model(folders, layout)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["ct-w4a16", "ct-fp8-channel", "modelopt-nvfp4"])
+def test_a_router_may_be_quantized(plain, tmp_path, name):
+    folders = quantized_checkpoint(plain, tmp_path, FORMATS[name](), r".*_proj|.*\.gate")
+    check_quantized(*folders, "tp2", "cpu", dtype="float32")

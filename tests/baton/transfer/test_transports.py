@@ -177,3 +177,20 @@ def test_under_rdma_ucx_does_not_fall_back():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+def rdma_with_own_lanes():
+    async def main():
+        rdma.unavailable_reason = lambda size: None
+        os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"] = "tcp", "lo"
+        opened("rdma", pattern(), "worker").close()
+
+    asyncio.run(main())
+
+
+@pytest.mark.full
+def test_under_rdma_ucx_takes_the_lanes_that_the_user_names():
+    process = spawn.Process(target=rdma_with_own_lanes)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -198,7 +198,7 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
     "enable-session-radix-cache constrained-json-disable-any-whitespace": _DEFAULT,
     "trust-remote* tokenizer-mode config-format model-impl model-loader-extra-config "
     "safetensors-load-strategy weight-loader-* enable-ep-weight-filter ignore-patterns "
-    "use-tqdm-on-load skip-server-warmup": _LOADING,
+    "use-tqdm-on-load skip-server-warmup warmups pre-warm-nccl": _LOADING,
     "*-attention-backend *-gemm-backend moe-backend moe-runner-backend dsa-*-backend nsa-*-backend "
     "linear-*backend mamba-backend gdn-prefill-backend sampling-backend all2all-backend "
     "attention-config kernel-config additional-config compilation-config optimization-level "
@@ -206,7 +206,12 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
     "*flashinfer* *-fusion enable-fused-* triton-attention-* disable-cascade-attn deepep-* "
     "disable-custom-all-reduce disable-nccl-for-dp-synchronization enable-nccl-nvls "
     "enable-*symm-mem enable-p2p-check enable-dp-lm-head moe-dense-tp-size enable-dbo dbo-* "
-    "enable-*-batch-overlap mamba-ssm-dtype mamba-*cache-dtype": _KERNELS,
+    "enable-*-batch-overlap tbo-* dsv4-*-backend *-fusion-in-* *layernorm-sp* enable-mscclpp "
+    "enable-attn-tp-input-scattered disable-attn-tp-gather enable-dp-attention-local-* "
+    "ep-dispatch-algorithm enable-linear-replayssm* enable-dsa-fused-indexer": _KERNELS,
+    "mamba-ssm-dtype mamba-*cache-dtype enable-*fp4-indexer": Ignored(
+        "Baton does not lower the precision of recurrent states or of an indexer's keys."
+    ),
     "swap-space max-prefill-tokens prefill-max-requests long-prefill-token-threshold "
     "max-*partial-prefills schedule-conservativeness scheduler-recv-interval "
     "num-continuous-decode-steps num-scheduler-steps disable-overlap-schedule stream-interval "
@@ -214,7 +219,9 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
     "disable-hybrid-* swa-full-tokens-ratio max-mamba-cache-size mamba-*-strategy "
     "mamba-cache-mode mamba-track-interval hicache-io-backend hicache-mem-layout "
     "hicache-storage-prefetch-policy api-server-count *tokenizer-worker-num sleep-on-idle "
-    "dist-timeout nccl-port": _SCHEDULER,
+    "dist-timeout nccl-port *prefill-delayer* prefill-decode-interval* enable-dynamic-chunking "
+    "num-reserved-decode-tokens mamba-max-states-per-path hybrid-cache-checkpoints-level "
+    "*tokenizer-batch-* enable-dynamic-batch-tokenizer numa-node gc-*": _SCHEDULER,
     "grammar-backend guided-decoding-backend structured-outputs-config": Ignored(
         "Grammars are enforced with llguidance."
     ),
@@ -222,7 +229,9 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "Baton has its own parsers, and finds the formats in the chat template."
     ),
     "language-model-only disable-multimodal limit-mm-* mm-* *-mm-* allowed-local-media-path* "
-    "media-io-kwargs video-pruning-rate": Ignored("Baton serves text only."),
+    "media-io-kwargs video-pruning-rate image-processor-backend": Ignored(
+        "Baton serves text only."
+    ),
     "seed random-seed": Ignored("Only a request's own `seed` makes its output repeatable."),
     "*log-requests* disable-log-stats uvicorn-* disable-uvicorn-* log-level-http max-log-len "
     "decode-log-interval show-time-cost collect-tokens-histogram enable-metrics-*": Ignored(

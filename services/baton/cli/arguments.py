@@ -55,7 +55,8 @@ def with_dashes(spelling: str) -> str:
 
 def split_command_line(words: Sequence[str], arity_of: Callable[[str], Arity]) -> list[Argument]:
     """Returns an argument for each flag. A word that no flag takes is the model."""
-    arguments, rest = [], list(words)
+    arguments: list[Argument] = []
+    rest = list(words)
     while rest:
         word = rest.pop(0)
         if not _FLAG.match(word):

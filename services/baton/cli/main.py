@@ -359,9 +359,7 @@ def doctor(words: list[str]) -> None:
 def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json: bool) -> bool:
     from baton.cli.doctor import report_machine, report_model
 
-    if not flags.keys() & {"model_path", "config", "gpu_memory_gb"}:
-        if others := [flag for name, flag in flags.items() if name not in _MACHINE_FLAGS]:
-            raise click.UsageError(f"{others[0].source} needs --model")
+    if flags.keys() <= {*_MACHINE_FLAGS}:  # no model is described, whatever the variables say
         resolver.merge(flags | {"model_path": Argument("model", "none", "")}, os.environ, None)
         kept = resolver.given.keys() & {"model_path", *_MACHINE_FLAGS}
         resolver.given = {name: resolver.given[name] for name in kept}

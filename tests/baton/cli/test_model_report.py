@@ -71,5 +71,5 @@ def test_overrides_and_quantization_change_the_report(tmp_path):
 
 def test_a_flag_that_describes_a_model_needs_one():
     status, output = doctor("--tp 2")
-    assert status == 2
-    assert "--tp needs --model" in output
+    assert status == 1
+    assert "--model-path (or BATON_MODEL_PATH) is required" in output

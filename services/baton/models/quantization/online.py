@@ -34,8 +34,8 @@ _PROJECTION = re.compile(
 )
 _VOCABULARY = re.compile(r"lm_head|model\.embed_tokens\w*")
 _FP8_MAX = 448
-# By bits: the magnitudes to which the search tries to scale a group's largest value.
-_CANDIDATES = {4: (7.0, 7.5, 8.0, 8.5, 9.0), 8: (124.0, 125.0, 126.0, 127.0, 128.0)}
+# The magnitudes to which the search for an int8 scale tries to scale a group's largest value.
+_CANDIDATES = (124.0, 125.0, 126.0, 127.0, 128.0)
 _SEARCH_STEPS = 4096  # the search rounds values to this many steps, so that its sums are exact
 _CHUNK_VALUES = 2**18  # few enough that the search works within the CPU's cache
 _FP8_CHUNK_VALUES = 2**20
@@ -92,7 +92,7 @@ def _fill_integers(bits: int, matrix: Tensor, codes: Tensor, scales: Tensor) -> 
         padded[:, :num_columns] = matrix.numpy()
     groups = padded.reshape(-1, _GROUP_SIZE)
     with np.errstate(all="ignore"):  # the caller reports scales that are not finite
-        found = _search_scales(groups, bits).astype(np.float16)
+        found = _choose_scales(groups, bits).astype(np.float16)
         groups /= _as_divisor(found.astype(np.float32))[:, None]
         np.rint(groups, out=groups).clip(-zero, zero - 1, out=groups)
         groups += zero
@@ -101,20 +101,26 @@ def _fill_integers(bits: int, matrix: Tensor, codes: Tensor, scales: Tensor) -> 
     scales.numpy()[:] = found.reshape(num_rows, -1)
 
 
-def _search_scales(groups: _Floats, bits: int) -> _Floats:
+def _choose_scales(groups: _Floats, bits: int) -> _Floats:
     """Returns a scale for each row of `groups`.
 
-    Each candidate rounds the group at another step size. The numbers with the least squared error
-    win, and the result is their least-squares scale. There is one more negative number than
-    positive ones, so the scale's sign makes the group's largest value negative.
+    There is one more negative number than positive ones, so the scale's sign makes the group's
+    largest value negative. In 4 bits, that value becomes the lowest number. A search would lower
+    the squared error by clipping it, but SmolLM2-1.7B's KL divergence would rise by a third.
+
+    In 8 bits, each candidate rounds the group at another step size. The numbers with the least
+    squared error win, and the result is their least-squares scale.
     """
     zero, values = 2 ** (bits - 1), groups.T.copy()  # sums across rows are the fast ones
     highest, lowest = values.max(axis=0), values.min(axis=0)
-    unit = np.where(highest > -lowest, highest, lowest) / -_SEARCH_STEPS
+    largest: _Floats = np.where(highest > -lowest, highest, lowest)
+    if bits == 4:
+        return largest / np.float32(-zero)
+    unit = largest / -_SEARCH_STEPS
     values /= _as_divisor(unit)
     np.rint(values, out=values)
     best_fit, best_scale, numbers = np.zeros_like(unit), np.zeros_like(unit), np.empty_like(values)
-    for candidate in _CANDIDATES[bits]:
+    for candidate in _CANDIDATES:
         np.rint(np.multiply(values, candidate / _SEARCH_STEPS, out=numbers), out=numbers)
         if candidate > zero - 1:
             numbers.clip(-zero, zero - 1, out=numbers)

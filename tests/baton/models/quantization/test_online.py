@@ -20,7 +20,7 @@ from tests.support.quantized_models import PARALLEL, check_quantized, quantize_w
 
 MODES = list(online.ENCODINGS)
 # Stored KV depends on these results. If they change, so must `online_quantization` in its key.
-DIGESTS = {"fp8": "2a2e95de2454cc5e", "int8": "a270620075fe5b73", "int4": "7c89876df52296cc"}
+DIGESTS = {"fp8": "2a2e95de2454cc5e", "int8": "a270620075fe5b73", "int4": "05388c8895eb6d5d"}
 QUICK = {
     ("qwen2", "fp8", "tp1", "reference"),
     ("qwen2", "int8", "tp2", "cpu"),
@@ -103,17 +103,21 @@ def test_a_value_that_cannot_be_encoded_is_refused_with_the_tensor_s_name(tmp_pa
         load(folder, quantization=mode)
 
 
-@pytest.mark.parametrize(("mode", "largest", "most"), [("int8", 127, 0.85), ("int4", -8, 0.92)])
-def test_the_search_errs_less_than_scaling_each_group_by_its_largest_value(mode, largest, most):
-    matrix = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
-    groups = matrix.view(-1, 32)
-    scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / largest
-    simple = (groups / scales).round().clamp(max=max(largest, 7)) * scales
-    errors = [
-        (each - groups).square().sum()
-        for each in (quantize_whole(matrix, mode).view(-1, 32), simple)
-    ]
-    assert errors[0] < most * errors[1]
+def scaled_by_largest(groups, number):
+    """Rounds each row at the float16 scale that turns its largest value into `number`."""
+    scales = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / number).half().float()
+    return (groups / scales).round().clamp(max=max(number, -number - 1)) * scales
+
+
+def test_the_int8_search_errs_less_than_scaling_each_group_by_its_largest_value():
+    groups = torch.randn(2048, 32, generator=torch.Generator().manual_seed(0))
+    searched, simple = quantize_whole(groups, "int8"), scaled_by_largest(groups, 127)
+    assert (searched - groups).square().sum() < 0.85 * (simple - groups).square().sum()
+
+
+def test_int4_keeps_the_largest_value_of_each_group():
+    groups = torch.randn(2048, 32, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(quantize_whole(groups, "int4"), scaled_by_largest(groups, -8))
 
 
 @pytest.mark.parametrize("mode", MODES)

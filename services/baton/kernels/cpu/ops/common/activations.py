@@ -47,9 +47,11 @@ def activate(x: Value, activation: Value) -> Value:
 
 def glu(gate: Value, up: Value, params: Fields) -> Value:
     """Combines gates and ups. `params` is a `GluParamsArgs`."""
-    limit, alpha = params.limit, params.alpha
+    limit: Value = params.limit
+    alpha: Value = params.alpha
     activated = activate(gate.min(limit) * alpha, params.activation) / alpha
-    return activated * (up.min(limit).max(limit * -1.0) + params.up_offset)
+    offset: Value = params.up_offset
+    return activated * (up.min(limit).max(limit * -1.0) + offset)
 
 
 def _normal_cdf(x: Value) -> Value:

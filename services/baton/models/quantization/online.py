@@ -116,7 +116,7 @@ def _choose_scales(groups: _Floats, bits: int) -> _Floats:
     largest: _Floats = np.where(highest > -lowest, highest, lowest)
     if bits == 4:
         return largest / np.float32(-zero)
-    unit = largest / -_SEARCH_STEPS
+    unit = largest / np.float32(-_SEARCH_STEPS)
     values /= _as_divisor(unit)
     np.rint(values, out=values)
     best_fit, best_scale, numbers = np.zeros_like(unit), np.zeros_like(unit), np.empty_like(values)

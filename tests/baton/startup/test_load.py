@@ -152,9 +152,9 @@ def test_it_logs_what_it_loads_and_a_slower_path(folder, caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*llama, qwen2, qwen3"),
+        ({"model_type": "mamba"}, "'mamba'.*llama, .*qwen2, qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),

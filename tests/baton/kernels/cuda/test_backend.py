@@ -218,9 +218,7 @@ def unbuildable(monkeypatch):
 
 
 def wrong(monkeypatch):
-    monkeypatch.setattr(
-        flashinfer_backend, "merge_attention_states", lambda parts, masses, dtype: parts[1]
-    )
+    monkeypatch.setattr(flashinfer_backend, "merge_attention_states", lambda parts, *_: parts[1])
     return "FlashInfer differs from Triton"
 
 

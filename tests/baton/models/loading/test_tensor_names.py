@@ -157,8 +157,8 @@ def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, wrapper):
     again = load_small(folder, cpu_threads=1)
     assert (again.weights_id, again.eos_tokens) == (loaded.weights_id, (5, 2, 9))
 
-    edit_config(folder, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(StartupError, match=r"quantized \(fp8\)"):
+    edit_config(folder, quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(StartupError, match=r"quantized \(bitsandbytes\)"):
         load_small(folder, cpu_threads=1)
 
 

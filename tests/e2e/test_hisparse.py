@@ -57,7 +57,9 @@ def test_an_indexer_model_is_exact_with_a_tenth_hot_and_through_preemption(tmp_p
         assert min(*cold.values(), *turn.values()) > 0
         layers = {"deepseek_v32": 2, "glm_moe_dsa": 3, "deepseek_v4": 1}[family]
         assert sum(cold.values()) == 39 * layers * FAMILIES[family]["index_topk"]
-        metas = ask_together(cluster, oracle, [words(360, seed) for seed in (10, 11)], 300)
+        # With seed 10, transformers shows a tie in one of GLM-5's top-k choices.
+        seeds = (11, 12) if family == "glm_moe_dsa" else (10, 11)
+        metas = ask_together(cluster, oracle, [words(360, seed) for seed in seeds], 300)
         assert sum(meta["num_retractions"] for meta in metas) > 0
 
 

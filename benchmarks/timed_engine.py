@@ -164,7 +164,9 @@ class _RandomWeights:
     def norm(self, name: str, size: int) -> NormParams:
         return NormParams(torch.ones(size, device=self._backend.device), self._config.rms_norm_eps)
 
-    def rope(self) -> Tensor:
+    def rope(self, rope: object = None, head_dim: int | None = None) -> Tensor:
+        assert rope in (None, self._config.rope_parameters)
+        assert head_dim in (None, self._config.head_dim)
         return self._rope
 
     def has_distinct_weight(self, name: str, original: str) -> bool:

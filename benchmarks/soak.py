@@ -104,7 +104,7 @@ class SoakClients:
                 body = {"text": "Hi", "session_params": {"id": self._name()}}
                 await self._post("generate", body, 404)
             case _:
-                await self._constrained({"not": {"const": self._name()}}, 400)
+                await self._constrained({"$ref": f"#/$defs/{self._name()}"}, 400)
 
     async def _constrained(self, schema: object, status: int = 200) -> Any:
         sampling = {"json_schema": json.dumps(schema), "max_new_tokens": 200}

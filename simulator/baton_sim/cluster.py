@@ -138,7 +138,13 @@ class SimCluster:
         cache = KVCacheManager(groups, tokens, pages, policy, on_evict)
         if self.checks_matches:
             cache.tree = CheckedTree(cache.pools, devices, policy, tiers.host if tiers else None)
-        scheduler = Scheduler(cache, settings, chunk, host=tiers.host if tiers else None)
+        scheduler = Scheduler(
+            cache,
+            settings,
+            chunk,
+            host=tiers.host if tiers else None,
+            expects_streams=info.role == "decode",
+        )
         executor, grammars = device.SimExecutor(devices), ToyGrammarBackend(self._random)
         engine = Engine(scheduler, executor, stats=stats, grammar_backend=grammars)
         ring, timeout = StagingRing(staging), settings.transfer_timeout

@@ -183,7 +183,7 @@ class _Run:
                 max_running_requests=random.choice([2, 8, 64]),
                 max_queued_requests=10**6,
                 chunked_prefill_size=random.choice([1, 7, 32, 512]),
-                schedule_policy="lpm" if random.random() < 0.7 else "fcfs",
+                schedule_policy=random.choice(["deadline", "deadline", "lpm", "fcfs"]),
                 enable_priority_scheduling=random.random() < 0.3 or eviction == "priority",
                 radix_eviction_policy=eviction,
                 radix_eviction_policy_config={

@@ -38,10 +38,12 @@ def install(folder, alike=False):
     if not any(word == "worker" or word.startswith("baton.worker.") for word in sys.orig_argv):
         return
     from baton.engine.stats import LatencyEstimator
+    from baton.engine.step_cost_fit import StepCostFit
     from baton.startup import load as loading
 
     if alike:
         LatencyEstimator.estimate = lambda _: (0.0, 0.0)
+        StepCostFit.reported_cost = lambda _: None
     faults, load = Faults(Path(folder)), loading.load_model
 
     def load_with_faults(settings, seat):

@@ -13,6 +13,7 @@ from baton_common.settings.field_types import (
     LogFormat,
     LogLevel,
     Port,
+    Seconds,
     Secret,
 )
 
@@ -56,6 +57,13 @@ class ProcessSettings(SettingsModel):
     drain_timeout: DrainSeconds = 10
     """Seconds that a worker's requests get to finish after SIGTERM. Any that remain then move to
     another worker."""
+    ttft_target: Seconds = 2
+    """The target time to first token, in seconds. Workers order prompts and size steps by it, and
+    routers, alerts and the planner use it too. Set it on the router and on its workers alike."""
+    itl_target: Seconds = 0.1
+    """The target gap between two tokens of a stream, in seconds. Workers size prompt chunks to keep
+    it, and routers, alerts and the planner use it too. Set it on the router and on its workers
+    alike."""
     log_level: LogLevel = "info"
     log_format: LogFormat = "text"
 

@@ -86,10 +86,6 @@ class FrontendSettings(ProcessSettings):
     record_trace: str | None = Field(None, min_length=1)
     """A file to which the router appends a trace for `baton bench --trace`. It has keyed hashes of
     each prompt's prefixes, and no text."""
-    ttft_target: Seconds = 2
-    """The target time to first token, in seconds, for the alerts and the planner."""
-    itl_target: Seconds = 0.1
-    """The target inter-token latency, in seconds, for the alerts and the planner."""
     session_timeout: Seconds = 600
     """Idle seconds after which a session closes, unless it sets its own timeout."""
     max_session_timeout: Seconds = 86400

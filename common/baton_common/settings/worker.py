@@ -94,12 +94,14 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     max_queued_requests: Count = 256
     """The maximum number of queued requests per worker. More get a 429."""
     chunked_prefill_size: TokenCount | None = None
-    """The maximum number of prompt tokens in one step. Default: 512 on a CPU and 8192 on a GPU,
-    divided by the DP size under expert parallelism."""
+    """The maximum number of prompt tokens in one step. The latency targets may allow fewer.
+    Default: 512 on a CPU and 8192 on a GPU, divided by the DP size under expert parallelism."""
     page_size: Count = Field(16, le=1024)
     """The number of tokens in one KV page."""
-    schedule_policy: Literal["lpm", "fcfs"] = "lpm"
-    """The admission order: longest prefix match, or first come, first served."""
+    schedule_policy: Literal["deadline", "lpm", "fcfs"] = "deadline"
+    """The order of prompts. `deadline` meets `--ttft-target` for as many as possible, and lets a
+    short one pass a long one. `lpm` (longest prefix match) and `fcfs` (first come, first served)
+    compute one prompt after another."""
     enable_priority_scheduling: bool = False
     """Admit requests with a higher `priority` first, preempting lower ones."""
     watchdog_timeout: Seconds = 60

@@ -196,22 +196,28 @@ class WorkerReport(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[RequestOutput, _Mapping]]] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., sequence: _Optional[int] = ..., is_full_index: _Optional[bool] = ..., costs: _Optional[_Union[MeasuredCosts, _Mapping]] = ..., others: _Optional[_Union[OtherRoutersLoad, _Mapping]] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class MeasuredCosts(_message.Message):
-    __slots__ = ("per_step", "per_token", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work")
+    __slots__ = ("per_step", "per_span", "per_token", "per_context_token", "per_attention_pair", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work")
     PER_STEP_FIELD_NUMBER: _ClassVar[int]
+    PER_SPAN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PER_CONTEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PER_ATTENTION_PAIR_FIELD_NUMBER: _ClassVar[int]
     PER_TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PER_BYTE_FIELD_NUMBER: _ClassVar[int]
     PER_HOST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_STORAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     per_step: float
+    per_span: float
     per_token: float
+    per_context_token: float
+    per_attention_pair: float
     per_transfer: float
     per_byte: float
     per_host_token: float
     per_storage_token: float
     work: WorkTotals
-    def __init__(self, per_step: _Optional[float] = ..., per_token: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
+    def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
 
 class WorkTotals(_message.Message):
     __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "tokens_squared", "token_seconds")

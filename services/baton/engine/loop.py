@@ -9,7 +9,14 @@ from baton.cache.pool import Ints, Lease
 from baton.engine.dp_sync import DPStepSync
 from baton.engine.executor import Executor, FatalStepError
 from baton.engine.stats import EngineStats
-from baton.scheduler.events import MasksLate, PrefixRequested, SchedulerActions, SchedulerEvent
+from baton.engine.step_cost_fit import step_size
+from baton.scheduler.events import (
+    MasksLate,
+    PrefixRequested,
+    SchedulerActions,
+    SchedulerEvent,
+    StepMeasured,
+)
 from baton.scheduler.grammar_masks import GrammarBackend
 from baton.scheduler.kv_access import LeasedKV
 from baton.scheduler.plan import Plan, StepResult
@@ -164,9 +171,12 @@ class Engine:
 
     def _commit(self, plan: Plan, result: StepResult) -> None:
         self._num_failed_steps = 0
-        if num_tokens := plan.num_tokens:
-            self.stats.step_latency.add(num_tokens, self._last_step_seconds)
-            self.stats.work.add_step(len(plan.spans), num_tokens, self._last_step_seconds)
+        if plan.spans:
+            size, seconds = step_size(plan.spans), self._last_step_seconds
+            self.stats.step_cost.add(size, seconds)
+            self.stats.work.add_step(len(plan.spans), int(size.tokens), seconds)
+            if cost := self.stats.step_cost.cautious_cost:
+                self.scheduler.handle(StepMeasured(seconds, cost))
         if (copies := plan.host_copies) and copies.loads:
             self.stats.host_load_latency.add(copies.num_loaded_tokens, result.load_seconds)
         self.scheduler.commit(result)

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 
+from baton.engine.step_cost_fit import StepCostFit
 from baton_proto.v1.worker_pb2 import WorkTotals
 
 # The median of this many samples is not moved by a compilation, a first connection or one stall.
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 31
 # A bad estimate keeps work away, so that no new sample corrects it. Samples must therefore expire.
 _MAX_SAMPLE_AGE_SECONDS = 120
-# A step of up to this many tokens takes about the same time, which is that of reading the weights.
-_SMALL_STEP_TOKENS = 32
 # The time of a host load of up to this many tokens is that of its kernel launches.
 _SMALL_LOAD_TOKENS = 64
 
@@ -83,6 +82,6 @@ class EngineStats:
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.clock = clock
         self.num_steps = 0
-        self.step_latency = LatencyEstimator(_SMALL_STEP_TOKENS, clock)  # by tokens computed
+        self.step_cost = StepCostFit(clock)
         self.host_load_latency = LatencyEstimator(_SMALL_LOAD_TOKENS, clock)  # by tokens loaded
         self.work = WorkStats(clock)

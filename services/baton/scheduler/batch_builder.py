@@ -12,6 +12,7 @@ from baton.cache.pool import Lease
 from baton.scheduler.limits import StepResource
 from baton.scheduler.plan import GrammarMasks, NewRequest, PageCopy, Plan, Span
 from baton.scheduler.request import Request, RequestStatus
+from baton.scheduler.step_budget import StepBudget
 
 # Up to this batch size, jump-forward decoding saves more time than overlapping steps does.
 _MAX_JUMP_FORWARD_BATCH = 32
@@ -33,6 +34,8 @@ class ScheduledBatch:
     discarded: set[Request] = field(default_factory=set)
     # Pulls that must wait until this step has copied evicted pages to the host tier.
     deferred_pulls: list[Request] = field(default_factory=list)
+    predicted_seconds: float = 0
+    is_too_long_to_overlap: bool = False
 
     def to_plan(self) -> Plan:
         return Plan(
@@ -61,7 +64,8 @@ class ScheduledBatch:
     def disables_overlap(self) -> bool:
         """Whether the next step should be planned only after this one has been committed.
 
-        Usually the next step is planned while this one runs. Grammars give two reasons to wait:
+        Usually the next step is planned while this one runs. A very long step is one reason to
+        wait, and grammars give two more:
 
         - A request that cannot be rewound (see `Request.can_rewind`) needs its mask before it is
           scheduled. The mask depends on this step's token, so a step planned ahead would omit it.
@@ -69,8 +73,8 @@ class ScheduledBatch:
           has sampled, so a step planned ahead cannot include them. Waiting for them is faster if
           the batch is small and every request in it uses jump-forward.
         """
-        if not self.masks:
-            return False
+        if self.is_too_long_to_overlap or not self.masks:
+            return self.is_too_long_to_overlap
         if any(
             request.matcher and not request.can_rewind and request.is_worth_waiting_for_mask
             for request in self.requests
@@ -89,15 +93,9 @@ class BatchBuilder:
     """Adds requests to a `ScheduledBatch` until the step's budgets are spent."""
 
     def __init__(
-        self,
-        cache: KVCacheManager,
-        *,
-        token_budget: int,
-        spare_logits_rows: int,
-        resources: Sequence[StepResource],
+        self, cache: KVCacheManager, *, spare_logits_rows: int, resources: Sequence[StepResource]
     ) -> None:
         self.batch = ScheduledBatch()
-        self.token_budget = token_budget  # the prompt tokens that still fit
         # The runner's buffers have `--max-running-requests` places in each step, for spans and for
         # rows of logits alike, so one counter budgets both. Each span and each prompt logprob takes
         # a place. One is set aside for each running or newly admitted request, even if it is still
@@ -107,30 +105,28 @@ class BatchBuilder:
         self._resources = resources
         self._resources_left = [resource.capacity for resource in resources]
 
-    def add_requests(self, requests: Iterable[Request]) -> None:
-        """Adds the requests that need not run solo.
+    def add_decodes(self, requests: Iterable[Request]) -> list[Request]:
+        """Adds the requests with one token to compute, and returns those with more.
 
-        Decoding requests go first, because a prefill chunk takes whatever pages are left.
+        Decoding requests go first, because prompts take whatever time and pages are left. Requests
+        that must run solo are left out.
         """
         prefills = []
         for request in requests:
             if request.solo_tokens or self._try_add_decode_token(request):
                 continue
-            start = request.scheduled_end
-            if start < request.num_prompt_tokens and request.num_tokens - start > 1:
+            if request.needs_prefill:
                 prefills.append(request)
             else:
-                self._add(request)
-        for request in prefills:
-            self._add(request)
+                self.add(request, None)
+        return prefills
 
-    def add_solo(self, requests: Iterable[Request]) -> bool:
+    def add_solo(self, requests: Iterable[Request], budget: StepBudget) -> bool:
         """Adds one solo request to the empty batch, and returns whether one could run."""
         for request in requests:
-            if request.solo_tokens:
-                self._add(request)
-                if self.batch.spans:
-                    return True
+            self.add(request, budget)
+            if self.batch.spans:
+                return True
         return False
 
     def copy_partial_pages(self, reservation: Reservation) -> None:
@@ -150,7 +146,7 @@ class BatchBuilder:
         partial.release()
 
     def _try_add_decode_token(self, request: Request) -> bool:
-        """The fast path for nearly every span: one output token that no limit of `_add` affects."""
+        """The fast path for nearly every span: one output token that no limit of `add` affects."""
         table, end = request.block_table, request.scheduled_end + 1
         if (
             table
@@ -163,8 +159,11 @@ class BatchBuilder:
             return True
         return False
 
-    def _add(self, request: Request) -> None:
-        """Adds as many of the request's tokens as the budgets and the free pages allow."""
+    def add(self, request: Request, budget: StepBudget | None) -> None:
+        """Adds as many of the request's tokens as the budget and the free pages allow.
+
+        A request with one token to compute needs no budget.
+        """
         batch, table, start = self.batch, request.block_table, request.scheduled_end
         if not (table and request.is_runnable):
             return
@@ -172,7 +171,9 @@ class BatchBuilder:
         end = min(sample_at, request.max_kv_len)
         # A decode token does not count against the budget, so it runs even if that is spent.
         num_exempt_tokens = int(end - start == 1 or start >= request.num_prompt_tokens)
-        end = self._limit_span(request, min(end, start + self.token_budget + num_exempt_tokens))
+        if budget and end > (first := start + num_exempt_tokens):
+            end = first + budget.max_tokens(first, end)
+        end = self._limit_span(request, end)
         if end == sample_at and request.lacks_mask:  # stop short of the position that samples
             end -= 1
 
@@ -190,7 +191,9 @@ class BatchBuilder:
         if end <= start:
             return
         self._resources_left = list(map(sub, self._resources_left, costs))
-        self.token_budget -= end - start - num_exempt_tokens
+        if budget:
+            num_tokens = end - start - num_exempt_tokens
+            budget.charge(start, end, num_tokens=num_tokens, samples=end == sample_at)
 
         if is_first := not request.is_known_to_runner:
             self._append_new_request(request)
@@ -208,7 +211,7 @@ class BatchBuilder:
             # this step, as a second span of the same request.
             if end < sample_at and self.spare_logits_rows:
                 self.spare_logits_rows -= 1
-                self._add(request)
+                self.add(request, budget)
 
     def _limit_span(self, request: Request, end: int) -> int:
         """Ends a span early at the next snapshot, or when its prompt logprobs fill the batch."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from baton.cache.pool import Ints
 from baton.scheduler.request import Request
+from baton_common.step_cost import StepCost
 from baton_proto.v1.worker_pb2 import RequestOutput, TransferStats, WorkerReport
 
 
@@ -101,6 +102,14 @@ class MasksReady(SchedulerEvent):
 @dataclass(frozen=True)
 class MasksLate(SchedulerEvent):
     """The deadline for the awaited grammar masks has passed, so the step goes on without them."""
+
+
+@dataclass(frozen=True)
+class StepMeasured(SchedulerEvent):
+    """A step has ended, and the engine has updated the model by which later steps are sized."""
+
+    seconds: float
+    cost: StepCost
 
 
 @dataclass

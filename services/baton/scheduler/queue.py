@@ -2,7 +2,7 @@
 
 A *call* is one API call. It has a request for each of the `n` samples of each of its prompts, and
 the requests of one prompt are *siblings*. If every call has one request, the rules below amount to
-longest-prefix-first with aging.
+the order of `--schedule-policy`, with aging.
 
 Waiting time is counted in admissions, not in seconds. A *round* is as many admissions as there are
 other calls waiting, which is how long a call would wait if all took turns. A call in the queue is:
@@ -20,12 +20,15 @@ Requests are admitted in this order, where each rule breaks the ties of the one 
 2. Fair share: first the request whose call has the fewest admitted requests. If call A has two
    running and call B has none, two of B's go before A's third. As an exception, one request of a
    starved call goes first, so that a stream of small calls cannot stall a large one.
-3. Preempted requests first. Then aged calls, in queue order. Then new calls, by longest cached
-   prefix. Then served calls, in queue order. So aging bounds how long a call without a cached
-   prefix can be overtaken. With `--schedule-policy fcfs`, every call counts as aged.
+3. Preempted requests first. Then aged calls, in queue order. Then new calls: in the order of
+   `prefill_order.py`, or with `--schedule-policy lpm` by longest cached prefix. Then served calls,
+   in queue order. So aging bounds how often a call can be overtaken. With `--schedule-policy fcfs`,
+   every call counts as aged.
+
+A prompt is admitted only in a step that has some budget for it, so that it holds no pages idly.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, count
 from operator import itemgetter
@@ -33,6 +36,7 @@ from operator import itemgetter
 import numpy as np
 
 from baton.cache.radix_tree import RadixTree
+from baton.scheduler.prefill_policy import PromptLineup
 from baton.scheduler.request import Request
 from baton_common.settings import EngineSettings
 
@@ -61,6 +65,11 @@ class _Entry:
     call: _Call
     num_cached_tokens: int = 0
     tree_version: int = -1  # the tree's `num_insertions` when the prefix was last matched
+    was_blocked: bool = False  # whether it has been at the front, and found no room
+
+    @property
+    def needs_prefill(self) -> bool:
+        return not self.request.pull_source and self.num_cached_tokens < self.request.num_tokens - 1
 
 
 class WaitingQueue:
@@ -71,7 +80,7 @@ class WaitingQueue:
 
     def __init__(self, tree: RadixTree, settings: EngineSettings) -> None:
         self._tree = tree
-        self._longest_prefix_first = settings.schedule_policy == "lpm"
+        self._is_fcfs = settings.schedule_policy == "fcfs"
         self._is_caching = not settings.disable_radix_cache
         self._entries: dict[str, _Entry] = {}
         self._calls: dict[str, _Call] = {}
@@ -105,18 +114,32 @@ class WaitingQueue:
         """Returns whether a call with some requests admitted has waited too long for another."""
         return call_id in num_admitted and self._calls[call_id].starved_at <= self._num_admissions
 
+    def mark_blocked(self, request: Request) -> None:
+        """Lets a request that found no room keep its claim, even in steps without budget for it."""
+        self._entries[request.id].was_blocked = True
+
+    def prompts(self, num_admitted: Mapping[str, int]) -> Iterator[tuple[Request, int, int]]:
+        """Yields each request that has a prompt to compute, with its turn and its cached length."""
+        self._match_prefixes()
+        turns = dict(num_admitted)
+        for entry in self._entries.values():
+            request = entry.request
+            turns[request.call_id] = (turn := turns.get(request.call_id, 0)) + 1
+            if entry.needs_prefill:
+                yield request, turn, max(entry.num_cached_tokens, request.tier_match_lengths[-1])
+
     def candidates(
         self,
         *,
         running: Iterable[Request],
         awaiting_insert: Collection[Request],
         num_admitted: Mapping[str, int],
-        has_token_budget: Callable[[], bool],
+        lineup: PromptLineup,
         starved_first: bool,
     ) -> Iterator[Request]:
         """Yields requests in order of admission. The caller must admit each one, or stop.
 
-        A request is skipped if it has a prompt to compute and the step has no token budget left.
+        A request is skipped if it has a prompt to compute and the step has no budget for it.
         It is also skipped while another request is producing KV that it could reuse: one that is
         `running`, or one in `awaiting_insert`, whose output is about to be cached. No request
         passes a skipped one of higher priority.
@@ -124,12 +147,12 @@ class WaitingQueue:
         producers = [each for each in running if each.num_tokens_in_tree < each.num_prompt_tokens]
         self._match_prefixes()
         skipped: Request | None = None
-        for entry in self._in_order(num_admitted, starved_first):
+        for entry in self._in_order(num_admitted, lineup.places, starved_first):
             request = entry.request
             if skipped and skipped.priority > request.priority:
                 return
-            is_fully_cached = entry.num_cached_tokens == request.num_tokens - 1
-            has_room = request.pull_source or is_fully_cached or has_token_budget()
+            has_claim = entry.was_blocked or request.was_admitted
+            has_room = has_claim or not entry.needs_prefill or lineup.has_room(request)
             if has_room and not self._should_wait(entry, producers, awaiting_insert):
                 yield request
                 producers.append(request)
@@ -187,14 +210,16 @@ class WaitingQueue:
             and request.shares_prefix(producer, min_shared)
         )
 
-    def _in_order(self, num_admitted: Mapping[str, int], starved_first: bool) -> list[_Entry]:
+    def _in_order(
+        self, num_admitted: Mapping[str, int], places: Mapping[Request, int], starved_first: bool
+    ) -> list[_Entry]:
         """Sorts the entries by priority, then by turn, and then by `_sort_key`.
 
         A request's *turn* (not a chat turn) is its index in its call: the number of the call's
         requests that would have pages before it. If a call has two admitted, its waiting requests
         have turns 2, 3 and so on. The first waiting request of a starved call has turn -1.
         """
-        entries = sorted(self._entries.values(), key=self._sort_key)
+        entries = sorted(self._entries.values(), key=lambda entry: self._sort_key(entry, places))
         if len(self._calls) == len(entries) and num_admitted.keys().isdisjoint(self._calls):
             return entries  # every turn is 0
         turns: dict[str, Iterator[int]] = {}
@@ -205,17 +230,17 @@ class WaitingQueue:
         keyed = [(-e.request.priority, next(turns[e.request.call_id]), e) for e in entries]
         return [entry for _, _, entry in sorted(keyed, key=itemgetter(0, 1))]
 
-    def _sort_key(self, entry: _Entry) -> tuple[int, int, int, int]:
+    def _sort_key(self, entry: _Entry, places: Mapping[Request, int]) -> tuple[int, int, int, int]:
         """Orders requests by priority, and then by class. Ties keep their order of arrival."""
         priority, longest_first = -entry.request.priority, -entry.num_cached_tokens
         call = entry.call
         if entry.request.was_admitted:  # it was preempted, so its client is waiting in mid-stream
             return priority, _PREEMPTED, 0, 0
-        if not self._longest_prefix_first:
+        if self._is_fcfs:
             return priority, _AGED, call.position, 0
         if call.aged_at <= self._num_admissions:
             return priority, _AGED, call.position, longest_first if call.was_served else 0
         # A served call has cached its own prompt. By prefix length, all its siblings would go next.
         if call.was_served:
             return priority, _ALREADY_SERVED, call.position, longest_first
-        return priority, _NEW, longest_first, 0
+        return priority, _NEW, places.get(entry.request, -1), longest_first

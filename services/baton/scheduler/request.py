@@ -102,6 +102,9 @@ class Request:
     # The position up to which it has committed KV. Positions that were pulled, or copied from a
     # cached page, count only after the request's next commit.
     committed_end: int = 0
+    arrival_index: int = 0  # how many requests reached the scheduler before it
+    arrival_time: float = 0  # on the scheduler's own time, which `prefill_policy.py` describes
+    turn: int = 0  # how many requests of its call had pages when it was admitted
     was_admitted: bool = False
     num_preemptions: int = 0
 
@@ -211,6 +214,18 @@ class Request:
     def is_runnable(self) -> bool:
         """Whether it waits neither for a pull nor for the router's `StartDecode`."""
         return self.pull_source is None and not self.awaits_first_token
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its client has had a token, or is about to, and waits here for the next."""
+        if self.pull_source or self.awaits_first_token:
+            return not self.is_prefix_fetch
+        return self.num_prompt_tokens <= self.scheduled_end < self.max_kv_len
+
+    @property
+    def needs_prefill(self) -> bool:
+        """Whether it can run, and has more than one known token to compute."""
+        return self.num_tokens - self.scheduled_end > 1 and self.is_runnable
 
     @property
     def is_worth_waiting_for_mask(self) -> bool:

@@ -28,7 +28,7 @@ recurrent model, from which a cached prefix can continue. Full-attention models 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
-from itertools import islice
+from itertools import count, islice
 from math import inf
 
 import numpy as np
@@ -44,8 +44,10 @@ from baton.scheduler.kv_access import LeasedKV
 from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
 from baton.scheduler.plan import Plan, StepResult
 from baton.scheduler.preemption import choose_victim, precedence, surplus_requests
+from baton.scheduler.prefill_policy import PrefillPolicy, PromptLineup
 from baton.scheduler.queue import WaitingQueue
 from baton.scheduler.request import Request, RequestStatus
+from baton.scheduler.step_budget import StepBudget
 from baton_common.settings import EngineSettings
 from baton_proto.v1 import worker_pb2 as pb
 
@@ -83,15 +85,17 @@ class Scheduler:
         *,
         host: HostTier | None = None,
         limits: SchedulerLimits = NO_LIMITS,
+        expects_streams: bool = False,
     ) -> None:
-        """`max_prefill_tokens` is the number of prompt tokens that one step may compute.
+        """`max_prefill_tokens` is the most prompt tokens that one step may compute.
 
         It comes from `--chunked-prefill-size`, and is not SGLang's `--max-prefill-tokens`.
+        `expects_streams` is for a decode worker, to which a stream may be handed at any moment.
         """
         self.cache = cache
         self.host_tier = host
         self.prefix_caching_enabled = not settings.disable_radix_cache
-        self._max_prefill_tokens = max_prefill_tokens
+        self.prefill = PrefillPolicy(settings, max_prefill_tokens, expects_streams=expects_streams)
         self._max_running = settings.max_running_requests
         self._has_priorities = settings.enable_priority_scheduling
         self._resources = limits.resources
@@ -104,6 +108,7 @@ class Scheduler:
         self._free_req_indices = list(reversed(range(limits.max_batch_size or self._max_running)))
         self._in_flight: deque[ScheduledBatch] = deque()
         self._last_step_was_solo = False
+        self._arrival_indices = count()
 
         # Fairness between API calls, which `queue.py` describes.
         self._num_admitted: Counter[str] = Counter()  # the requests of each call that have pages
@@ -124,6 +129,9 @@ class Scheduler:
     def handle(self, event: events.SchedulerEvent) -> None:
         """Applies an event. An event about a request that has already finished is ignored."""
         match event:
+            case events.StepMeasured(seconds, cost):
+                self.prefill.now += seconds
+                self.prefill.cost = cost
             case events.RequestArrived(request):
                 self._add(request)
             case events.FirstTokenArrived(id, tokens) if id in self.requests:
@@ -211,6 +219,7 @@ class Scheduler:
         if not self._has_priorities:
             request.priority = 0
         request.can_rewind = self._can_rewind
+        request.arrival_index, request.arrival_time = next(self._arrival_indices), self.prefill.now
         self.requests[request.id] = request
         self.waiting.add(request)
 
@@ -221,6 +230,7 @@ class Scheduler:
             self._protected_until[request] = request.num_tokens + PROTECTED_TOKENS
         self.waiting.remove(request, admitted=True)
         self.running[request.id] = request
+        request.turn = self._num_admitted[request.call_id]
         self._num_admitted[request.call_id] += 1
         request.req_index, request.is_known_to_runner = self._free_req_indices.pop(), False
         request.block_table = reservation.block_table
@@ -286,28 +296,25 @@ class Scheduler:
     # Planning a step.
 
     def _build_batch(self) -> ScheduledBatch | None:
-        """Preempts if necessary, adds the running requests, and then admits waiting ones."""
+        """Preempts if necessary, adds the decoding requests, and then the prompts."""
         if not self._preempt_for_blocked():
             return None
         num_preemptions = self.num_preemptions
         if not self._allocate_decode_pages():
             return None
         running = self.running.values()
-        builder = BatchBuilder(
-            self.cache,
-            token_budget=self._max_prefill_tokens,
-            spare_logits_rows=self._max_running - len(running),
-            resources=self._resources,
-        )
+        spare_rows = self._max_running - len(running)
+        builder = BatchBuilder(self.cache, spare_logits_rows=spare_rows, resources=self._resources)
         batch = builder.batch
         # A request from a failed step runs in *solo* steps, which have no other request, so that a
         # second failure identifies it. Solo steps alternate with those of the other requests.
-        is_solo = not self._last_step_was_solo and builder.add_solo(running)
+        is_solo = not self._last_step_was_solo and self._add_solo(builder)
         if not is_solo:
-            builder.add_requests(running)
-            if self.num_preemptions == num_preemptions:  # pages have not just run out
-                self._admit_waiting(builder)
-            is_solo = not batch.spans and builder.add_solo(running)
+            prefills = builder.add_decodes(running)
+            if prefills or self.waiting:
+                has_pages = self.num_preemptions == num_preemptions  # they have not just run out
+                self._add_prompts(builder, prefills, may_admit=has_pages)
+            is_solo = not batch.spans and self._add_solo(builder)
         self._last_step_was_solo = is_solo
         if host := self.host_tier:
             copies = batch.page_copies
@@ -316,9 +323,37 @@ class Scheduler:
             batch.host_copies = host.take_batch(self.cache.tree, num_tokens)
         return batch if batch.spans or batch.page_copies or batch.host_copies else None
 
+    def _add_solo(self, builder: BatchBuilder) -> bool:
+        running = self.running.values()
+        solos = [request for request in running if request.solo_tokens]
+        return bool(solos) and builder.add_solo(solos, self.prefill.budget((), running))
+
+    def _add_prompts(
+        self, builder: BatchBuilder, prefills: Sequence[Request], *, may_admit: bool
+    ) -> None:
+        """Admits the waiting requests that would get some of the budget, and then spends it."""
+        batch = builder.batch
+        budget = self.prefill.budget(batch.spans, self.running.values())
+        may_preempt = self._has_priorities or self._has_multi_request_call
+        may_admit &= bool(self.waiting and (self._free_req_indices or may_preempt))
+        waiting = self.waiting.prompts(self._num_admitted) if may_admit else ()
+        seconds_in_flight = sum([each.predicted_seconds for each in self._in_flight])
+        lineup = self.prefill.lineup(budget, prefills, waiting, seconds_in_flight)
+        if may_admit:
+            self._admit_waiting(builder, budget, lineup)
+        first = len(batch.spans)
+        # Tokens that a grammar has forced go first, because a stream is waiting for them.
+        for request in sorted(lineup.requests, key=lambda each: not each.is_streaming):
+            builder.add(request, budget)
+        self.prefill.record_step(batch.requests[first:], batch.spans[first:])
+        batch.predicted_seconds = budget.step_seconds
+        batch.is_too_long_to_overlap = self.prefill.is_too_long_to_overlap(budget)
+
     # Admission.
 
-    def _admit_waiting(self, builder: BatchBuilder) -> None:
+    def _admit_waiting(
+        self, builder: BatchBuilder, budget: StepBudget, lineup: PromptLineup
+    ) -> None:
         """Admits waiting requests until one does not fit.
 
         If that one may be entitled to preempt others, by its priority or by its call's fair share,
@@ -329,24 +364,26 @@ class Scheduler:
         another request. If a starved call's request does not fit, the queue is tried again in its
         normal order.
         """
-        may_preempt = self._has_priorities or self._has_multi_request_call
-        if not (self.waiting and (self._free_req_indices or may_preempt)):
-            return
         starved_first = bool(self._free_req_indices) and not self._preempted_for
-        blocked = self._admit_until_blocked(builder, starved_first=starved_first)
+        blocked = self._admit_until_blocked(builder, budget, lineup, starved_first=starved_first)
         if (
             blocked
             and starved_first
             and self.waiting.is_starved(blocked.request.call_id, self._num_admitted)
             and self._has_multi_request_call
         ):
-            blocked = self._admit_until_blocked(builder, starved_first=False)
+            blocked = self._admit_until_blocked(builder, budget, lineup, starved_first=False)
         self._preempted_for = None
         if blocked and (self._has_priorities or self._is_below_fair_share(blocked.request)):
             self._blocked = blocked
 
     def _admit_until_blocked(
-        self, builder: BatchBuilder, *, starved_first: bool
+        self,
+        builder: BatchBuilder,
+        budget: StepBudget,
+        lineup: PromptLineup,
+        *,
+        starved_first: bool,
     ) -> _Blocked | None:
         """Admits requests in the queue's order, and returns the first that does not fit.
 
@@ -359,7 +396,7 @@ class Scheduler:
             running=running,
             awaiting_insert=self.awaiting_insert,
             num_admitted=self._num_admitted,
-            has_token_budget=lambda: builder.token_budget > 0,
+            lineup=lineup,
             starved_first=starved_first,
         ):
             if self._free_req_indices and not builder.spare_logits_rows:
@@ -371,6 +408,7 @@ class Scheduler:
                 headroom = min(headroom, self._fair_share_headroom(request))
             if not (self._free_req_indices and (reservation := self._reserve(request, headroom))):
                 needed = self._num_tokens_to_fit(request) + headroom if is_below_share else 0
+                self.waiting.mark_blocked(request)
                 return _Blocked(request, needed)
             builder.spare_logits_rows -= 1
             builder.copy_partial_pages(reservation)
@@ -378,7 +416,12 @@ class Scheduler:
             if request.pull_source:
                 request.pull_reservation = reservation
                 self._schedule_pull(request, builder.batch)
-            builder.add_requests([request])
+            if request.solo_tokens:
+                continue
+            if request.needs_prefill:
+                lineup.add(request)
+            else:
+                builder.add(request, budget)
         return None
 
     def _reserve(self, request: Request, headroom: int) -> Reservation | None:
@@ -395,7 +438,7 @@ class Scheduler:
             spare_pages=len(self.running),  # leaves a page for each running request's next token
             headroom_tokens=headroom,
             max_length=len(request.token_buffer),
-            max_prefill_tokens=0 if request.pull_source else self._max_prefill_tokens,
+            max_prefill_tokens=0 if request.pull_source else self.prefill.max_tokens,
             external_kv=request.pull_source is not None,
         )
 

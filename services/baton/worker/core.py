@@ -7,6 +7,7 @@ handoff, with `prefill_peer` the decode half, and with neither it runs here from
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import count
 from typing import Any
 
@@ -235,7 +236,8 @@ class WorkerCore:
 
     def _measured_costs(self) -> pb.MeasuredCosts:
         costs = pb.MeasuredCosts(work=self.engine.stats.work.read())
-        costs.per_step, costs.per_token = self.engine.stats.step_latency.estimate()
+        if step_cost := self.engine.stats.step_cost.reported_cost():
+            costs.MergeFrom(pb.MeasuredCosts(**asdict(step_cost)))
         costs.per_transfer, costs.per_byte = self.transfer_agent.latency.estimate()
         if self.tiers:
             costs.per_host_token, costs.per_storage_token = self.tiers.seconds_per_token()

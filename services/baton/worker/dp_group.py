@@ -227,7 +227,14 @@ def _build_engine(
     cache = KVCacheManager(
         loaded.kv_groups, capacity, loaded.pool_pages, policy=policy, on_evict=on_evict
     )
-    scheduler = Scheduler(cache, settings, loaded.max_prefill_tokens, host=host, limits=limits)
+    scheduler = Scheduler(
+        cache,
+        settings,
+        loaded.max_prefill_tokens,
+        host=host,
+        limits=limits,
+        expects_streams=settings.role == "decode",
+    )
     num_threads = _GPU_MASK_THREADS if on_gpu else 1
     grammars = LLGuidanceBackend(loaded.folder, loaded.vocab_size, loaded.eos_tokens, num_threads)
     engine = Engine(scheduler, executor, stats=stats, grammar_backend=grammars, dp_sync=dp_sync)

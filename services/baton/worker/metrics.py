@@ -31,8 +31,9 @@ def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
         ("staging_slots_quarantined", "Buffers held by abandoned copies.", ring.num_quarantined),
     ):
         yield GaugeMetricFamily(f"baton_{name}", text, value)
+    work = stats.work.read()
     for name, text, value in (
-        ("step_tokens", "Tokens computed in steps.", stats.step_latency.total_units),
+        ("step_tokens", "Tokens computed in steps.", work.tokens),
         ("preemptions", "Preemptions of running requests.", scheduler.num_preemptions),
         ("kv_pulled_tokens", "Tokens of KV pulled from other workers.", pulled["tokens"]),
         ("kv_fetched_tokens", "Pulled tokens that came from prefix fetches.", pulled["fetched"]),
@@ -43,7 +44,7 @@ def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
         yield CounterMetricFamily(f"baton_{name}", text, value)
     weight = 1 / core.info.dp_size  # DP groups step concurrently, so their sum must be a mean
     yield CounterMetricFamily("baton_steps", "Steps run.", stats.num_steps * weight)
-    seconds = stats.step_latency.total_seconds * weight
+    seconds = work.busy * weight
     yield CounterMetricFamily("baton_step_seconds", "Time spent in steps.", seconds)
     yield from extension.metrics(scheduler.stats, load.running)
     if core.tiers:

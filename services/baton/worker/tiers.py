@@ -33,7 +33,8 @@ class LoadCostModel:
     seconds_per_token: float  # to compute it; a guess until a prompt has been measured
 
     def compute_seconds(self, num_tokens: int) -> float:
-        self.seconds_per_token = self.stats.step_latency.estimate()[1] or self.seconds_per_token
+        if cost := self.stats.step_cost.reported_cost():
+            self.seconds_per_token = cost.per_token
         return num_tokens * self.seconds_per_token
 
     def is_worth_loading(self, num_tokens: int, seconds_per_token: float) -> bool:

@@ -88,10 +88,12 @@ def test_prompts_that_end_at_once_alternate_with_other_calls(policy):
     assert "".join(id[0] for id in harness.admitted) == "abababa"
 
 
-def test_a_stream_of_small_requests_does_not_starve_a_large_call():
-    harness = SchedulerHarness(max_running_requests=1)
+# Under `deadline`, shorter prompts pass the call's first sample for four steps.
+@pytest.mark.parametrize(("policy", "num_steps"), [("lpm", 30), ("deadline", 50)])
+def test_a_stream_of_small_requests_does_not_starve_a_large_call(policy, num_steps):
+    harness = SchedulerHarness(max_running_requests=1, schedule_policy=policy)
     samples = add_call(harness, "a", [random_tokens(20, 0)] * 8, 1)
-    for index in range(30):
+    for index in range(num_steps):
         harness.add(f"small {index}", random_tokens(10, 1 + index))
         if index % 2:
             harness.add(f"other {index}", random_tokens(10, 1))

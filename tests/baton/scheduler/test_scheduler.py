@@ -161,15 +161,16 @@ def test_a_stream_of_cache_hits_starves_nobody():
     assert harness.admitted[1:].index("cold") == MAX_OVERTAKES
 
 
-def test_small_requests_do_not_starve_one_that_needs_the_whole_pool():
-    harness = SchedulerHarness(64)
+@pytest.mark.parametrize(("policy", "max_passes"), [("lpm", 0), ("deadline", MAX_OVERTAKES)])
+def test_small_requests_do_not_starve_one_that_needs_the_whole_pool(policy, max_passes):
+    harness = SchedulerHarness(64, schedule_policy=policy)
     harness.add("first", random_tokens(4, 1), 3)
     harness.step()
     harness.add("large", random_tokens(63, 0))
-    for index in range(10):
+    for index in range(2 * MAX_OVERTAKES):
         harness.add(str(index), random_tokens(4, 2 + index), 3)
         harness.step()
-    assert harness.admitted[:2] == ["first", "large"]
+    assert harness.admitted.index("large") <= 1 + max_passes
 
 
 def test_the_request_that_is_cheapest_to_recompute_is_preempted():

@@ -1,0 +1,88 @@
+"""The order in which prompts get a step's budget, under `--schedule-policy deadline`.
+
+A prompt's *deadline* is its arrival plus the TTFT target. Within a priority, the order is:
+
+1. The largest set of prompts that can all meet their deadlines. Among those, a shorter one goes
+   first wherever that makes no other late.
+2. The prompts that will be late anyway, shortest first.
+3. The further prompts of API calls that already have a request admitted or ahead, by their turn.
+
+So that none starves, the oldest prompt goes first whenever it has had less than `OLDEST_SHARE` of
+the recent prompt tokens.
+"""
+
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from baton.scheduler.request import Request
+
+OLDEST_SHARE = 1 / 4
+
+
+class Prompt(NamedTuple):
+    """A running or waiting request that has more than one token to compute."""
+
+    request: Request
+    turn: int  # how many requests of its call go before it
+    seconds: float  # the predicted time until it is computed, if it went first
+
+
+class PrefillOrder:
+    """Ranks the prompts for each step, and keeps count of what the oldest is owed."""
+
+    def __init__(self, ttft_target: float) -> None:
+        self._ttft_target = ttft_target
+        self.oldest: Request | None = None  # in the latest ranking
+        self._steps_owed = 0.0  # to the oldest prompt
+
+    def rank(self, prompts: Sequence[Prompt], now: float) -> dict[Request, int]:
+        """Returns each prompt's place, from 0. `now` is when the step being planned will start."""
+        by_age = sorted(prompts, key=lambda prompt: prompt.request.arrival_index)
+        self.oldest = max(by_age, key=lambda p: p.request.priority).request if by_age else None
+        first_turns = [prompt for prompt in by_age if not prompt.turn]
+        slacks = [each.request.arrival_time + self._ttft_target - now for each in first_turns]
+        on_time = _schedule_on_time([prompt.seconds for prompt in first_turns], slacks)
+        places = {first_turns[index].request: place for place, index in enumerate(on_time)}
+        if self.oldest and self._steps_owed >= 1:
+            places[self.oldest] = -1
+
+        def sort_key(prompt: Prompt) -> tuple[int, int, int, float]:
+            request, turn, seconds = prompt
+            return (
+                -request.priority,
+                places.get(request, len(on_time)),
+                turn,
+                0 if turn else seconds,
+            )
+
+        return {each.request: place for place, each in enumerate(sorted(by_age, key=sort_key))}
+
+    def record_step(self, oldest_share: float) -> None:
+        """Takes the share of the step's prompt tokens that went to `oldest`."""
+        self._steps_owed = min(1, max(0, self._steps_owed + OLDEST_SHARE - oldest_share))
+
+
+def _schedule_on_time(durations: Sequence[float], deadlines: Sequence[float]) -> list[int]:
+    """Returns the indices of the most jobs that meet their ascending deadlines, in order to run.
+
+    Moore and Hodgson's algorithm chooses them. Smith's rule then orders them for the least mean
+    time: it fills the schedule from its end, with the longest job that may end there.
+    """
+    longest: list[tuple[float, int]] = []
+    end = 0.0
+    for index, (duration, deadline) in enumerate(zip(durations, deadlines, strict=True)):
+        if duration <= deadline:
+            heappush(longest, (-duration, -index))
+            if (end := end + duration) > deadline:
+                end += heappop(longest)[0]
+    chosen = sorted(-index for _, index in longest)
+    longest, backward = [], []
+    while chosen or longest:
+        while chosen and (deadlines[chosen[-1]] >= end or not longest):
+            index = chosen.pop()
+            heappush(longest, (-durations[index], -index))
+        negative_duration, negative_index = heappop(longest)
+        end += negative_duration
+        backward.append(-negative_index)
+    return backward[::-1]

@@ -59,8 +59,8 @@ class StepCostFit:
         self._num_steps += 1
         self._busy_seconds += seconds
         self._last_step_time = self._clock()
-        key = _magnitude(size.spans, 2), _magnitude(size.tokens, 1)
-        key += (_magnitude(size.attention_pairs / size.tokens, 1),)
+        mean_context = size.attention_pairs / size.tokens
+        key = _magnitude(size.spans, 2), _magnitude(size.tokens, 1), _magnitude(mean_context, 1)
         group = self._groups.setdefault(key, deque(maxlen=_SAMPLES_PER_GROUP))
         group.append((*size, seconds, self._busy_seconds))
         ratio = seconds / self.cost.seconds(size) if self.cost else 0

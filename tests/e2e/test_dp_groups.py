@@ -12,7 +12,7 @@ import pytest
 from tests.support.answers import Stream, ask, ask_together, check, metric, scrape, words
 from tests.support.cluster import Cluster, is_alive, wait_for
 from tests.support.families import family_checkpoint
-from tests.support.faults import PACED, RAISES_ON_RANK, Faults
+from tests.support.faults import COSTLY, PACED, RAISES_ON_RANK, Faults
 from tests.support.oracle import Oracle
 
 full = pytest.mark.full
@@ -192,3 +192,24 @@ def test_a_drain_ends_when_the_last_group_has_no_requests(two_groups, oracle):
     ranks[0].terminate()
     assert [stream.check(oracle).migrations for stream in (short, long)] == [0, 0]
     wait_for(lambda: not any(map(is_alive, ranks)), 5, two_groups.log)
+
+
+@full
+def test_a_group_takes_small_chunks_only_while_another_has_a_stream(moe_model, oracle, tmp_path):
+    faults = Faults(tmp_path)
+    flags = "--unified", 1, "--dp", 2, "--ep", 2, "--max-total-tokens", 4096, "--ttft-target", 60
+    with Cluster(moe_model, *flags, "--chunked-prefill-size", 400, env=faults.env) as cluster:
+
+        def compute_prompt(seed):
+            faults.costly_chunks.unlink(missing_ok=True)
+            meta = ask(cluster, oracle, COSTLY + words(900, seed), 1)
+            return meta["decode_group"], max(map(int, faults.costly_chunks.read_text().split()))
+
+        assert compute_prompt(0)[1] == 400
+        stream = Stream(cluster, PACED + words(5, 0), 2000).reach(20)
+        chunks = dict(map(compute_prompt, (1, 2)))
+        assert stream.is_open
+        assert chunks[1 - stream.meta.decode_group] < 200  # 50 tokens fill the gap target.
+        stream.hang_up()
+        cluster.wait_clean()
+        assert compute_prompt(3)[1] == 400

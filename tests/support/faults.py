@@ -10,6 +10,7 @@ from pathlib import Path
 # `words` makes no token below 3.
 PACED, SLOW, HANGS = [1, 10], [1, 11], [1, 12]
 RAISES_ON_RANK = [1, 20], [1, 21]
+COSTLY, COSTLY_TOKEN_SECONDS = [1, 13], 0.002
 STEP_SECONDS = {tuple(PACED): 0.015, tuple(SLOW): 0.4}
 
 
@@ -23,6 +24,7 @@ class Faults:
     def __init__(self, folder, *, alike=False):
         self.hold_loading = folder / "hold-loading"  # weights load only while this file is absent
         self.hang_once = folder / "hang-once"  # the step that removes this file never ends
+        self.costly_chunks = folder / "costly-chunks"  # lists the length of each `COSTLY` span
         self._folder, self._alike = folder, alike
 
     @property
@@ -62,6 +64,11 @@ def install(folder, alike=False):
                     faults.hang_once.unlink()
                     threading.Event().wait()
             time.sleep(max((STEP_SECONDS.get(tuple(cue), 0) for cue in cues), default=0))
+            for span, cue in zip(spans, cues, strict=True):
+                if cue == COSTLY:
+                    time.sleep(COSTLY_TOKEN_SECONDS * (span.end - span.start))
+                    with faults.costly_chunks.open("a") as file:
+                        print(span.end - span.start, file=file)
             return spans
 
         loaded.runner._states.update = update_with_faults

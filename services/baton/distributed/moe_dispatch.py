@@ -43,6 +43,7 @@ class DPStepShape:
     num_tokens: Sequence[int]
     num_output_tokens: Sequence[int]  # the tokens whose logits are needed
     is_decode: bool  # true if every group's batch is a pure decode batch
+    shared_values: Sequence[Sequence[int]] = ()  # those of each group's plan
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,14 @@ class MoEDispatcher:
         # The number of tokens that were routed to each local expert, summed over all layers.
         self.expert_load = torch.zeros(len(local_experts), dtype=torch.int64, device=device)
 
-    def sync_step_shape(self, num_tokens: int, num_outputs: int, is_decode: bool) -> DPStepShape:
+    def sync_step_shape(
+        self, num_tokens: int, num_outputs: int, is_decode: bool, shared_values: Sequence[int] = ()
+    ) -> DPStepShape:
         """Exchanges batch sizes at the start of a step. An idle DP group passes 0 tokens."""
-        local = [num_tokens, num_outputs, int(is_decode)]
+        local = [num_tokens, num_outputs, int(is_decode), *shared_values]
         gathered = self.ep_group.all_gather(local) if self.ep_group else [local]
-        tokens, outputs, decodes = zip(*gathered, strict=True)
-        self.step_shape = DPStepShape(tokens, outputs, all(decodes))
+        tokens, outputs, decodes, *_ = zip(*gathered, strict=True)
+        self.step_shape = DPStepShape(tokens, outputs, all(decodes), [row[3:] for row in gathered])
         return self.step_shape
 
     def pad_step_shape(self, size: int) -> None:

@@ -9,7 +9,7 @@ from baton.cache.pool import Ints, Lease
 from baton.engine.dp_sync import DPStepSync
 from baton.engine.executor import Executor, FatalStepError
 from baton.engine.stats import EngineStats
-from baton.engine.step_cost_fit import step_size
+from baton.engine.step_work import StepWork
 from baton.scheduler.events import (
     MasksLate,
     PrefixRequested,
@@ -158,11 +158,12 @@ class Engine:
         while self._in_flight and self._in_flight[0][0].done():
             step, plan = self._in_flight.popleft()
             start_time, self._step_start_time = self._step_start_time, self.clock()
+            self._last_step_seconds = self._step_start_time - start_time
             if plan is _IDLE_PLAN:
-                step.result()  # raises if the step has failed, which with several ranks is fatal
+                # This raises if the step has failed, which with several ranks is fatal.
+                self._measure(plan, step.result())
                 continue
             self.stats.num_steps += 1
-            self._last_step_seconds = self._step_start_time - start_time
             if error := step.exception():
                 self._fail(error)
             else:
@@ -171,15 +172,23 @@ class Engine:
 
     def _commit(self, plan: Plan, result: StepResult) -> None:
         self._num_failed_steps = 0
-        if plan.spans:
-            size, seconds = step_size(plan.spans), self._last_step_seconds
-            self.stats.step_cost.add(size, seconds)
-            self.stats.work.add_step(len(plan.spans), int(size.tokens), seconds)
-            if cost := self.stats.step_cost.cautious_cost:
-                self.scheduler.handle(StepMeasured(seconds, cost))
+        self._measure(plan, result)
         if (copies := plan.host_copies) and copies.loads:
             self.stats.host_load_latency.add(copies.num_loaded_tokens, result.load_seconds)
         self.scheduler.commit(result)
+
+    def _measure(self, plan: Plan, result: StepResult) -> None:
+        """Records the step that has just ended, and tells the scheduler what follows from it."""
+        work, seconds = StepWork.of(plan.spans), self._last_step_seconds
+        if plan.spans:
+            self.stats.work.add_step(len(plan.spans), int(work.size.tokens), seconds)
+        if self._dp_sync:
+            work = self._dp_sync.finish_step(result)
+            self.scheduler.handle(self._dp_sync.others)
+        if any(work):
+            self.stats.step_cost.add(work.size, seconds)
+            if cost := self.stats.step_cost.cautious_cost:
+                self.scheduler.handle(StepMeasured(seconds, cost))
 
     def _fail(self, error: BaseException) -> None:
         log.error("a step failed, so the running requests will fail over", exc_info=error)
@@ -191,15 +200,23 @@ class Engine:
             raise FatalStepError(f"{MAX_FAILED_STEPS} steps in a row have failed") from error
 
     def _launch_steps(self) -> None:
-        max_in_flight = 0 if self._is_recovering else STEPS_IN_FLIGHT
-        while len(self._in_flight) < max_in_flight and (plan := self._next_plan()):
+        while len(self._in_flight) < self._max_in_flight() and (plan := self._next_plan()):
             if not self._in_flight:
                 self._step_start_time = self.clock()
-            if self._dp_sync:
-                self._dp_sync.start_step()
-            step = self.executor.run(plan)
+            step = self.executor.run(self._share_with_dp_groups(plan))
             step.add_done_callback(lambda _: self._wake.set())
             self._in_flight.append((step, plan))
+
+    def _max_in_flight(self) -> int:
+        if self._is_recovering:
+            return 0
+        return 1 if self._dp_sync and not self._dp_sync.may_plan_ahead else STEPS_IN_FLIGHT
+
+    def _share_with_dp_groups(self, plan: Plan) -> Plan:
+        if not self._dp_sync:
+            return plan
+        has_streams = self.scheduler.prefill.has_streams(self.scheduler.running.values())
+        return self._dp_sync.start_step(plan, has_streams=has_streams)
 
     def _next_plan(self) -> Plan | None:
         """Returns the scheduler's next plan, or an idle one if other DP groups are ahead."""

@@ -163,20 +163,23 @@ class ModelRunner:
         with self._step_stream.current():
             for copy in plan.page_copies:
                 self._pools[copy.kv_group].copy(copy.source, copy.target, copy.num_rows)
-            read_result = self._run_model(plan, spans) if spans else self._run_idle()
+            read_result = self._run_model(plan, spans) if spans else self._run_idle(plan)
         wait = self._step_stream.record_for_host()
+        dispatcher = self._moe_dispatcher if plan.shared_values else None
+        shared = dispatcher.step_shape.shared_values if dispatcher else ()
 
         def wait_for_result() -> StepResult:
             wait()  # even if nothing is sampled, because a gather on the copy stream may follow
-            return read_result()
+            return replace(read_result(), shared_values=shared) if shared else read_result()
 
         return wait_for_result
 
-    def _run_idle(self) -> Callable[[], StepResult]:
+    def _run_idle(self, plan: Plan) -> Callable[[], StepResult]:
         """Queues a step without spans, which runs this rank's experts for other DP groups."""
-        dispatcher = self._moe_dispatcher
-        if dispatcher and any(dispatcher.sync_step_shape(0, 0, is_decode=True).num_tokens):
-            self._forward(ForwardBatch.empty(self._device, len(self._groups)))
+        if dispatcher := self._moe_dispatcher:
+            shape = dispatcher.sync_step_shape(0, 0, True, plan.shared_values)
+            if any(shape.num_tokens):
+                self._forward(ForwardBatch.empty(self._device, len(self._groups)))
         return lambda: StepResult((), ())
 
     def _run_model(self, plan: Plan, spans: Sequence[InputSpan]) -> Callable[[], StepResult]:
@@ -186,7 +189,7 @@ class ModelRunner:
             batch = hook.before_forward(batch, spans)
         if self._moe_dispatcher:
             self._moe_dispatcher.sync_step_shape(
-                len(batch.input_ids), len(batch.logits_indices), batch.is_decode
+                len(batch.input_ids), len(batch.logits_indices), batch.is_decode, plan.shared_values
             )
         logits = self._forward(batch)  # [sampling spans + prompt logprob positions, vocab]
 

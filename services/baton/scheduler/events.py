@@ -112,6 +112,15 @@ class StepMeasured(SchedulerEvent):
     cost: StepCost
 
 
+@dataclass(frozen=True)
+class PeerLoad(SchedulerEvent):
+    """Other schedulers' requests wait for the same steps. This is the most that any of them has."""
+
+    batch_size: int = 0  # the requests that are decoding
+    context_tokens: int = 0  # the sum of their lengths
+    has_streams: bool = False
+
+
 @dataclass
 class SchedulerActions:
     """The work that the scheduler leaves to the engine and the worker."""

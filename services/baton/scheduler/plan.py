@@ -88,6 +88,8 @@ class Plan(Struct, array_like=True, frozen=True, kw_only=True):
     # pass. The future resolves by a deadline, without the masks that are late. The tokens that
     # were sampled without their masks are discarded.
     masks: Future[GrammarMasks] | None = None
+    # Numbers for the other engines that take part in this step. All must give equally many.
+    shared_values: Sequence[int] = ()
 
     @property
     def num_tokens(self) -> int:
@@ -104,3 +106,4 @@ class StepResult:
     load_seconds: float = 0  # spent loading KV from the host tier
     # Named counters from the runner's hooks, each with one value for every span.
     stats: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    shared_values: Sequence[Sequence[int]] = ()  # from the plan of each engine in the step

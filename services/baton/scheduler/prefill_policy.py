@@ -8,6 +8,7 @@ from bisect import insort
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 
+from baton.scheduler.events import PeerLoad
 from baton.scheduler.plan import Span
 from baton.scheduler.prefill_order import PrefillOrder, Prompt
 from baton.scheduler.request import Request
@@ -60,21 +61,28 @@ class PrefillPolicy:
         """With `expects_streams`, every step keeps the gap target, even if nothing is decoding."""
         self.cost: StepCost = _UNMEASURED_COST
         self.now = 0.0
+        self.peers = PeerLoad()
         self.max_tokens = max_tokens
         self.expects_streams = expects_streams
         self._settings = settings
         is_by_deadline = settings.schedule_policy == "deadline"
         self._order = PrefillOrder(settings.ttft_target) if is_by_deadline else None
 
+    def has_streams(self, running: Iterable[Request]) -> bool:
+        """Returns whether this scheduler's own requests need its steps to keep the gap target."""
+        return self.expects_streams or any(each.is_streaming for each in running)
+
     def budget(self, decodes: Sequence[Span], running: Iterable[Request]) -> StepBudget:
         """Returns the budget of a step that has the one-token spans `decodes` so far."""
-        context_tokens = sum([span.end for span in decodes])
+        batch_size = max(len(decodes), self.peers.batch_size)
+        context_tokens = max(sum([span.end for span in decodes]), self.peers.context_tokens)
         return StepBudget(
             self.cost,
             self._settings,
             max_tokens=self.max_tokens,
-            decode_seconds=self.cost.decode_seconds(len(decodes), context_tokens),
-            has_streams=self.expects_streams or any(each.is_streaming for each in running),
+            decode_seconds=self.cost.decode_seconds(batch_size, context_tokens),
+            # A request no longer counts as streaming once its last token is in `decodes`.
+            has_streams=bool(decodes) or self.peers.has_streams or self.has_streams(running),
         )
 
     def lineup(

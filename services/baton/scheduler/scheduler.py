@@ -132,6 +132,8 @@ class Scheduler:
             case events.StepMeasured(seconds, cost):
                 self.prefill.now += seconds
                 self.prefill.cost = cost
+            case events.PeerLoad():
+                self.prefill.peers = event
             case events.RequestArrived(request):
                 self._add(request)
             case events.FirstTokenArrived(id, tokens) if id in self.requests:

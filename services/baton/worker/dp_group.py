@@ -108,7 +108,7 @@ class DPGroup:
             executor = MultiRankExecutor(executor, followers, ping_all)
         dp_sync = None
         if other_groups and parallel.needs_dp_sync:
-            dp_sync = DPStepSync(other_groups.announce_step)
+            dp_sync = DPStepSync(dp_rank, other_groups.announce_step)
         info = _worker_info(id, settings, local)
         info.worker_id, info.dp_rank = worker_id, dp_rank
         engine, lower_tiers = _build_engine(settings, local.loaded, executor, storage, dp_sync)

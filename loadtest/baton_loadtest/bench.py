@@ -5,7 +5,6 @@ cache is flushed only if the user asks for that.
 """
 
 import random
-import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -23,7 +22,15 @@ from baton_loadtest.client import BenchClient
 from baton_loadtest.report import BenchReport, median_run
 from baton_loadtest.roofline import Roofline, compute_floor
 from baton_loadtest.runner import LatencyTargets, RunResult, run_workload
-from baton_loadtest.workloads import Workload, random_words
+from baton_loadtest.workloads import Workload, random_words, turns_of
+
+
+async def warm_up(servers: Mapping[str, tuple[BenchClient, str]]) -> None:
+    """Sends each server a short prompt, and raises `StartupError` if one cannot complete it."""
+    for client, model in servers.values():
+        prompt = "".join(random_words(random.Random(), 32))
+        if error := (await client.complete(model, prompt, 8)).error:
+            raise StartupError(f"{client.url} could not complete a short prompt: {error}")
 
 
 async def benchmark_servers(
@@ -45,9 +52,7 @@ async def benchmark_servers(
     rng = random.Random()  # It has no seed, so that no cache has seen the prompts before.
     task = progress.add_task("warming up", total=None)
     advance = partial(progress.advance, task)
-    for client, model in servers.values():
-        if error := (await client.complete(model, "".join(random_words(rng, 32)), 8)).error:
-            raise StartupError(f"{client.url} could not complete a short prompt: {error}")
+    await warm_up(servers)
 
     names = list(servers)
     runs: dict[str, dict[str, list[RunResult]]] = {n: {w: [] for w in workloads} for n in names}
@@ -58,7 +63,7 @@ async def benchmark_servers(
     watched = {name for name in names if watch and await timeline.is_baton(servers[name][0])}
     for step, (repetition, workload) in enumerate(product(range(repeat), workloads), 1):
         groups = workloads[workload](rng)
-        num_requests = sum(len(turns) for group in groups for turns in group.conversations)
+        num_requests = len(turns_of(groups))
         first = repetition % len(names)  # Rotate the order, so that no server always goes first.
         for name in names[first:] + names[:first]:
             client, model = servers[name]
@@ -69,7 +74,7 @@ async def benchmark_servers(
             if flush_cache:
                 flushed[name] &= await client.flush_cache()
             if name in salted:
-                client = replace(client, cache_salt=f"bench-{secrets.token_hex(8)}")
+                client = client.with_new_salt()
             recording = timeline.record_timeline(client) if name in watched else nullcontext()
             async with recording as points:
                 run = await run_workload(client, model, groups, advance, targets)

@@ -1,10 +1,11 @@
 """A client for OpenAI-compatible servers. It is light, because it may share the server's CPU."""
 
+import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import aiohttp
 import msgspec
@@ -27,6 +28,10 @@ class RequestResult:
     output_tokens: int = 0
     cached_tokens: int | None = None  # None if the server does not report it
     error: str | None = None
+
+    def delayed_by(self, seconds: float) -> Self:
+        """Returns the result with its times counted from `seconds` before it was sent."""
+        return replace(self, token_times=[seconds + each for each in self.token_times])
 
 
 class _Choice(msgspec.Struct):
@@ -117,6 +122,23 @@ class BenchClient:
                 return name
         raise StartupError(f"{self.url / 'v1/models'} lists no model; name one with --model")
 
+    async def context_length(self, model: str) -> int | None:
+        """Returns the most tokens that a request may have, if the server lists that."""
+        match await self.get("v1/models"):
+            case {"data": [*models]}:
+                # llama.cpp answers to any name, so a server's only model counts whatever it is.
+                for each in models:
+                    match each:
+                        case {"max_model_len": int(length)} | {"meta": {"n_ctx": int(length)}} if (
+                            length > 0 and (len(models) == 1 or each.get("id") == model)
+                        ):
+                            return length
+        return None
+
+    def with_new_salt(self) -> Self:
+        """Returns a client whose requests share no cached KV with any earlier ones."""
+        return replace(self, cache_salt=f"bench-{secrets.token_hex(8)}")
+
     async def supports_cache_salt(self) -> bool:
         """Whether the server is Baton, which keeps the KV of different cache salts apart."""
         with suppress(StartupError):
@@ -134,8 +156,17 @@ class BenchClient:
         except _FAILURES:
             return False
 
-    async def complete(self, model: str, prompt: str, output_tokens: int) -> RequestResult:
-        """Streams a greedy completion of exactly `output_tokens`."""
+    async def complete(
+        self,
+        model: str,
+        prompt: str,
+        output_tokens: int,
+        on_first_event: Callable[[], None] | None = None,
+    ) -> RequestResult:
+        """Streams a greedy completion of exactly `output_tokens`.
+
+        `on_first_event` is called no later than the first token arrives.
+        """
         body = {
             "model": model,
             "prompt": prompt,
@@ -154,7 +185,12 @@ class BenchClient:
                     text = await response.text(errors="replace")
                     return RequestResult(error=f"HTTP {response.status}: {text[:300]}")
                 # While streaming, only record arrival times. Parsing waits until the end.
-                reads = [(time.perf_counter() - sent, d) async for d in response.content.iter_any()]
+                reads = []
+                async for data in response.content.iter_any():
+                    reads.append((time.perf_counter() - sent, data))
+                    if on_first_event and b"{" in data:  # A keep-alive comment has no JSON.
+                        on_first_event()
+                        on_first_event = None
             return _parse(reads, output_tokens)
         except (*_FAILURES, msgspec.DecodeError) as error:
             return RequestResult(error=_describe(error))

@@ -95,6 +95,11 @@ class Comparison:
     def processor(self) -> str:
         return next(iter(self.endpoints.values())).processor
 
+    @property
+    def cases(self) -> list[str]:
+        """The labels of the workloads, at each of their rates."""
+        return list(next(iter(self.endpoints.values())).workloads)
+
     def metrics(self) -> list[BenchMetric]:
         """Returns the metrics for which any run has a value."""
         runs = [r for each in self.endpoints.values() for rs in each.workloads.values() for r in rs]
@@ -130,13 +135,14 @@ def metric_tables(result: Comparison) -> Iterator[ResultTable]:
     """Yields a table for each workload, with a row of metrics for each endpoint."""
     metrics = result.metrics()
     headings = ["Endpoint", *(f"{each.title}, {each.unit}" for each in metrics), "Failed"]
-    for workload in result.plan.cases():
+    for workload in result.cases:
         rows = []
         for name, each in result.endpoints.items():
             runs = each.workloads[workload]
             spreads = (metric.spread(runs) for metric in metrics)
             row = [
-                TableCell(format_number(s.median), _range(s)) if s else _NO_VALUE for s in spreads
+                TableCell(format_number(s.median), range_details(s)) if s else _NO_VALUE
+                for s in spreads
             ]
             failed, sent = count_failures(runs), sum(run.requests for run in runs)
             counted = TableCell(str(failed), [f"of {sent}"], "doubtful" if failed else "")
@@ -180,7 +186,7 @@ def _ratio_cell(ratio: Ratio | None, known_peer: str | None) -> TableCell:
         return _NO_VALUE
     spread, doubts = ratio.spread, []
     text = f"{format_number(spread.median)}x" if spread else "-"
-    details = [*(_range(spread) if spread else ()), *([] if known_peer else [ratio.peer])]
+    details = [*(range_details(spread) if spread else ()), *([] if known_peer else [ratio.peer])]
     if failed := ratio.failed + ratio.peer_failed:
         doubts.append(f"{failed} failed")
     if missing := ratio.by_repeat.count(None):
@@ -191,7 +197,8 @@ def _ratio_cell(ratio: Ratio | None, known_peer: str | None) -> TableCell:
     return TableCell(text, details, "ahead" if is_ahead else "behind" if is_behind else "")
 
 
-def _range(spread: Spread) -> list[str]:
+def range_details(spread: Spread) -> list[str]:
+    """Returns the range of the repeats as a cell's details, which are empty if all are equal."""
     low, high = format_number(spread.min), format_number(spread.max)
     return [f"{low}-{high}"] if spread.min < spread.max else []
 
@@ -219,10 +226,10 @@ def show(result: Comparison, console: Console) -> None:
     console.print(f"This machine: {result.processor}", soft_wrap=True)
     ratios = list(ratio_tables(result))
     for table in (*map(_transposed, metric_tables(result)), *ratios):
-        console.print(f"\n{table.title}", style="bold", soft_wrap=True)
-        console.print(_to_rich_table(table))
+        print_table(table, console)
     legend = [HOW_TO_READ] * bool(ratios) + [FAILURES] * any(s.is_doubtful for s in ratios)
-    for note in ("", *legend, *notes(result), *warnings(result)):
+    targets = f"Goodput counts the requests with {result.plan.targets.describe()}."
+    for note in ("", targets, *legend, *notes(result), *warnings(result)):
         console.print(note, soft_wrap=True)
 
 
@@ -239,11 +246,13 @@ def _transposed(table: ResultTable) -> ResultTable:
     return ResultTable(table.title, ["", *(name.text for name in names)], rows)
 
 
-def _to_rich_table(table: ResultTable) -> Table:
+def print_table(table: ResultTable, console: Console) -> None:
+    """Prints a table to the terminal, below its title."""
     rich_table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for column, heading in enumerate(table.headings):
         justify: Literal["left", "right"] = "right" if column else "left"
         rich_table.add_column(heading.replace(" ", "\n", 1), justify=justify, overflow="fold")
     for row in table.rows:
         rich_table.add_row(*("\n".join((cell.text, *cell.details)) for cell in row))
-    return rich_table
+    console.print(f"\n{table.title}", style="bold", soft_wrap=True)
+    console.print(rich_table)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from baton_loadtest.runner import RunResult
+from baton_loadtest.timeline import mean_transfer_ms
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,21 @@ def _latency(field: str, percentile: str, title: str) -> BenchMetric:
     return BenchMetric(f"{field}_{percentile}", f"{title} {percentile}", "ms", of)
 
 
+def _gaps_in_target(run: RunResult) -> float | None:
+    share = run.attainment.gaps if run.attainment else None
+    return None if share is None else 100 * share
+
+
 THROUGHPUT = BenchMetric("throughput", "Throughput", "tok/s", lambda r: r.output_tokens_per_second)
 GOODPUT = BenchMetric(
     "goodput", "Goodput", "req/s", lambda r: r.goodput.requests_per_second if r.goodput else None
 )
 IN_TARGET = BenchMetric(
     "in_target", "Within targets", "%", lambda r: 100 * r.goodput.share if r.goodput else None
+)
+GAPS_IN_TARGET = BenchMetric("gaps_in_target", "Gaps in target", "%", _gaps_in_target)
+TRANSFER = BenchMetric(
+    "transfer", "KV transfer", "ms", lambda r: mean_transfer_ms(r.timeline or ())
 )
 HIT_RATE = BenchMetric(
     "hit_rate", "Hit rate", "%", lambda run: None if run.hit_rate is None else 100 * run.hit_rate
@@ -63,7 +73,7 @@ LATENCIES = tuple(
     for percentile in ("p50", "p99")
 )
 COMPARED = (THROUGHPUT, GOODPUT, *LATENCIES)
-METRICS = (THROUGHPUT, GOODPUT, IN_TARGET, HIT_RATE, *LATENCIES)
+METRICS = (THROUGHPUT, GOODPUT, IN_TARGET, GAPS_IN_TARGET, HIT_RATE, *LATENCIES, TRANSFER)
 
 
 def format_number(value: float) -> str:

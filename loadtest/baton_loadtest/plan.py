@@ -4,53 +4,75 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton_common.errors import StartupError
+from baton_loadtest.replay.workload import REPLAY, ScaledTrace, TraceSummary
 from baton_loadtest.runner import LatencyTargets
-from baton_loadtest.workloads import WORKLOADS, ClientGroup, Workload
+from baton_loadtest.workloads import MAX_ARRIVALS, WORKLOADS, ClientGroup, Workload
 
-_MAX_ARRIVALS = 100_000  # per run, because all prompts and outputs are held in memory
+_MAX_REPLAY_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
 class BenchPlan:
     """The options of `baton bench` that say what to run."""
 
-    workloads: Sequence[str]
+    workloads: Sequence[str]  # `REPLAY` stands for the trace
     repeat: int = 1
     rates: Sequence[float] = ()  # arrivals per second; if empty, clients run in a closed loop
     duration: float = 30.0
     seed: int = 0
-    targets: LatencyTargets | None = None
+    targets: LatencyTargets = field(default_factory=LatencyTargets)
+    trace: TraceSummary | None = None
+    speed: float = 1.0  # how many times as fast as recorded the trace plays, if no rate is set
+    find_goodput: bool = False
+    precision: float = 0.1  # The search ends when a rate this much above the goodput has failed.
 
     def __post_init__(self) -> None:
-        targets = self.targets or LatencyTargets()
         for flag, value in (
             *(("--rate", rate) for rate in self.rates),
             ("--duration", self.duration),
-            ("--ttft-target", targets.ttft),
-            ("--itl-target", targets.itl),
+            ("--ttft-target", self.targets.ttft),
+            ("--itl-target", self.targets.itl),
+            ("--speed", self.speed),
         ):
-            if value is not None and not 0 < value < math.inf:
+            if not 0 < value < math.inf:
                 raise StartupError(f"{flag} must be a finite number above 0, not {value:g}")
-        for rate in self.rates:
-            if not 1 <= rate * self.duration <= _MAX_ARRIVALS:
+        if not 0.01 <= self.precision <= 1:
+            raise StartupError(f"--precision must be from 0.01 to 1, not {self.precision:g}")
+        for rate in self.rates if {*self.workloads} - {REPLAY} else ():
+            if not 1 <= rate * self.duration <= MAX_ARRIVALS:
                 raise StartupError(
                     f"--rate {rate:g} for a --duration of {self.duration:g} s makes "
-                    f"{rate * self.duration:g} arrivals; a run takes 1 to {_MAX_ARRIVALS:,}"
+                    f"{rate * self.duration:g} arrivals; a run takes 1 to {MAX_ARRIVALS:,}"
+                )
+        if self.trace and not self.find_goodput:
+            speed = min(self.rates) / self.trace.rate if self.rates else self.speed
+            if self.trace.seconds > speed * _MAX_REPLAY_SECONDS:
+                raise StartupError(
+                    f"{self.trace.file} would play for more than a day. Lower --num-requests, or "
+                    f"raise {'--rate' if self.rates else '--speed'}."
                 )
 
-    def cases(self) -> dict[str, Workload]:
+    def cases(self, trace: ScaledTrace | None = None) -> dict[str, Workload]:
         """Returns each workload at each rate, by label, in the order in which they run."""
         if not self.rates:
-            return {name: WORKLOADS[name] for name in self.workloads}
+            known = {**WORKLOADS, REPLAY: trace.at_speed(self.speed)} if trace else WORKLOADS
+            return {name: known[name] for name in self.workloads}
         return {
-            case_label(name, rate): with_poisson_arrivals(
-                WORKLOADS[name], rate, self.duration, self.seed
-            )
+            case_label(name, rate): trace.at_rate(rate)
+            if trace and name == REPLAY
+            else with_poisson_arrivals(WORKLOADS[name], rate, self.duration, self.seed)
             for name, rate in itertools.product(self.workloads, self.rates)
         }
+
+    def describe(self, workload: str) -> str:
+        """Returns the description of one of the plan's workloads."""
+        if self.trace and workload == REPLAY:
+            speed = f" They play {self.speed:g} times as fast." * (self.speed != 1)
+            return self.trace.describe() + speed
+        return WORKLOADS[workload].__doc__ or ""
 
 
 def case_label(workload: str, rate: float) -> str:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from baton_loadtest.roofline import LatencyFloor
-from baton_loadtest.runner import LatencyPercentiles, RunResult
+from baton_loadtest.runner import LatencyPercentiles, LatencyTargets, RunResult
 
 _MAX_ERRORS_SHOWN = 5
 _MAX_SEND_LAG_MS = 50  # A client that is later than this is not offering the planned load.
@@ -38,29 +38,30 @@ def median_run(runs: Sequence[RunResult]) -> RunResult:
     return sorted(runs, key=lambda run: run.output_tokens_per_second)[(len(runs) - 1) // 2]
 
 
-def show(report: BenchReport, console: Console) -> None:
+def show(report: BenchReport, targets: LatencyTargets, console: Console) -> None:
     """Prints the report to the terminal."""
     console.print(f"{report.model} at {report.url}", soft_wrap=True)
     console.print(f"This machine: {report.processor}", soft_wrap=True)
     console.print(_table(report))
+    console.print(f"Goodput counts the requests with {targets.describe()}.", soft_wrap=True)
     for note in (*_repeats(report), *notes(report), *warnings(report)):
         console.print(note, soft_wrap=True)
 
 
 def _table(report: BenchReport) -> Table:
-    table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False)
-    latencies = ("TTFT, ms\np50 / p99", "inter-token, ms\np50 / p99")
-    has_goodput = any(run.goodput for runs in report.workloads.values() for run in runs)
-    goodput_heading = ["goodput,\nreq/s"] * has_goodput
-    for heading in ("output\ntok/s", *goodput_heading, *latencies, "hit\nrate", "errors"):
+    table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    latencies = ("TTFT, ms\np50 / p99", "gap, ms\np50 / p99")
+    targets = ("goodput,\nreq/s", "gaps in\ntarget")
+    for heading in ("output\ntok/s", *targets, *latencies, "hit\nrate", "errors"):
         table.add_column(heading, justify="right")
     for name, runs in report.workloads.items():
         run = median_run(runs)
-        goodput = run.goodput
+        goodput, gaps = run.goodput, run.attainment.gaps if run.attainment else None
         table.add_row(
             name,
             f"{run.output_tokens_per_second:.1f}",
-            *([f"{goodput.requests_per_second:.2f} ({goodput.share:.0%})"] if goodput else []),
+            f"{goodput.requests_per_second:.2f} ({goodput.share:.0%})" if goodput else "-",
+            "-" if gaps is None else f"{gaps:.1%}",
             _percentiles(run.ttft_ms, digits=0),
             _percentiles(run.inter_token_ms, digits=1),
             "-" if run.hit_rate is None else f"{run.hit_rate:.0%}",
@@ -83,7 +84,7 @@ def _repeats(report: BenchReport) -> Iterator[str]:
 def notes(report: BenchReport) -> Iterator[str]:
     """Yields the caveats that a reader of the results needs, and the comparison with the floor."""
     per_chunk = (run.tokens_per_chunk or 0 for runs in report.workloads.values() for run in runs)
-    if (merged := max(per_chunk)) > _MAX_TOKENS_PER_CHUNK:
+    if (merged := max(per_chunk, default=0)) > _MAX_TOKENS_PER_CHUNK:
         yield f"One run had {merged:.1f} tokens a chunk; inter-token latency is between chunks."
     for name, runs in report.workloads.items():
         if miscounted := sum(run.miscounted_prompts for run in runs):

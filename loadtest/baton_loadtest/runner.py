@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from baton_common.settings import ProcessSettings
 from baton_loadtest.client import BenchClient, RequestResult
 from baton_loadtest.timeline import TimelinePoint
-from baton_loadtest.workloads import ClientGroup, Conversation
+from baton_loadtest.workloads import ClientGroup, Conversation, Turn
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,23 @@ class LatencyPercentiles:
 
 @dataclass(frozen=True)
 class LatencyTargets:
-    """The latencies, in seconds, that a request must meet to count as goodput. None is no limit."""
+    """The latencies, in seconds, that a request must meet. The defaults are a Baton server's."""
 
-    ttft: float | None = None
-    itl: float | None = None  # for a request's mean time per token after the first
+    ttft: float = ProcessSettings.model_fields["ttft_target"].default
+    # This bounds a request's mean time per token after the first, which vLLM's `--goodput` and
+    # DistServe call TPOT.
+    itl: float = ProcessSettings.model_fields["itl_target"].default
 
     def are_met(self, result: RequestResult) -> bool:
         """Whether the request succeeded within both targets."""
         return (
             not result.error
-            and result.token_times[0] <= (self.ttft or math.inf)
-            and _time_per_token(result) <= (self.itl or math.inf)
+            and result.token_times[0] <= self.ttft
+            and time_per_token(result) <= self.itl
         )
+
+    def describe(self) -> str:
+        return f"a first token within {self.ttft:g} s and a mean gap within {self.itl:g} s"
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,15 @@ class Goodput:
 
     requests_per_second: float
     share: float  # their fraction of all requests, including failed ones
+
+
+@dataclass(frozen=True)
+class TargetAttainment:
+    """How often each target was met by itself. A failed request misses both."""
+
+    ttft: float  # the share of requests
+    itl: float  # the share of requests, by their mean time per token
+    gaps: float | None  # the share of single gaps, which shows the stalls that a mean hides
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,7 @@ class RunResult:
     goodput: Goodput | None = None
     send_lag_ms: LatencyPercentiles | None = None  # how late the client sent open-loop requests
     timeline: list[TimelinePoint] | None = None
+    attainment: TargetAttainment | None = None
 
 
 async def run_workload(
@@ -83,10 +99,13 @@ async def run_workload(
 ) -> RunResult:
     """Sends the groups' requests and returns their summary. `on_result` is called after each."""
     results: list[RequestResult] = []
+    background: list[RequestResult] = []
     lags: list[float] = []
     miscounted = 0
 
-    async def run_client(conversations: Iterator[Conversation], planned: float | None) -> None:
+    async def run_client(
+        conversations: Iterator[Conversation], planned: float | None, into: list[RequestResult]
+    ) -> None:
         """Acts as one client. `planned` is the `perf_counter` time at which it was due to start."""
         nonlocal miscounted
         for conversation in conversations:
@@ -97,12 +116,10 @@ async def run_workload(
                     lags.append(lag := max(0.0, time.perf_counter() - planned))
                     planned = None
                 result = await client.complete(model, prompt, turn.output_tokens)
-                # Check only a first turn, because an output may not tokenize as it was generated. A
-                # server may add a BOS token.
-                if not history and not result.error:
-                    miscounted += result.prompt_tokens - len(turn.words) not in (0, 1)
+                # Check only a first turn, because an output may not tokenize as it was generated.
+                miscounted += not history and is_miscounted(turn, result)
                 history = prompt + result.text
-                results.append(replace(result, token_times=[lag + t for t in result.token_times]))
+                into.append(result.delayed_by(lag))
                 on_result()
 
     in_order = sorted(groups, key=lambda group: group.delay)
@@ -112,10 +129,16 @@ async def run_workload(
             due, queue = started + group.delay, iter(group.conversations)
             if (wait := due - time.perf_counter()) > 0:
                 await asyncio.sleep(wait)
+            into = background if group.is_background else results
             for _ in range(group.concurrency):
-                clients.create_task(run_client(queue, due if group.is_open_loop else None))
-    run = summarize(results, time.perf_counter() - started, miscounted, targets)
+                clients.create_task(run_client(queue, due if group.is_open_loop else None, into))
+    run = summarize(results, time.perf_counter() - started, miscounted, targets, background)
     return replace(run, send_lag_ms=LatencyPercentiles.from_seconds(lags))
+
+
+def is_miscounted(turn: Turn, result: RequestResult) -> bool:
+    """Whether the server did not count one token a word. It may add a BOS token."""
+    return not result.error and result.prompt_tokens - len(turn.words) not in (0, 1)
 
 
 def summarize(
@@ -123,32 +146,49 @@ def summarize(
     seconds: float,
     miscounted: int,
     targets: LatencyTargets | None = None,
+    background: Sequence[RequestResult] = (),
 ) -> RunResult:
-    """Summarizes the requests of a run that took `seconds`."""
-    succeeded = [result for result in results if not result.error]
+    """Summarizes the requests of a run that took `seconds`.
+
+    `background` requests add their tokens and errors, but not their latencies.
+    """
+    everything = [*results, *background]
+    succeeded = [result for result in everything if not result.error]
+    timed = [result for result in results if not result.error]
     prompt_tokens = sum(result.prompt_tokens for result in succeeded)
     output_tokens = sum(result.output_tokens for result in succeeded)
+    num_chunks = sum(len(result.token_times) for result in succeeded)
     cached = [result.cached_tokens for result in succeeded if result.cached_tokens is not None]
-    gaps = [b - a for result in succeeded for a, b in itertools.pairwise(result.token_times)]
-    num_met = sum(map(targets.are_met, results)) if targets else 0
+    gaps = [b - a for result in timed for a, b in itertools.pairwise(result.token_times)]
+    goodput = attainment = None
+    if targets:
+        num_met = sum(map(targets.are_met, results))
+        goodput = Goodput(num_met / seconds, num_met / len(results))
+        attainment = TargetAttainment(
+            ttft=sum(result.token_times[0] <= targets.ttft for result in timed) / len(results),
+            itl=sum(time_per_token(result) <= targets.itl for result in timed) / len(results),
+            gaps=sum(gap <= targets.itl for gap in gaps) / len(gaps) if gaps else None,
+        )
     return RunResult(
-        requests=len(results),
+        requests=len(everything),
         seconds=seconds,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
-        ttft_ms=LatencyPercentiles.from_seconds([result.token_times[0] for result in succeeded]),
+        ttft_ms=LatencyPercentiles.from_seconds([result.token_times[0] for result in timed]),
         inter_token_ms=LatencyPercentiles.from_seconds(gaps),
         hit_rate=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         miscounted_prompts=miscounted,
-        errors=[result.error for result in results if result.error],
+        errors=[result.error for result in everything if result.error],
         time_per_token_ms=LatencyPercentiles.from_seconds(
-            [_time_per_token(r) for r in succeeded if r.output_tokens > 1]
+            [time_per_token(result) for result in timed if result.output_tokens > 1]
         ),
-        tokens_per_chunk=output_tokens / (len(gaps) + len(succeeded)) if succeeded else None,
-        goodput=Goodput(num_met / seconds, num_met / len(results)) if targets else None,
+        tokens_per_chunk=output_tokens / num_chunks if succeeded else None,
+        goodput=goodput,
+        attainment=attainment,
     )
 
 
-def _time_per_token(result: RequestResult) -> float:
+def time_per_token(result: RequestResult) -> float:
+    """Returns a request's mean time per token after the first, or 0 if it has only one."""
     return (result.token_times[-1] - result.token_times[0]) / max(1, result.output_tokens - 1)

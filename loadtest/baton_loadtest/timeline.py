@@ -30,6 +30,14 @@ class TimelinePoint:
     transfer_ms: float | None  # the mean KV transfer time since the previous point
     pool_in_use: dict[str, float]  # by role, the fraction of the KV pools that requests hold
     queued: dict[str, int]  # by role
+    transfers: int = 0  # the KV transfers since the previous point
+
+
+def mean_transfer_ms(points: Sequence[TimelinePoint]) -> float | None:
+    """Returns the mean time of a run's KV transfers, or None if it had none."""
+    total = sum((point.transfer_ms or 0) * point.transfers for point in points)
+    count = sum(point.transfers for point in points)
+    return total / count if count > 0 else None
 
 
 async def is_baton(client: BenchClient) -> bool:
@@ -96,4 +104,5 @@ def parse_timeline(readings: Sequence[tuple[float, str]]) -> Iterator[TimelinePo
             1e3 * increase[_SECONDS] / increase[_TRANSFERS] if increase[_TRANSFERS] > 0 else None,
             in_use,
             queued,
+            int(increase[_TRANSFERS]),
         )

@@ -3,11 +3,13 @@
 A workload's docstring is shown to users as its description.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from random import Random
 
 from baton_loadtest.words import WORDS
+
+MAX_ARRIVALS = 100_000  # per run, because all prompts and outputs are held in memory
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,12 @@ class Turn:
 
     words: tuple[str, ...]  # one token each
     output_tokens: int
+    shared_tokens: int = 0  # how many of the first words an earlier request has sent
+
+    @property
+    def new_tokens(self) -> int:
+        """The prompt tokens that a server must compute even with a perfect cache."""
+        return max(1, len(self.words) - self.shared_tokens)
 
 
 # Each turn's prompt is the earlier turns with their outputs, followed by its own words.
@@ -31,9 +39,16 @@ class ClientGroup:
     delay: float = 0.0
     # If set, the first request's latency counts from `delay`, even if it is sent late.
     is_open_loop: bool = False
+    # If set, the requests only load the server, and are left out of the latencies and the goodput.
+    is_background: bool = False
 
 
 Workload = Callable[[Random], list[ClientGroup]]
+
+
+def turns_of(groups: Iterable[ClientGroup]) -> list[Turn]:
+    """Returns all requests of the groups."""
+    return [turn for group in groups for turns in group.conversations for turn in turns]
 
 
 def random_words(rng: Random, count: int) -> tuple[str, ...]:
@@ -60,7 +75,8 @@ def shared(rng: Random) -> list[ClientGroup]:
     """64 requests, 16 at once: one of 4 prefixes of 1024 tokens, plus 32 → 32."""
     prefixes = [random_words(rng, 1024) for _ in range(4)]
     prompts = [prefixes[n % 4] + random_words(rng, 32) for n in range(64)]
-    return [ClientGroup([(Turn(prompt, 32),) for prompt in prompts], concurrency=16)]
+    turns = [Turn(prompt, 32, shared_tokens=1024 * (n >= 4)) for n, prompt in enumerate(prompts)]
+    return [ClientGroup([(turn,) for turn in turns], concurrency=16)]
 
 
 def chat(rng: Random) -> list[ClientGroup]:
@@ -68,7 +84,8 @@ def chat(rng: Random) -> list[ClientGroup]:
     common = random_words(rng, 256)
     openings = common, (), (), ()
     chats = [
-        tuple(Turn(start + random_words(rng, 64), 32) for start in openings) for _ in range(16)
+        tuple(Turn(start + random_words(rng, 64), 32, len(start) * (n > 0)) for start in openings)
+        for n in range(16)
     ]
     return [ClientGroup(chats, concurrency=16)]
 
@@ -86,7 +103,15 @@ def long(rng: Random) -> list[ClientGroup]:
     return [ClientGroup(unrelated_requests(rng, 2, 6000, 32), concurrency=2)]
 
 
+def behind(rng: Random) -> list[ClientGroup]:
+    """A prompt of 20 → 8 tokens, 0.25 s behind an untimed one of 8000. It runs only if named."""
+    return [
+        ClientGroup(unrelated_requests(rng, 1, 8000, 1), concurrency=1, is_background=True),
+        ClientGroup(unrelated_requests(rng, 1, 20, 8), concurrency=1, delay=0.25),
+    ]
+
+
 WORKLOADS: Mapping[str, Workload] = {
-    workload.__name__: workload for workload in (single, unique, shared, chat, mixed, long)
+    workload.__name__: workload for workload in (single, unique, shared, chat, mixed, long, behind)
 }
-STANDARD = [name for name in WORKLOADS if name != "long"]
+STANDARD = [name for name in WORKLOADS if name not in ("long", "behind")]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.cluster import run_baton
+from tests.support.cluster import Cluster, run_baton
 from tests.support.peers import llama_cpp, serving
 
 
@@ -35,6 +35,24 @@ async def test_a_comparison_follows_baton_s_insides_and_not_the_peer_s(tiny, tmp
     for title in "Hit rate so far", "Pool in use", "Transfer time", "Queues":
         assert html.count(f'alt="A plot of {title}"') == 1
     assert "Left out for peer" in html
+    assert html.index("KV transfer, ms") < html.index("<img")
+
+
+@pytest.mark.full
+def test_a_recorded_trace_replays_with_its_lengths_and_its_cache_hits(tiny, tiny_model, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    with Cluster(tiny_model, "--record-trace", str(trace)) as recorded:
+        for end in 200, 300:
+            recorded.generate([*range(100, 164), *range(end, end + 32)], max_new_tokens=1)
+    flags = "bench", "--url", tiny.url, "--replay", trace, "--scale", 2, "--json"
+    result = run_baton(*flags, "--rate", 0.5, "--repeat", 2)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["plan"]["trace"]["prompt_tokens"] == 96
+    assert report["plan"]["trace"]["context_length"]
+    for run in report["workloads"]["replay@0.5"]:
+        assert (run["requests"], run["output_tokens"]) == (2, 2)
+        assert 0.25 < run["hit_rate"] < 0.42  # The second prompt shares 32 of the 96 words.
 
 
 def test_a_benchmark_leaves_the_cache_of_other_callers_and_is_cold_on_each_endpoint(tiny):

@@ -13,7 +13,7 @@ from baton_common.errors import StartupError
 from baton_loadtest.client import RequestResult, connect
 from baton_loadtest.plan import BenchPlan, with_poisson_arrivals
 from baton_loadtest.report import BenchReport, warnings
-from baton_loadtest.runner import Goodput, LatencyTargets, run_workload, summarize
+from baton_loadtest.runner import Goodput, LatencyTargets, TargetAttainment, run_workload, summarize
 from baton_loadtest.workloads import WORKLOADS, ClientGroup, unrelated_requests
 from tests.support.peers import serving
 
@@ -82,7 +82,7 @@ async def test_a_late_client_adds_its_delay_to_ttft_and_is_warned_of():
 
 @pytest.mark.parametrize(
     ("targets", "met"),
-    [(LatencyTargets(1, 0.25), 2), (LatencyTargets(ttft=1), 3), (LatencyTargets(itl=0.25), 3)],
+    [(LatencyTargets(1, 0.25), 2), (LatencyTargets(1, 9), 3), (LatencyTargets(9, 0.25), 3)],
 )
 def test_goodput_counts_requests_within_the_targets_and_a_failure_as_a_miss(targets, met):
     answers = [
@@ -95,6 +95,26 @@ def test_goodput_counts_requests_within_the_targets_and_a_failure_as_a_miss(targ
     run = summarize(answers, 2.0, 0, targets)
     assert run.goodput == Goodput(requests_per_second=met / 2, share=met / 5)
     assert (run.time_per_token_ms.p50, run.tokens_per_chunk) == (250, 10 / 7)
+
+
+def test_a_stall_that_a_request_s_mean_hides_shows_in_the_share_of_gaps():
+    stalled = RequestResult("", [1.0, 1.01, 1.02, 1.03, 1.3], output_tokens=5)
+    late = RequestResult("", [2.5], output_tokens=1)
+    run = summarize([stalled, late], 1.0, 0, LatencyTargets())
+    assert run.goodput.share == 0.5
+    assert run.attainment == TargetAttainment(ttft=0.5, itl=1, gaps=0.75)
+
+
+async def test_behind_reports_the_latency_of_its_short_prompt_only():
+    groups = WORKLOADS["behind"](random.Random(0))
+    async with (
+        serving(delay=lambda tokens: 0.4 * (tokens == 8000)) as peer,
+        connect(peer.url, None) as client,
+    ):
+        run = await run_workload(client, "model", groups, lambda: None, LatencyTargets(600, 600))
+    assert (run.requests, run.prompt_tokens) == (2, 8020)
+    assert run.ttft_ms.p50 == run.ttft_ms.max
+    assert run.goodput == Goodput(1 / run.seconds, 1)
 
 
 @pytest.mark.parametrize(

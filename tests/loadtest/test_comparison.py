@@ -155,8 +155,9 @@ async def test_a_sweep_s_reports_show_failures_and_keep_names_as_text(tmp_path, 
         assert "b: One run had 4.0 tokens a chunk" in text
     assert "Left out for b: only a Baton router" in page.text
     assert "No hit rate for b" in page.text
+    assert page.text.index("Throughput, tok/s") < page.text.index("b: One run had")
     assert not page.tags & {"script", "link", "u", "b"}
-    assert len(page.sources) == 8
+    assert len(page.sources) == 9
     for source in page.sources:
         svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True)
         assert "arrivals a second" in ElementTree.fromstring(svg).itertext()
@@ -179,6 +180,17 @@ async def test_a_sweep_s_reports_show_failures_and_keep_names_as_text(tmp_path, 
         ("--url URL --seed 1", "--seed needs --rate"),
         ("--url URL --html no/such/r.html", "there is no folder"),
         ("--url URL --html r --output-file r", "both name"),
+        ("--url URL --speed 2", "--speed needs --replay"),
+        ("--url URL --block-size 2", "--block-size needs --trace or --replay"),
+        ("--url URL --precision 0.5", "--precision needs --find-goodput"),
+        ("--url URL --find-goodput --precision 10", "--precision must be from 0.01 to 1"),
+        ("--url URL --find-goodput --rate 1", "--rate cannot be used with --find-goodput"),
+        ("--url URL --replay t --rate 1 --speed 2", "--speed cannot be used with --rate"),
+        ("--url URL --replay t --rate 1 --seed 2", "--seed does not apply to --replay"),
+        ("--url URL --replay t --speed 0", "--speed must be"),
+        ("--url URL --replay t --scale nan", "--scale must be"),
+        ("--url URL --replay t", "cannot read t: No such file"),
+        ("--trace t --replay t", "--replay cannot be used with --trace"),
         ("--trace t --flush-cache", "--flush-cache cannot be used with --trace"),
         ("--trace t --rate 1", "--rate cannot be used with --trace"),
     ],

@@ -1,6 +1,6 @@
 """Tests the timeline that is built from a router's metrics."""
 
-from baton_loadtest.timeline import TimelinePoint, parse_timeline
+from baton_loadtest.timeline import TimelinePoint, mean_transfer_ms, parse_timeline
 
 
 def reading(router, prompt, cached, transfers, seconds):
@@ -28,7 +28,12 @@ def test_a_timeline_counts_what_rose_during_the_run_at_each_router():
     state = {"decode": 0.25}, {"decode": 3}
     assert list(parse_timeline(list(enumerate(readings)))) == [
         TimelinePoint(0, None, None, *state),
-        TimelinePoint(1, 0, 500, *state),
+        TimelinePoint(1, 0, 500, *state, transfers=2),
         TimelinePoint(2, 0, None, *state),
         TimelinePoint(3, 0.25, None, *state),
     ]
+
+
+def test_a_run_s_transfer_time_is_the_mean_of_its_transfers_and_not_of_its_points():
+    points = [TimelinePoint(0, None, ms, {}, {}, n) for ms, n in ((None, 0), (10, 3), (50, 1))]
+    assert (mean_transfer_ms(points), mean_transfer_ms(points[:1])) == (20, None)

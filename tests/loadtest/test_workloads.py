@@ -29,6 +29,7 @@ def shape(group):
         ("chat", [(16, 16, 0, ((320, 32), (64, 32), (64, 32), (64, 32)))]),
         ("mixed", [(4, 4, 0, ((32, 256),)), (3, 1, 1, ((2048, 1),))]),
         ("long", [(2, 2, 0, ((6000, 32),))]),
+        ("behind", [(1, 1, 0, ((8000, 1),)), (1, 1, 0.25, ((20, 8),))]),
     ],
 )
 def test_each_workload_has_its_published_shape(name, groups):
@@ -44,6 +45,8 @@ def test_prompts_share_their_prefix_and_no_more(name, length, sharers):
     prompts = [conversation[0].words for conversation in group.conversations]
     assert list(Counter(prompt[:length] for prompt in prompts).values()) == sharers
     assert len({prompt[: length + 4] for prompt in prompts}) == len(prompts)
+    shared = sum(conversation[0].shared_tokens for conversation in group.conversations)
+    assert shared == length * (len(prompts) - len(sharers))
 
 
 def test_every_word_is_one_token_of_the_default_model():

@@ -59,10 +59,12 @@ class Peer:
     keys: set = field(default_factory=set)
     refuses: Callable = lambda number: False  # the warm-up is number 1
     hold: Callable | None = None  # awaited between the headers and the first token
+    delay: Callable = lambda prompt_tokens: 0  # seconds before the first token
+    listed: dict = field(default_factory=dict)  # further fields of its entry in `/v1/models`
     requests: int = 0
 
     async def _models(self, _):
-        return web.json_response({"data": [{"id": self.model}]})
+        return web.json_response({"data": [{"id": self.model, **self.listed}]})
 
     async def _metrics(self, _):
         return web.Response(text="vllm:num_requests_running 0.0\n")
@@ -78,7 +80,8 @@ class Peer:
         await reply.prepare(request)
         await reply.write(b":\n\n")  # llama.cpp's ping
         await (self.hold() if self.hold else asyncio.sleep(0))
-        for event in self.format(len(body["prompt"].split()), body["max_tokens"]):
+        await asyncio.sleep(self.delay(prompt_tokens := len(body["prompt"].split())))
+        for event in self.format(prompt_tokens, body["max_tokens"]):
             await reply.write(f"data: {json.dumps(event)}\n\n".encode())
         await reply.write(b"data: [DONE]\n\n")
         return reply

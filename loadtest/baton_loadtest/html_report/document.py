@@ -8,12 +8,14 @@ import jinja2
 
 from baton_loadtest import comparison
 from baton_loadtest.comparison import Comparison
+from baton_loadtest.goodput import report as goodput
+from baton_loadtest.goodput.report import GoodputComparison
+from baton_loadtest.goodput.trial import GOAL_PERCENT
 from baton_loadtest.html_report import plots
 from baton_loadtest.metrics import HIT_RATE
 from baton_loadtest.plan import case_label
 from baton_loadtest.report import median_run
 from baton_loadtest.timeline import TimelinePoint
-from baton_loadtest.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,7 @@ class _Plot:
     note: str = ""  # why there is no image
 
 
-def render(result: Comparison) -> str:
-    """Returns the HTML document for a benchmark."""
-    plan = result.plan
+def _render(template: str, result: Comparison | GoodputComparison, **values: object) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -34,12 +34,38 @@ def render(result: Comparison) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("document.html").render(
-        result=result,
-        plan=plan,
-        date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        color=plots.color,
-        workloads={name: WORKLOADS[name].__doc__ for name in plan.workloads},
+    templates.globals["color"] = plots.color
+    date = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    page = templates.get_template(template)
+    return page.render(result=result, plan=result.plan, date=date, **values)
+
+
+def render_goodput(result: GoodputComparison) -> str:
+    """Returns the HTML document for a goodput search."""
+    return _render(
+        "goodput.html",
+        result,
+        definition=goodput.definition(result.plan),
+        notes=list(goodput.notes(result)),
+        warnings=list(goodput.warnings(result)),
+        goodput_tables=list(goodput.goodput_tables(result)),
+        trial_tables=list(goodput.trial_tables(result)),
+        plots=[_attainment_plot(result, workload) for workload in result.plan.workloads],
+    )
+
+
+def _attainment_plot(result: GoodputComparison, workload: str) -> _Plot:
+    searches = (goodput.median_search(r.workloads[workload]) for r in result.endpoints.values())
+    curves = [sorted((t.rate, 100 * t.attainment) for t in search.trials) for search in searches]
+    image = plots.attainment(curves, GOAL_PERCENT) if any(curves) else None
+    return _Plot(f"{workload}, within targets", "%", image, "No rate could pass.")
+
+
+def render(result: Comparison) -> str:
+    """Returns the HTML document for a benchmark."""
+    return _render(
+        "document.html",
+        result,
         how_to_read=comparison.HOW_TO_READ,
         failures=comparison.FAILURES,
         notes=list(comparison.notes(result)),
@@ -67,7 +93,7 @@ def _galleries(result: Comparison) -> Iterator[tuple[str, list[_Plot]]]:
     """Yields titled groups of plots: one for all workloads, or one per workload in a rate sweep."""
     plan = result.plan
     if len(plan.rates) < 2:
-        yield "By workload", list(_metric_plots(result, list(plan.cases())))
+        yield "By workload", list(_metric_plots(result, result.cases))
         return
     for name in plan.workloads:
         cases = [case_label(name, rate) for rate in plan.rates]

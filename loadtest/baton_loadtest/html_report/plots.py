@@ -59,6 +59,18 @@ def by_rate(rates: Sequence[float], series: Series, is_latency: bool) -> str:
     return _image(axes, series if is_latency else ())
 
 
+def attainment(curves: Sequence[Sequence[tuple[float, float]]], goal: float) -> str:
+    """Plots each endpoint's `(rate, percent within the targets)`, with a line at the goal."""
+    axes = _axes()
+    for index, points in enumerate(curves):
+        axes.plot([x for x, _ in points], [y for _, y in points], "o-", color=color(index))
+    axes.axhline(goal, color=_LINE_COLOR, linestyle="--", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
+    axes.set_xlabel("arrivals a second")
+    return _image(axes)
+
+
 def over_time(seconds: Sequence[float], lines: Lines) -> str:
     """Plots values against time. `lines` has a line for each role, or one line with no name."""
     axes = _axes()

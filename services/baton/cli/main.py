@@ -42,7 +42,7 @@ from baton_common.settings import (
     WorkerSettings,
     parse_eviction_config,
 )
-from baton_loadtest.workloads import WORKLOADS
+from baton_loadtest.workloads import MAX_ARRIVALS, WORKLOADS
 
 log = logging.getLogger(__name__)
 
@@ -398,7 +398,8 @@ def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json:
     "names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="A workload to run. Repeatable. Default: all except `long`, or `unique` with --rate.",
+    help="A workload to run. Repeatable. Default: the first five, or `unique` with --rate or "
+    "--find-goodput, or none with --replay.",
 )
 @click.option("--repeat", type=click.IntRange(min=1), default=1, help="Runs of each workload.")
 @click.option(
@@ -409,11 +410,58 @@ def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json:
     help="Send this many requests per second, at random times. Repeat it to sweep several rates.",
 )
 @click.option(
-    "--duration", type=float, default=30, show_default=True, help="Seconds to run at each --rate."
+    "--find-goodput",
+    is_flag=True,
+    help="Search for the highest arrival rate at which 90% of requests meet both targets.",
+)
+@click.option(
+    "--precision",
+    default=0.1,
+    show_default=True,
+    help="The search ends when a rate this fraction above the goodput has failed.",
+)
+@click.option(
+    "--duration",
+    type=float,
+    default=30,
+    show_default=True,
+    help="Seconds for which a workload arrives at each rate.",
 )
 @click.option("--seed", default=0, show_default=True, help="Seed for the arrival times only.")
-@click.option("--ttft-target", type=float, help="Goodput limit on time to first token, in seconds.")
-@click.option("--itl-target", type=float, help="Goodput limit on mean seconds between tokens.")
+@click.option(
+    "--ttft-target",
+    type=float,
+    default=ProcessSettings.model_fields["ttft_target"].default,
+    show_default=True,
+    help="Goodput's limit on the time to first token, in seconds.",
+)
+@click.option(
+    "--itl-target",
+    type=float,
+    default=ProcessSettings.model_fields["itl_target"].default,
+    show_default=True,
+    help="Goodput's limit on a request's mean seconds between tokens.",
+)
+@click.option(
+    "--replay",
+    "trace_file",
+    type=click.Path(path_type=Path),
+    metavar="TRACE",
+    help="Send this trace's arrival times, lengths and shared prefixes to the server. It is from "
+    "--record-trace, or in Mooncake's JSON Lines or Azure's CSV.",
+)
+@click.option("--speed", default=1.0, help="Replay this many times as fast as recorded.")
+@click.option("--scale", default=1.0, help="Divide the replay's prompt and output lengths by this.")
+@click.option(
+    "--num-requests",
+    type=click.IntRange(1, MAX_ARRIVALS),
+    help="Replay only this many of the first requests.",
+)
+@click.option(
+    "--context-length",
+    type=click.IntRange(min=4),
+    help="Cut replayed requests to this many tokens. Default: the least that a server lists.",
+)
 @click.option(
     "--flush-cache",
     is_flag=True,
@@ -427,8 +475,9 @@ def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json:
     "--trace",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Replay this trace, from --record-trace or in Mooncake's format, through every eviction "
-    "policy. This uses no server. The flags below apply only to a trace.",
+    help="Run this trace, from --record-trace or in Mooncake's format, through every eviction "
+    "policy. This uses no server. The flags below apply only to it, but --replay too takes "
+    "--block-size.",
 )
 @click.option(
     "--pool-tokens",
@@ -451,18 +500,30 @@ def _run_doctor(resolver: SettingsResolver, flags: dict[str, Argument], as_json:
 @click.option("--plot", type=_OUTPUT_FILE, help="Also plot hit rates in this .png, .svg or .pdf.")
 def bench(as_json: bool, **arguments: Any) -> None:
     """Load-test OpenAI-compatible servers, or compare eviction policies on a trace."""
-    names = "trace", "pool_tokens", "block_size", "config", "plot"
-    replay_flags = {name: arguments.pop(name) for name in names}
+    names = "trace", "pool_tokens", "config", "plot"
+    eviction_flags = {name: arguments.pop(name) for name in names}
+    block_size = arguments.pop("block_size")
     import uvloop
 
-    from baton.cli.bench import replay, run
+    from baton.cli.bench import compare_eviction_policies, run
 
-    if replay_flags["trace"]:
+    if eviction_flags["trace"]:
         _reject_flags(arguments, "cannot be used with --trace, which needs no server")
-        return replay(**replay_flags, as_json=as_json)
-    _reject_flags(replay_flags, "needs --trace")
+        return compare_eviction_policies(**eviction_flags, block_size=block_size, as_json=as_json)
+    _reject_flags(eviction_flags, "needs --trace")
     if arguments["endpoints"]:
         _reject_flags(("url", "api_key"), "cannot be used with --endpoint, which replaces it")
-    if not arguments["rates"]:
-        _reject_flags(("duration", "seed"), "needs --rate")
-    sys.exit(not uvloop.run(run(**arguments, as_json=as_json)))
+    if arguments["find_goodput"]:
+        _reject_flags(("rates", "speed"), "cannot be used with --find-goodput, which sets the rate")
+    else:
+        _reject_flags(("precision",), "needs --find-goodput")
+    if arguments["rates"]:
+        _reject_flags(("speed",), "cannot be used with --rate, which sets the speed")
+    elif not arguments["find_goodput"]:
+        _reject_flags(("duration", "seed"), "needs --rate or --find-goodput")
+    if not arguments["trace_file"]:
+        _reject_flags(("speed", "scale", "num_requests", "context_length"), "needs --replay")
+        _reject_flags(("block_size",), "needs --trace or --replay")
+    elif not arguments["names"]:
+        _reject_flags(("duration", "seed"), "does not apply to --replay, which has its own times")
+    sys.exit(not uvloop.run(run(**arguments, block_size=block_size, as_json=as_json)))

@@ -4,6 +4,7 @@ The scheduler has no clock. Its time is the sum of the durations in `StepMeasure
 enough for deadlines, because a worker does not idle while a prompt can run.
 """
 
+import logging
 from bisect import insort
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
@@ -16,6 +17,10 @@ from baton.scheduler.step_budget import StepBudget
 from baton_common.settings import EngineSettings
 from baton_common.step_cost import STEP_SHARE_OF_TTFT, TYPICAL_PROPORTIONS, StepCost
 
+log = logging.getLogger(__name__)
+
+# A worker warns, once, when this many steps in a row could not keep the gap target.
+_STEPS_OVER_TARGET_TO_WARN = 32
 # Until a step has been measured, the costs are so low that only the token limit binds.
 _UNMEASURED_COST = TYPICAL_PROPORTIONS * 1e-12
 
@@ -65,6 +70,7 @@ class PrefillPolicy:
         self.max_tokens = max_tokens
         self.expects_streams = expects_streams
         self._settings = settings
+        self._steps_over_target = 0
         is_by_deadline = settings.schedule_policy == "deadline"
         self._order = PrefillOrder(settings.ttft_target) if is_by_deadline else None
 
@@ -104,8 +110,22 @@ class PrefillPolicy:
         places = self._order.rank(prompts, self.now + seconds_in_flight)
         return PromptLineup(budget, places, running)
 
-    def record_step(self, requests: Sequence[Request], chunks: Sequence[Span]) -> None:
-        """Takes the spans that the step's lineup got, and the request of each."""
+    def seconds_to_deadline(self, request: Request) -> float:
+        return request.arrival_time + self._settings.ttft_target - self.now
+
+    def record_step(
+        self, budget: StepBudget, requests: Sequence[Request], chunks: Sequence[Span]
+    ) -> None:
+        """Takes the spent budget, the spans that the step's lineup got, and the request of each."""
+        if chunks and budget.has_streams and self._steps_over_target < _STEPS_OVER_TARGET_TO_WARN:
+            is_over = budget.step_seconds > self._settings.itl_target
+            self._steps_over_target = self._steps_over_target + 1 if is_over else 0
+            if self._steps_over_target == _STEPS_OVER_TARGET_TO_WARN:
+                log.warning(
+                    "steps take %.0f ms, because --itl-target (%.0f ms) leaves prompts too little "
+                    "time; raise it, lower --max-running-requests, or add workers",
+                    *(1000 * budget.step_seconds, 1000 * self._settings.itl_target),
+                )
         if self._order and chunks:
             lengths = [span.end - span.start for span in chunks]
             pairs = zip(requests, lengths, strict=True)

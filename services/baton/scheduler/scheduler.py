@@ -347,7 +347,9 @@ class Scheduler:
         # Tokens that a grammar has forced go first, because a stream is waiting for them.
         for request in sorted(lineup.requests, key=lambda each: not each.is_streaming):
             builder.add(request, budget)
-        self.prefill.record_step(batch.requests[first:], batch.spans[first:])
+            if not request.needs_prefill:  # the prompts behind it must not make its token late
+                budget.end_within(self.prefill.seconds_to_deadline(request) - seconds_in_flight)
+        self.prefill.record_step(budget, batch.requests[first:], batch.spans[first:])
         batch.predicted_seconds = budget.step_seconds
         batch.is_too_long_to_overlap = self.prefill.is_too_long_to_overlap(budget)
 

@@ -42,6 +42,11 @@ class StepBudget:
         num_tokens = max(int(cost.max_span_tokens(start, seconds)), not self._has_chunk)
         return min(num_tokens, end - start, self.tokens)
 
+    def end_within(self, seconds: float) -> None:
+        """Keeps further spans from making the step longer than `seconds`, unless it already is."""
+        if self.step_seconds <= seconds:
+            self.seconds = min(self.seconds, seconds - self.step_seconds)
+
     def charge(self, start: int, end: int, *, num_tokens: int, samples: bool) -> None:
         """Deducts a span's time, and the `num_tokens` of it that count toward the token limit."""
         seconds = self.cost.span_seconds(start, end)

@@ -1,0 +1,100 @@
+"""The fit of a worker's cost model to steps of known costs."""
+
+from random import Random
+
+import pytest
+
+from baton.engine.step_cost_fit import StepCostFit
+from baton_common.step_cost import StepCost, StepSize
+
+# The proportions of each are far from the prior's, and from each other's.
+MACHINES = {
+    "small model on a CPU": StepCost(0.008, 0.0008, 0.0006, 2e-6, 4e-7),
+    "large model on a CPU": StepCost(0.15, 0.001, 0.012, 1e-5, 1e-6),
+    "GPU": StepCost(0.006, 5e-6, 2.5e-5, 4e-8, 8e-10),
+}
+
+
+def size_of(batch_size, context, start=0, length=0):
+    """A step of `batch_size` decoding requests and, if it has a length, one chunk."""
+    end, decode_context = start + length, batch_size * context
+    pairs = decode_context + (end**2 - start**2) / 2
+    return StepSize(1, batch_size + bool(length), batch_size + length, decode_context + end, pairs)
+
+
+def run_steps(fit, cost, count, noise=0.0, stall_share=0.0, seed=0):
+    """Adds varied steps, and returns the share of those with prompts that took too long."""
+    random, num_prompt_steps, num_over = Random(seed), 0, 0
+    for _ in range(count):
+        chunk = (
+            (random.randint(0, 6000), 2 ** random.randint(3, 9)) if random.random() < 0.5 else ()
+        )
+        size = size_of(random.randint(1, 32), random.randint(50, 2000), *chunk)
+        seconds = cost.seconds(size) * random.uniform(1 - noise, 1 + noise)
+        seconds *= 10 if random.random() < stall_share else 1
+        if chunk and fit.cautious_cost:
+            num_prompt_steps += 1
+            num_over += seconds > fit.cautious_cost.seconds(size)
+        fit.add(size, seconds)
+    return num_over / num_prompt_steps
+
+
+def largest_error(fit, cost):
+    sizes = size_of(1, 100), size_of(30, 1500), size_of(8, 500, 0, 100), size_of(0, 0, 5000, 500)
+    return max(abs(fit.cost.seconds(size) / cost.seconds(size) - 1) for size in sizes)
+
+
+@pytest.mark.parametrize("cost", MACHINES.values(), ids=MACHINES)
+def test_the_fit_finds_a_machines_costs_despite_noise_and_stalls(cost):
+    fit = StepCostFit(lambda: 0)
+    run_steps(fit, cost, 600, noise=0.1, stall_share=0.03)
+    assert largest_error(fit, cost) < 0.12
+
+
+def test_few_steps_exceed_the_cautious_cost():
+    fit = StepCostFit(lambda: 0)
+    assert 0.03 < run_steps(fit, MACHINES["small model on a CPU"], 1000, noise=0.2) < 0.2
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_the_fit_follows_a_machine_whose_speed_changes(factor):
+    fit, cost = StepCostFit(lambda: 0), MACHINES["small model on a CPU"]
+    run_steps(fit, cost, 300)
+    run_steps(fit, cost * factor, 400, seed=1)
+    assert largest_error(fit, cost * factor) < 0.1
+
+
+def test_many_decode_steps_do_not_displace_the_cost_of_a_chunk():
+    fit, cost = StepCostFit(lambda: 0), MACHINES["GPU"]
+    run_steps(fit, cost, 300)
+    for _ in range(3000):
+        fit.add(size_of(1, 100), cost.seconds(size_of(1, 100)))
+    assert largest_error(fit, cost) < 0.1
+
+
+def test_a_first_step_that_compiles_kernels_is_soon_outweighed():
+    fit, cost = StepCostFit(lambda: 0), MACHINES["GPU"]
+    fit.add(size_of(0, 0, 0, 500), 30)
+    run_steps(fit, cost, 30)
+    chunk = size_of(0, 0, 0, 500)
+    assert fit.cautious_cost.seconds(chunk) < 1.5 * cost.seconds(chunk)
+
+
+def test_routers_are_told_only_of_a_model_that_rests_on_enough_recent_steps():
+    now = [0]
+    fit = StepCostFit(lambda: now[0])
+    reports = []
+    for _ in range(3):
+        fit.add(size_of(1, 100), 0.01)
+        reports.append(fit.reported_cost())
+    now[0] = 121
+    assert (*reports, fit.reported_cost()) == (None, None, fit.cost, None)
+
+
+@pytest.mark.parametrize("cost", MACHINES.values(), ids=MACHINES)
+@pytest.mark.parametrize("start", [0, 10_000])
+def test_a_span_of_the_longest_length_takes_the_whole_budget(cost, start):
+    length = cost.max_span_tokens(start, 0.5)
+    with_span = cost.seconds(size_of(4, 100, start, length))
+    assert with_span - cost.decode_seconds(4, 400) == pytest.approx(0.5)
+    assert cost.span_seconds(start, start + length) == pytest.approx(0.5)

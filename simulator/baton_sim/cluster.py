@@ -187,7 +187,8 @@ class SimCluster:
         """Opens a stream on which the worker `reader` pulls KV from `peer`."""
         if peer.id not in self.workers:
             raise StreamClosed("connection refused")
-        near, far = network.stream_pair(self._random, self.gates[peer.id], self.gates[reader])
+        gates = self.gates[peer.id], self.gates[reader]
+        near, far = network.stream_pair(self._random, *gates, link=self.fabric.link)
         self._serve(self.workers[peer.id].transfer_agent.serve, far, peer.id)
         if self._random.random() < self._faults.cut_pull:
             self.fabric.faults["cuts"] += 1

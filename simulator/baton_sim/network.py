@@ -25,13 +25,29 @@ class PauseGate(asyncio.Event):
         self.set()
 
 
+@dataclass
+class SteadyLink:
+    """A link with a fixed one-way delay and speed, for runs that measure time."""
+
+    delay: float
+    bytes_per_second: float
+    _busy_until: float = 0
+
+    def read_seconds(self, num_bytes: int) -> float:
+        """Queues a read behind the earlier ones, and returns how long it takes from now."""
+        now = asyncio.get_running_loop().time()
+        start = max(now + self.delay, self._busy_until)
+        self._busy_until = start + num_bytes / self.bytes_per_second
+        return self._busy_until + self.delay - now
+
+
 class StreamEnd:
     """One end of a simulated `DuplexStream`. Messages are serialized, and keep their order."""
 
     other: "StreamEnd"
 
-    def __init__(self, random: Random, gates: Sequence[PauseGate]) -> None:
-        self._random, self._gates = random, gates
+    def __init__(self, random: Random, gates: Sequence[PauseGate], link: SteadyLink | None) -> None:
+        self._random, self._gates, self._link = random, gates, link
         self._inbox: asyncio.Queue[tuple[float, Any]] = asyncio.Queue()
         self._closed = False
 
@@ -59,13 +75,15 @@ class StreamEnd:
         self.other.close()
 
     def _post(self, message: Any) -> None:
-        delay = self._random.expovariate(1 / LATENCY_SECONDS)
+        delay = self._link.delay if self._link else self._random.expovariate(1 / LATENCY_SECONDS)
         self.other._inbox.put_nowait((asyncio.get_running_loop().time() + delay, message))
 
 
-def stream_pair(random: Random, *gates: PauseGate) -> tuple[StreamEnd, StreamEnd]:
+def stream_pair(
+    random: Random, *gates: PauseGate, link: SteadyLink | None = None
+) -> tuple[StreamEnd, StreamEnd]:
     """Returns both ends of a new stream. Its messages wait while any of `gates` is clear."""
-    near, far = StreamEnd(random, gates), StreamEnd(random, gates)
+    near, far = StreamEnd(random, gates, link), StreamEnd(random, gates, link)
     near.other, far.other = far, near
     return near, far
 
@@ -78,6 +96,7 @@ class Fabric:
     stall_rate: float
     damage_rate: float
     stall_seconds: float
+    link: SteadyLink | None = None  # between all workers; without it, delays are random
     buffers: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     faults: Counter[str] = field(default_factory=Counter)
     # the source and target rank of each read
@@ -104,7 +123,10 @@ class FabricTransport:
         fabric, (_, target, _) = self.fabric, ranges[0]
         fabric.overlaps += target in self._pending_reads
         completed = self._pending_reads.setdefault(target, asyncio.Event())
-        delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
+        if fabric.link:
+            delay = fabric.link.read_seconds(sum(size for _, _, size in ranges))
+        else:
+            delay = fabric.random.expovariate(1 / LATENCY_SECONDS)
         if fabric.random.random() < fabric.stall_rate:
             fabric.faults["stalls"] += 1
             delay += fabric.stall_seconds * fabric.random.random() ** 3

@@ -54,8 +54,8 @@ def trim_early(self, n, trim=BlockTable.trim):
     trim(self, n + 20)
 
 
-async def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
-    return await track_copy(StagingBuffer(self.offset, self.generation), copy)
+def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
+    return track_copy(StagingBuffer(self.offset, self.id), copy)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,9 @@ async def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
         (HostTier, "absorb_page_copy", lambda *_: False),
         pytest.param(HostTier, "is_loading", lambda *_: False, marks=pytest.mark.full),
         pytest.param(HostTier, "has_write_backs", False, marks=pytest.mark.full),
-        pytest.param(KVChunk, "find_checksum_mismatch", lambda *_: None, marks=pytest.mark.full),
+        pytest.param(
+            KVChunk, "find_checksum_mismatch", lambda *_, **__: None, marks=pytest.mark.full
+        ),
         (Lease, "release", lambda self: None),
         (StateSnapshot, "truncated", lambda self, n: replace(self, end=n, earliest=0)),
         (RadixTree, "_prune", lambda self, node: None),

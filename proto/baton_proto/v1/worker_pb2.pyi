@@ -434,7 +434,7 @@ class PullRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[PullHeader, _Mapping]] = ..., read_done: _Optional[int] = ..., query_length: _Optional[_Union[PullHeader, _Mapping]] = ...) -> None: ...
 
 class PullHeader(_message.Message):
-    __slots__ = ("attempt_id", "reader_id", "fingerprint", "tokens", "cache_salt", "source_id", "tp_size", "starts", "buffer_bytes", "timeout_seconds")
+    __slots__ = ("attempt_id", "reader_id", "fingerprint", "tokens", "cache_salt", "source_id", "tp_size", "starts", "buffer_bytes", "timeout_seconds", "max_chunks_in_flight")
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     READER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +445,7 @@ class PullHeader(_message.Message):
     STARTS_FIELD_NUMBER: _ClassVar[int]
     BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CHUNKS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     attempt_id: str
     reader_id: str
     fingerprint: str
@@ -455,7 +456,8 @@ class PullHeader(_message.Message):
     starts: _containers.RepeatedScalarFieldContainer[int]
     buffer_bytes: int
     timeout_seconds: float
-    def __init__(self, attempt_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., source_id: _Optional[str] = ..., tp_size: _Optional[int] = ..., starts: _Optional[_Iterable[int]] = ..., buffer_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    max_chunks_in_flight: int
+    def __init__(self, attempt_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., source_id: _Optional[str] = ..., tp_size: _Optional[int] = ..., starts: _Optional[_Iterable[int]] = ..., buffer_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_chunks_in_flight: _Optional[int] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("offer", "confirmed", "length", "computing")

@@ -1,6 +1,7 @@
 """KV transfer: copies a prefix's KV cache from one worker's pages to another's.
 
-- `agent` runs the protocol. The worker that needs the KV (the reader) pulls it from the source.
+- `agent` is a worker's entry point. The worker that needs the KV pulls it from the one that has it.
+- `protocol` describes a pull, whose two sides are in `reader` and `source`.
 - `wire` lays out a chunk of KV in staging memory, which `staging` divides into buffers.
 - A `transport` reads bytes from another rank's staging memory, over `ucx` or `tcp`.
 """

@@ -31,7 +31,8 @@ from baton.engine.structured_output import LLGuidanceBackend
 from baton.scheduler.scheduler import Scheduler
 from baton.startup.load import LoadedModel
 from baton.transfer import wire
-from baton.transfer.agent import KVTransferAgent, PullDialer
+from baton.transfer.agent import KVTransferAgent
+from baton.transfer.protocol import PullDialer
 from baton.transfer.staging import ALIGNMENT, NUM_BUFFERS, StagingRing
 from baton.transfer.transport import TransferRank
 from baton.worker import metrics

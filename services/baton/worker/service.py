@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from cachetools import TTLCache
 
-from baton.transfer.agent import PullFailed, PullStream
+from baton.transfer.protocol import PullFailed, PullStream
 from baton.worker.core import WorkerCore
 from baton_proto import rpc
 from baton_proto.v1.worker_pb2 import Peer

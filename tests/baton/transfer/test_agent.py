@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from baton.cache.spec import RecurrentSpec
-from baton.transfer.agent import PullFailed
+from baton.transfer.protocol import PullFailed
 from baton_proto.v1.worker_pb2 import StartDecode
 from baton_router.errors import RequestError
 from baton_router.routing import generation as attempt

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from baton.kernels.cpu.cores import SHARED_FILE_BYTES
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.cluster import (
     BATON,
@@ -205,7 +206,7 @@ def test_a_worker_that_dies_while_busy_gives_up_its_cores(cluster):
     [flags_file] = [
         link
         for link in links
-        if link.is_file() and link.stat().st_size == 4096 and int(link.name) > 2
+        if link.is_file() and link.stat().st_size == SHARED_FILE_BYTES and int(link.name) > 2
     ]
     worker.suspend()
     with flags_file.open("r+b") as busy_flags:

@@ -222,8 +222,8 @@ class WorkerSettings(EngineSettings):
     host_pool_fd: SkipJsonSchema[int | None] = None
     # The number of local workers, or DP groups, that map the same copy of the cached weights.
     weight_sharers: SkipJsonSchema[int] = 1
-    # A shared file with one byte for each local rank, which is 1 while that rank is
-    # busy. CPU workers use it to divide the cores.
+    # A shared file in which each local rank says whether it is busy, and whether it has prompts.
+    # CPU workers use it to divide the cores.
     busy_flags_fd: SkipJsonSchema[int | None] = None
     busy_flags_index: SkipJsonSchema[int] = 0  # the offset of this worker's first rank in that file
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from baton.cache.pool import Ints, Lease
 from baton.engine.dp_sync import DPStepSync
 from baton.engine.executor import Executor, FatalStepError
+from baton.engine.pacing import DecodePacer
 from baton.engine.stats import EngineStats
 from baton.engine.step_work import StepWork
 from baton.scheduler.events import (
+    FirstTokenArrived,
     MasksLate,
     PrefixRequested,
     SchedulerActions,
@@ -52,6 +54,7 @@ class Engine:
         stats: EngineStats | None = None,
         grammar_backend: GrammarBackend | None = None,
         dp_sync: DPStepSync | None = None,
+        pacer: DecodePacer | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
@@ -61,6 +64,8 @@ class Engine:
         self.kv_groups = scheduler.cache.groups
         self.needs_snapshots = scheduler.cache.tree.needs_snapshots
         self._dp_sync = dp_sync
+        self._pacer = pacer
+        self._pacer_timer: asyncio.TimerHandle | None = None
         self._in_flight: deque[tuple[asyncio.Future[StepResult], Plan]] = deque()
         self._step_start_time = 0.0  # of the oldest step in flight
         self._last_step_seconds = 0.0
@@ -100,6 +105,8 @@ class Engine:
     def handle(self, event: SchedulerEvent) -> None:
         """Gives the scheduler an event, and wakes the loop."""
         self.scheduler.handle(event)
+        if self._pacer and isinstance(event, FirstTokenArrived):
+            self._pacer.on_first_token(event.attempt_id)
         if self._mask_deadline and not self.scheduler.awaits_masks:
             self._mask_deadline.cancel()
             self._mask_deadline = None
@@ -164,6 +171,8 @@ class Engine:
                 self._measure(plan, step.result())
                 continue
             self.stats.num_steps += 1
+            if self._pacer:
+                self._pacer.on_step_ended(self._last_step_seconds, self._plans_in_flight)
             if error := step.exception():
                 self._fail(error)
             else:
@@ -206,6 +215,12 @@ class Engine:
             step = self.executor.run(self._share_with_dp_groups(plan))
             step.add_done_callback(lambda _: self._wake.set())
             self._in_flight.append((step, plan))
+            if self._pacer:
+                self._pacer.on_step_started(self._plans_in_flight)
+
+    @property
+    def _plans_in_flight(self) -> list[Plan]:
+        return [plan for _, plan in self._in_flight]
 
     def _max_in_flight(self) -> int:
         if self._is_recovering:
@@ -220,12 +235,25 @@ class Engine:
 
     def _next_plan(self) -> Plan | None:
         """Returns the scheduler's next plan, or an idle one if other DP groups are ahead."""
+        if self._gives_way():
+            return None
         if plan := self.scheduler.plan():
             return plan
         # A step in flight or an awaited mask may lead to real work, which an idle step would delay.
         is_idle = all(plan is _IDLE_PLAN for _, plan in self._in_flight)
         is_idle &= not self.scheduler.awaits_masks
         return _IDLE_PLAN if self._dp_sync and self._dp_sync.is_behind and is_idle else None
+
+    def _gives_way(self) -> bool:
+        """Returns whether the pacer delays the next step. If so, the loop will wake again."""
+        if not self._pacer or (self._dp_sync and self._dp_sync.is_behind):
+            return False
+        if self._pacer_timer:
+            self._pacer_timer.cancel()
+        delay = self._pacer.delay(is_step_running=bool(self._in_flight))
+        if delay and not self._in_flight:
+            self._pacer_timer = asyncio.get_running_loop().call_later(delay, self._wake.set)
+        return delay > 0
 
     def _set_mask_deadline(self) -> None:
         if self.scheduler.awaits_masks and not self._mask_deadline:

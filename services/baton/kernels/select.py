@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from baton.kernels import driver, sampling
-from baton.kernels.cpu.cores import BusyWorkers, usable_cores
+from baton.kernels.cpu.cores import BusyWorkers, CoreClaims, usable_cores
 from baton.kernels.interface import KernelBackend
 from baton.kernels.reference import ReferenceBackend
 from baton_common.errors import StartupError
@@ -60,6 +60,15 @@ def select_backend(settings: WorkerSettings, dtype: torch.dtype, rank: int = 0) 
     if kernels == "cpu" and fd is not None:
         busy_workers = BusyWorkers(fd, settings.busy_flags_index + local_rank)
     return _create_backend(kernels, settings, select_device(settings, rank), dtype, busy_workers)
+
+
+def select_shared_device(settings: WorkerSettings, rank: int) -> CoreClaims | None:
+    """Returns the claims of the DP group that `rank` leads, if it shares cores with others."""
+    if settings.busy_flags_fd is None or _choose_kernels(settings)[0] != "cpu":
+        return None
+    index = settings.busy_flags_index + rank % settings.parallel_config.ranks_per_node
+    threads = _threads_per_rank(settings) * settings.tp_size
+    return CoreClaims(settings.busy_flags_fd, index, num_threads=threads, num_cores=usable_cores())
 
 
 def select_sampler(settings: EngineSettings) -> sampling.Sampler:

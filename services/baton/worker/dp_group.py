@@ -26,8 +26,10 @@ from baton.distributed.rank_process import RankProcess
 from baton.engine.dp_sync import DPStepSync
 from baton.engine.executor import Executor
 from baton.engine.loop import Engine
+from baton.engine.pacing import DecodePacer, SharedDevice
 from baton.engine.stats import EngineStats
 from baton.engine.structured_output import LLGuidanceBackend
+from baton.kernels.select import select_shared_device
 from baton.scheduler.scheduler import Scheduler
 from baton.startup.load import LoadedModel
 from baton.transfer import wire
@@ -112,7 +114,10 @@ class DPGroup:
             dp_sync = DPStepSync(dp_rank, other_groups.announce_step)
         info = _worker_info(id, settings, local)
         info.worker_id, info.dp_rank = worker_id, dp_rank
-        engine, lower_tiers = _build_engine(settings, local.loaded, executor, storage, dp_sync)
+        shared = select_shared_device(settings, dist_init.rank)
+        engine, lower_tiers = _build_engine(
+            settings, local.loaded, executor, storage, dp_sync, shared
+        )
         agent = KVTransferAgent(
             dp_group_id=id,
             fingerprint=info.fingerprint,
@@ -213,6 +218,7 @@ def _build_engine(
     executor: Executor,
     backend: StorageBackend | None,
     dp_sync: DPStepSync | None,
+    shared_device: SharedDevice | None,
 ) -> tuple[Engine, LowerTiers | None]:
     """Builds the engine, and its `LowerTiers` if there are cache tiers below the device."""
     stats, tiers, on_gpu = EngineStats(), None, loaded.staging.gpu is not None
@@ -238,7 +244,10 @@ def _build_engine(
     )
     num_threads = _GPU_MASK_THREADS if on_gpu else 1
     grammars = LLGuidanceBackend(loaded.folder, loaded.vocab_size, loaded.eos_tokens, num_threads)
-    engine = Engine(scheduler, executor, stats=stats, grammar_backend=grammars, dp_sync=dp_sync)
+    pacer = DecodePacer(scheduler, shared_device, settings, stats.clock) if shared_device else None
+    engine = Engine(
+        scheduler, executor, stats=stats, grammar_backend=grammars, dp_sync=dp_sync, pacer=pacer
+    )
     return engine, LowerTiers(engine, tiers, settings) if tiers else None
 
 

@@ -32,7 +32,7 @@ _WORKER_ONLY = ("record.py", "pool.py", "tasks.py")
 def source_files(root: Path, unit: str) -> list[Path]:
     """Lists the files of `baton.kernels`, found at `root`, that a unit's code can depend on."""
     packages = {"compiler", "ops/common", *UNITS[CORE], *UNITS[unit]}
-    files = [root / "cpu" / name for name in ("abi.py", "cores.py", "isa.py", "units.py")]
+    files = [root / "cpu" / name for name in ("abi.py", "isa.py", "units.py")]
     files += [file for package in packages for file in (root / "cpu" / package).glob("*.py")]
     files.append(root / "constants.py")
     return sorted(file for file in files if file.name not in _WORKER_ONLY)

@@ -65,7 +65,6 @@ def test_the_cache_key_follows_the_target_and_every_kernel_source(tmp_path):
     for source in [
         root / "constants.py",
         root / "cpu/abi.py",
-        root / "cpu/cores.py",
         root / "cpu/isa.py",
         *root.glob("cpu/compiler/*.py"),
         *root.glob("cpu/ops/common/*.py"),

@@ -6,6 +6,7 @@ from baton.kernels.cpu.abi import I64Ptr, Struct
 MAILBOX_WORDS = 32
 # The words of a mailbox at which its pthread objects start. Each has room for 64 bytes.
 MUTEX, CONDITION = 16, 24
+MAX_BUSY_FLAGS = 4096  # one for each rank of a machine's workers
 
 
 class ThreadPoolArgs(Struct):

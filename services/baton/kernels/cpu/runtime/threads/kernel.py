@@ -12,8 +12,13 @@ from baton.kernels.cpu.abi import OP_WORDS
 from baton.kernels.cpu.compiler import atomics, jit
 from baton.kernels.cpu.compiler.jit import Address, as_int64s, emits_ir, jitted
 from baton.kernels.cpu.compiler.vector import I64, CodeGen, Pointer, Value
-from baton.kernels.cpu.cores import MAX_BUSY_FLAGS
-from baton.kernels.cpu.runtime.threads.args import CONDITION, MAILBOX_WORDS, MUTEX, ThreadPoolArgs
+from baton.kernels.cpu.runtime.threads.args import (
+    CONDITION,
+    MAILBOX_WORDS,
+    MAX_BUSY_FLAGS,
+    MUTEX,
+    ThreadPoolArgs,
+)
 
 # The words of `ThreadPoolArgs.progress`. A thread may rely on the first two only while it holds
 # a task, because the next operation can start at any other time.

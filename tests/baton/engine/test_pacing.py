@@ -47,7 +47,7 @@ class Worker:
         seconds = (STEP + TOKEN * plan.num_tokens) * (self._slowdown if self.is_claimed else 1)
         self._busy_until = max(self._busy_until, self.clock()) + seconds
         count = sum(span.samples_token for span in plan.spans)
-        result = StepResult([1] * count, [None] * count)
+        result = StepResult([1] * count, [None] * count, shared_values=[plan.shared_values] * 2)
         return asyncio.ensure_future(asyncio.sleep(self._busy_until - self.clock(), result))
 
     def receive(self, actions):
@@ -146,7 +146,7 @@ async def test_the_gap_after_a_handoff_counts_from_the_first_token(phase):
 @simulated
 async def test_a_dp_group_does_not_keep_waiting_once_another_needs_its_experts():
     announced = []
-    async with streaming_worker(dp_sync=DPStepSync(announced.append)) as worker:
+    async with streaming_worker(dp_sync=DPStepSync(0, announced.append)) as worker:
         worker.is_claimed = True
         await asyncio.sleep(0.5)
         worker.engine.observe_dp_steps(announced[-1] + 50)

@@ -7,6 +7,9 @@ x-environment: &environment
   BATON_CLUSTER_TOKEN: ${BATON_CLUSTER_TOKEN:?give the cluster a secret, such as the output of openssl rand -hex 16}
   BATON_HOST: 0.0.0.0
   HF_TOKEN: ${HF_TOKEN:-}
+  # The latency targets are passed on only if they are set.
+  BATON_TTFT_TARGET:
+  BATON_ITL_TARGET:
   # Baton ignores this variable. It makes Compose replace every container when the revision changes.
   REVISION: ${REVISION:-}
 

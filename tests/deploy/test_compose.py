@@ -29,6 +29,12 @@ def test_a_key_that_is_not_set_is_not_passed_on_as_a_blank_one(services):
     assert (variables["BATON_API_KEY"], variables["BATON_ADMIN_API_KEY"]) == (None, None)
 
 
+def test_the_latency_targets_are_passed_on_to_the_router_and_to_each_worker(services):
+    passed_on = {"BATON_TTFT_TARGET": None, "BATON_ITL_TARGET": None}
+    for name in "router", "prefill", "decode":
+        assert passed_on.items() <= services[name]["environment"].items()
+
+
 def test_a_branch_is_resolved_again_only_when_another_is_asked_for(services, tmp_path):
     config, folder = tmp_path / "revision.yaml", tmp_path / "model"
     folder.mkdir()

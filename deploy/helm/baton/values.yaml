@@ -34,7 +34,8 @@ cohort: ""
 # json or text.
 logFormat: json
 
-# The latency targets, in seconds, for the alerts and the planner.
+# The latency targets, in seconds. Workers schedule for them, and the routers, the alerts and the
+# planner use them too. A change restarts all of those Pods.
 targets:
   ttft: 2
   interToken: 0.1

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from baton.cluster import launcher, ports, process_settings
+from baton.cluster.planner.policy import PlannerConfig
 from baton.kernels.cpu.cores import BusyWorkers
 from baton_common.errors import StartupError
 from baton_common.parallel_config import ParallelConfig
@@ -56,6 +57,19 @@ def test_on_ray_each_role_has_its_parallel_config_and_one_thread_per_local_rank(
         "decode": (ParallelConfig(dp_size=4, ep_size=4, nnodes=2), 2),
     }
     assert router.expected_workers == 2
+
+
+def test_the_latency_targets_reach_every_process_locally_and_on_ray(stack, tmp_path):
+    given = {"model_path": "m", "ttft_target": 0.75, "itl_target": 0.03}
+    local = process_settings.local_process_settings(ServeSettings(**given), stack)
+    on_ray = ServeSettings(**given, ray_address="auto", max_gpus=4)
+    router, by_role = process_settings.ray_process_settings(
+        on_ray, tmp_path / "addresses", has_gpus=False
+    )
+    processes = [*local.values(), router, *by_role.values()]
+    assert [(each.ttft_target, each.itl_target) for each in processes] == [(0.75, 0.03)] * 6
+    planner = PlannerConfig.from_settings(on_ray, 1, 1)
+    assert planner.latency_targets == {"prefill": 0.75, "decode": 0.03}
 
 
 def test_a_reserved_port_can_be_served_and_is_then_in_use(stack):

@@ -69,6 +69,7 @@ capabilities: {drop: [ALL]}
 {{- include "baton.secretVariable" (list . "BATON_CLUSTER_TOKEN" "cluster-token" false) }}
 {{- include "baton.revisionEnv" . }}
 {{- include "baton.settings" (list (dict "model-path" .Values.model.path "log-format" .Values.logFormat "port" 30000 "grpc-port" 30001)) }}
+{{- include "baton.settings" (list (dict "ttft-target" .Values.targets.ttft "itl-target" .Values.targets.interToken)) }}
 {{- end -}}
 
 {{- define "baton.servingPorts" -}}

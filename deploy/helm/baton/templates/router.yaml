@@ -44,9 +44,7 @@ spec:
               "host" $router.host
               "discovery" (printf "kubernetes://%s/%s" .Release.Namespace (include "baton.workersService" .))
               "served-model-name" (.Values.model.servedName | default nil)
-              "drain-timeout" $router.drainSeconds
-              "ttft-target" .Values.targets.ttft
-              "itl-target" .Values.targets.interToken }}
+              "drain-timeout" $router.drainSeconds }}
             {{- include "baton.settings" (list $own $router.settings) | indent 12 }}
             {{- with $router.env }}
             {{- toYaml . | nindent 12 }}

@@ -60,9 +60,16 @@ def all_workers(values: str, by: str = "") -> str:
     return total(of_workers(values), by)
 
 
-def missed(target: str, name: str) -> str:
-    misses = total(rate("target_misses_total", f'latency="{target}"'))
-    return f"{misses} / {total(rate(f'{name}_seconds_count'))}"
+def met(target: str) -> str:
+    """Returns a query for the share of tokens that met a target, from exact counts."""
+    hits, misses = (
+        total(rate(f"target_{name}_total", f'latency="{target}"')) for name in ("met", "misses")
+    )
+    return f"{hits} / ({hits} + {misses})"
+
+
+def step_cost(per: str) -> str:
+    return series("step_cost_seconds", f'per="{per}"')
 
 
 def role_pool(role: str) -> Panel:
@@ -90,6 +97,8 @@ TTFT, ITL = "time_to_first_token", "inter_token_latency"
 PROMPTS, CACHED = total(rate("prompt_tokens_total")), total(rate("cached_tokens_total"))
 ANSWERS, TOKENS = total(rate("requests_total")), total(rate("generation_tokens_total"))
 TIERS = total(rate("cache_hit_tokens_total"), "tier")
+RESULTS = rate("target_requests_total")
+GOODPUT = total(rate("target_requests_total", 'result="met"'))
 READY = once(series("workers", 'state="ready"'), "role")
 PART_SECONDS, PART_COUNT = (
     total(rate(f"first_token_part_seconds_{each}"), "part") for each in ("sum", "count")
@@ -120,6 +129,20 @@ OVERVIEW = {
                 "number",
             ),
             Panel(
+                "Met both targets",
+                "The share of requests whose first token and mean gap were within the targets.",
+                "percentunit",
+                {"requests": f"{GOODPUT} / {total(RESULTS)}"},
+                "number",
+            ),
+            Panel(
+                "Goodput",
+                "Requests per second that met both targets.",
+                "reqps",
+                {"goodput": GOODPUT},
+                "number",
+            ),
+            Panel(
                 "TTFT", "The 90th percentile of TTFT.", "s", {"p90": percentile(90, TTFT)}, "number"
             ),
             Panel(
@@ -131,6 +154,36 @@ OVERVIEW = {
                 "percentunit",
                 {"hits": f"{CACHED} / {PROMPTS}"},
                 "number",
+            ),
+        ]
+    ],
+    "Targets": [
+        [
+            Panel(
+                "Targets met",
+                "Exact shares. A request meets the gap target if its mean gap does. The alerts "
+                "fire below 90%.",
+                "percentunit",
+                {
+                    "first tokens": met("ttft"),
+                    "gaps": met("itl"),
+                    "requests, both targets": f"{GOODPUT} / {total(RESULTS)}",
+                },
+            ),
+            Panel(
+                "Requests by the targets they met",
+                "met is the goodput. An aborted request is judged by how long its client waited.",
+                "reqps",
+                {"{{result}}": total(RESULTS, "result")},
+                "stacked",
+            ),
+            Panel(
+                "Prompt tokens computed, a second",
+                "By the role of their worker. With --disaggregate auto, decode workers take "
+                "prompts when that beats the prefill queue.",
+                "short",
+                {"{{role}}": total(rate("computed_prompt_tokens_total"), "role")},
+                "stacked",
             ),
         ]
     ],
@@ -163,12 +216,6 @@ OVERVIEW = {
                 "Tokens that arrive together share their gap. The target is --itl-target.",
                 "s",
                 percentiles(ITL, "itl"),
-            ),
-            Panel(
-                "Beyond the target",
-                "The share of tokens that came late. The alerts fire above 10%.",
-                "percentunit",
-                {"first tokens": missed("ttft", TTFT), "later tokens": missed("itl", ITL)},
             ),
             Panel(
                 "End-to-end latency",
@@ -285,7 +332,7 @@ OVERVIEW = {
             ),
             Panel(
                 "Failovers, a minute",
-                "A worker is lost if it leaves undrained. A moved request is counted when it ends.",
+                "A worker is lost if it leaves undrained. A request is counted when it moves.",
                 "short",
                 {
                     "requests moved": f"60 * {total(rate('migrations_total'))}",
@@ -357,6 +404,31 @@ WORKERS = {
                 each_worker(f"{rate('step_tokens_total')} / {rate('steps_total')}"),
             ),
         ],
+    ],
+    "Fitted step costs": [
+        [
+            Panel(
+                "Cost of an empty step",
+                "Reading the weights. A worker cannot meet an --itl-target below this.",
+                "s",
+                each_worker(step_cost("step")),
+            ),
+            Panel(
+                "Cost of a token",
+                "What each token adds to a step, apart from attention. It sets the chunks' size.",
+                "s",
+                each_worker(step_cost("token")),
+            ),
+            Panel(
+                "Cost of 1,000 tokens of context",
+                "What a decoding request's context adds to each step.",
+                "s",
+                each_worker(
+                    f"1000 * ({step_cost('context_token')} "
+                    f"+ ignoring (per) {step_cost('attention_pair')})"
+                ),
+            ),
+        ]
     ],
     "Pools": [
         [

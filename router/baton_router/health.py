@@ -1,11 +1,16 @@
 """The router's health and draining state, which the HTTP and gRPC servers share."""
 
 import asyncio
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from baton_router.errors import RequestError
 from baton_router.routing.worker_pool import WorkerPool
+
+_PARTNER_ROLES = {"prefill": "decode", "decode": "prefill"}
+# A role that has lost a worker is expected back for this long, as in the alert `BatonRoleLost`.
+_ROLE_EXPECTED_SECONDS = 3600
 
 
 class RouterHealth:
@@ -34,6 +39,18 @@ class RouterHealth:
     def is_ready(self) -> bool:
         """Whether the router accepts requests, even if it has no workers."""
         return not self._is_draining
+
+    def missing_roles(self) -> list[str]:
+        """Returns the roles that should have a ready worker, and have none.
+
+        A role is expected if it has recently lost a worker, or if a worker of the other role needs
+        it for handoffs. Only a worker with the same KV fingerprint can take part in those.
+        """
+        pool, oldest = self._worker_pool, time.time() - _ROLE_EXPECTED_SECONDS
+        ready = {(w.info.role, w.info.fingerprint) for w in pool.handles if not w.is_draining}
+        partners = {(_PARTNER_ROLES.get(role, role), fingerprint) for role, fingerprint in ready}
+        lost = {loss.role for loss in pool.recent_losses if loss.time > oldest}
+        return sorted({role for role, _ in partners - ready} | (lost - {role for role, _ in ready}))
 
     def unavailable_error(self) -> RequestError:
         """Returns the 503 that explains why `is_healthy` is false."""

@@ -91,6 +91,13 @@ def workers_service(objects):
     return settings(objects, "router").discovery.rpartition("/")[2]
 
 
+def test_the_latency_targets_reach_every_process():
+    objects = render(EVERYTHING | {"targets": {"ttft": 0.75, "interToken": 0.03}})
+    for part in "router", "prefill", "decode", "planner":
+        read = settings(objects, part)
+        assert (read.ttft_target, read.itl_target) == (0.75, 0.03)
+
+
 def test_helm_finds_nothing_to_warn_of():
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=EVERYTHING)
 
@@ -498,11 +505,13 @@ def test_the_ingress_publishes_the_api_and_nothing_without_a_key_but_two_probes(
 
     routes = set(openapi_document(ROUTES, "any")["paths"])
     private = {
+        "/",
         "/live",
         "/health_generate",
         "/metrics",
         "/metrics/targets",
         "/status",
+        "/status/",
         "/status.json",
     }
     assert set(filter(is_published, routes)) == routes - private

@@ -1,6 +1,7 @@
 """The commands, as a user runs them, on real processes."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -81,6 +82,9 @@ def test_status_shows_each_worker_and_its_cache(cluster):
     for worker in cluster.workers():
         tokens = [f"{worker['kv_tokens'][kind]:,}" for kind in ("in_use", "cached", "free")]
         assert [worker["id"], "ready", str(worker["pid"]), "0", "0", *tokens] in rows
+    for words in "first tokens .* --ttft-target 2", "gaps .* --itl-target 0.1", "requests .* both":
+        assert re.search(rf"\d+ of [1-9][\d,]* {words}\n", result.stdout)
+    assert "Warning" not in result.stdout
 
 
 def test_status_without_the_key_says_so(cluster):

@@ -24,6 +24,10 @@ def late(latency, histogram, misses):
     return [counts, series("target_misses_total", misses, latency=latency)]
 
 
+def results(**values):
+    return [series("target_requests_total", each, result=name) for name, each in values.items()]
+
+
 def errors(status, code, values):
     answers = series("requests_total", "0+600x40")
     return [answers, series("request_errors_total", values, status=status, code=code)]
@@ -63,6 +67,20 @@ CASES = {
         late(*ITL, "0+50x40"),
         fires("BatonTokensSlow", "50% of the gaps between tokens are longer than --itl-target."),
     ),
+    "a fifth of requests miss a target or fail": (
+        results(met="0+80x40", missed_itl="0+15x40", failed="0+5x40"),
+        fires("BatonGoodputLow", "Only 80% of requests meet both latency targets."),
+    ),
+    "a twentieth of requests do": (results(met="0+95x40", missed_ttft="0+5x40"),),
+    "no request comes": (results(met="7+0x40", missed_ttft="9+0x40"),),
+    "workers have other targets": (
+        [series("workers_with_other_targets", "2+0x40")],
+        fires(
+            "BatonTargetsDiffer",
+            "Workers schedule for other latency targets than their router has.",
+        ),
+    ),
+    "new targets are rolling out": ([series("workers_with_other_targets", "0+0x9 2+0x30")],),
     "the queues stay full": (
         errors(429, "overloaded", "0+120x40"),
         fires("BatonOverloaded", "The queues are full, and 2 requests a second get 429."),

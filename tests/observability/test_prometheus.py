@@ -29,6 +29,10 @@ MAY_BE_ZERO = {
     ("Staging buffers in use", "{{role}} {{instance}}"),
     ("Staging buffers quarantined", "{{role}} {{instance}}"),
     ("Preemptions, a minute", "{{role}} {{instance}}"),
+    # The targets here are too strict to meet.
+    ("Met both targets", "requests"),
+    ("Goodput", "goodput"),
+    *(("Targets met", each) for each in ("first tokens", "gaps", "requests, both targets")),
 }
 
 
@@ -137,7 +141,7 @@ def test_every_panel_has_data_and_two_routers_count_each_worker_once(featured, t
         rules = [rule for group in prometheus.api("rules")["groups"] for rule in group["rules"]]
         assert {rule["health"] for rule in rules} == {"ok"}
         pending = {rule["name"] for rule in rules if rule["alerts"]}
-        assert pending >= {"BatonFirstTokenSlow", "BatonTokensSlow"}
+        assert pending >= {"BatonFirstTokenSlow", "BatonTokensSlow", "BatonGoodputLow"}
         assert not pending & {"BatonRoleLost", "BatonFellFromRdma", "BatonKvDamaged"}
 
         for path in DASHBOARDS:

@@ -40,19 +40,19 @@ PROMPTS = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}, GENERATE: {
 class ScriptedWorker:
     """A fake unified worker. It returns `script`, `batch` tokens at a time, and then waits."""
 
-    def __init__(self, id, script, context_length=CONTEXT, max_queued_requests=64):
+    def __init__(self, id, script, context_length=CONTEXT, max_queued_requests=64, **fields):
         self.script, self.batch = script, 1
         self.submits, self.aborts, self.flushed = [], [], []
         self.closed_sessions, self._attempt_ids = [], []
         self._reports = asyncio.Queue()
         info = WorkerInfo(
             id=id,
-            role="unified",
             context_length=context_length,
             pool_tokens=context_length,
             vocab_size=VOCAB,
             eos_tokens=[EOS],
             max_queued_requests=max_queued_requests,
+            **{"role": "unified"} | fields,
         )
         self._reports.put_nowait(WorkerReport(info=info))
 
@@ -137,6 +137,9 @@ class Router:
         count = len(self.worker_pool.describe())
         self.tasks.append(asyncio.create_task(self.worker_pool.attach("nowhere", self.worker)))
         await until(lambda: len(self.worker_pool.describe()) > count)
+
+    async def status(self):
+        return await (await self.http.get("/status.json")).json()
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids

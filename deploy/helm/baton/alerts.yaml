@@ -26,6 +26,26 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $value | humanizePercentage }} of the gaps between tokens are longer than --itl-target."
+      - alert: BatonGoodputLow
+        # Unlike the two above, this rule sees rare long stalls, and clients that gave up waiting.
+        expr: |
+          sum by (namespace, job) (rate(baton_target_requests_total{namespace=~".*", result="met"}[5m]))
+            / sum by (namespace, job) (rate(baton_target_requests_total{namespace=~".*"}[5m]))
+            < 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of requests meet both latency targets."
+      - alert: BatonTargetsDiffer
+        # The wait allows for a rolling restart that changes the targets.
+        expr: |
+          max by (namespace, job) (baton_workers_with_other_targets{namespace=~".*"}) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Workers schedule for other latency targets than their router has."
       - alert: BatonOverloaded
         expr: |
           sum by (namespace, job) (rate(baton_request_errors_total{namespace=~".*", code="overloaded"}[2m])) > 0

@@ -256,7 +256,7 @@ class OtherRoutersLoad(_message.Message):
     def __init__(self, num_requests: _Optional[int] = ..., num_waiting_calls: _Optional[int] = ..., num_uncomputed_tokens: _Optional[int] = ..., num_prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model")
+    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target")
     class RequestResourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +293,8 @@ class WorkerInfo(_message.Message):
     NUM_NODES_FIELD_NUMBER: _ClassVar[int]
     OTHER_GROUPS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    TTFT_TARGET_FIELD_NUMBER: _ClassVar[int]
+    ITL_TARGET_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -322,7 +324,9 @@ class WorkerInfo(_message.Message):
     num_nodes: int
     other_groups: _containers.RepeatedCompositeFieldContainer[Peer]
     model: ModelIdentity
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ...) -> None: ...
+    ttft_target: float
+    itl_target: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ...) -> None: ...
 
 class ModelIdentity(_message.Message):
     __slots__ = ("name", "config", "tokenizer", "revision", "weight_files", "weights")

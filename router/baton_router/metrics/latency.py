@@ -8,7 +8,7 @@ import math
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -41,6 +41,10 @@ class LatencyHistogram:
         self._counts[bisect_left(_BUCKET_BOUNDS, seconds)] += count
         self.sum += seconds * count
 
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
     def buckets(self) -> list[tuple[str, float]]:
         """Returns each bucket's upper bound and cumulative count, as Prometheus takes them."""
         bounds = map(floatToGoString, _BUCKET_BOUNDS)
@@ -53,6 +57,8 @@ class _Interval:
 
     index: int
     counts: Counter[int] = field(default_factory=Counter)  # keyed by log(seconds)
+    misses: int = 0
+    longest_wait: float = 0  # for a token that had not yet come
     summary: dict[str, float] | None = None  # cached until the next observation
 
 
@@ -70,33 +76,48 @@ class LatencyTracker(LatencyHistogram):
 
     def observe(self, seconds: float, count: int = 1) -> None:
         super().observe(seconds, count)
+        index = int(self._clock() // INTERVAL_SECONDS)
+        if not self._intervals or (interval := self._intervals[-1]).index != index:
+            self._intervals.append(interval := _Interval(index))
         if self.target and seconds > self.target:
             self.misses += count
-        index = int(self._clock() // INTERVAL_SECONDS)
-        if not self._intervals or self._intervals[-1].index != index:
-            self._intervals.append(_Interval(index))
-        interval = self._intervals[-1]
+            interval.misses += count
         interval.counts[round(_BUCKETS_PER_E * math.log(max(seconds, _MIN_SECONDS)))] += count
         interval.summary = None
 
+    def observe_wait(self, seconds: float) -> None:
+        """Records how long a client has so far waited for a token. Only `longest` reflects it.
+
+        A stall is thereby visible while it lasts, and even if its token never comes.
+        """
+        index = int(self._clock() // INTERVAL_SECONDS)
+        if not self._intervals or (interval := self._intervals[-1]).index != index:
+            self._intervals.append(interval := _Interval(index))
+        if seconds > interval.longest_wait:
+            interval.longest_wait, interval.summary = seconds, None
+
     def recent(self) -> dict[str, Any]:
-        """Returns the percentiles of each recent interval that has data, and of the last minute.
+        """Returns a summary of each recent interval that has data, and of the last minute.
 
         A point's `age` is the seconds since its interval began.
         """
-        now, points, latest = self._clock(), [], Counter[int]()
+        now, points, latest = self._clock(), [], []
         for interval in self._intervals:
             age = now - interval.index * INTERVAL_SECONDS
             if age <= HISTORY_SECONDS:
-                interval.summary = interval.summary or _summary(interval.counts)
+                interval.summary = interval.summary or _summary([interval])
                 points.append({"age": round(age, 2), **interval.summary})
             if age <= SUMMARY_SECONDS:
-                latest.update(interval.counts)
+                latest.append(interval)
         last_minute = _summary(latest) if latest else None
         return {"target": self.target, "points": points, "last_minute": last_minute}
 
 
-def _summary(counts: Counter[int]) -> dict[str, float]:
+def _summary(intervals: Sequence[_Interval]) -> dict[str, float]:
+    """Returns exact counts, the longest latency, and percentiles if any token has come."""
+    counts = Counter[int]()
+    for interval in intervals:
+        counts.update(interval.counts)
     ordered = sorted(counts)
     cumulative = list(accumulate(counts[bucket] for bucket in ordered))
 
@@ -104,4 +125,10 @@ def _summary(counts: Counter[int]) -> dict[str, float]:
         bucket = ordered[bisect_left(cumulative, cumulative[-1] * n / 100)]
         return round(math.exp(bucket / _BUCKETS_PER_E), 7)
 
-    return {"count": cumulative[-1], **{f"p{n}": percentile(n) for n in (50, 90, 99)}}
+    longest_wait = round(max(interval.longest_wait for interval in intervals), 7)
+    return {
+        "count": counts.total(),
+        "misses": sum(interval.misses for interval in intervals),
+        "longest": max(longest_wait, percentile(100) if counts else 0),
+        **{f"p{n}": percentile(n) for n in (50, 90, 99) if counts},
+    }

@@ -8,7 +8,7 @@ import collections
 import re
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.core import (
@@ -18,8 +18,10 @@ from prometheus_client.core import (
     Metric,
 )
 
+from baton_common.settings import Role
 from baton_proto.v1.worker_pb2 import TransferStats
 from baton_router.features import STAT_DESCRIPTIONS
+from baton_router.metrics.goodput import GoodputTracker
 from baton_router.metrics.latency import LatencyHistogram, LatencyTracker
 from baton_router.routing.interface import GenerationStats, GenerationTimings
 
@@ -59,6 +61,7 @@ class RouterMetrics:
             return Counter(f"baton_{name}", description, labels, registry=registry)
 
         self.ttft, self.itl = LatencyTracker(ttft_target), LatencyTracker(itl_target)
+        self.goodput = GoodputTracker(ttft_target, itl_target)
         self.transfer, self.e2e_latency = LatencyTracker(), LatencyHistogram()
         self._handoff_wait = LatencyHistogram()
         self._ttft_parts = {part: LatencyHistogram() for part in ("router", "queued", "prefill")}
@@ -68,6 +71,9 @@ class RouterMetrics:
         self._prompt_tokens = counter("prompt_tokens", "Tokens in accepted prompts.")
         self._cached = counter("cached_tokens", "Prompt tokens that came from the cache.")
         self._tiers = counter("cache_hit_tokens", "Cached prompt tokens, by cache tier.", "tier")
+        self._computed = counter(
+            "computed_prompt_tokens", "Uncached prompt tokens, by their worker's role.", "role"
+        )
         lane_labels = "transport", "lane"
         self._transfer_tokens = counter("kv_transfer_tokens", "Tokens of KV moved.", *lane_labels)
         self._transfer_bytes = counter("kv_transfer_bytes", "Bytes of KV moved.", *lane_labels)
@@ -75,7 +81,6 @@ class RouterMetrics:
         self._lane_seconds = counter("kv_lane_seconds", "Transfer time, by kind of lane.", "kind")
         self._lanes: set[str] = set()
         self._recomputed = counter("kv_recomputed_tokens", "Tokens whose KV did not arrive.")
-        self._migrations = counter("migrations", "Times that a request moved after a failure.")
         self._forced = counter("forced_tokens", "Tokens that a grammar supplied without a step.")
         self._counters = {name: counter(name, text) for name, text in STAT_DESCRIPTIONS.items()}
         self.sessions = Gauge("baton_open_sessions", "Sessions that are open.", registry=registry)
@@ -91,6 +96,8 @@ class RouterMetrics:
                 self.errors.labels(status, code)
         for tier in ("device", "host", "storage"):
             self._tiers.labels(tier)
+        for role in get_args(Role):
+            self._computed.labels(role)
         for reason in ("closed", "timeout", "displaced"):
             self.sessions_ended.labels(reason)
         for kind in (*_LANE_KINDS, "unknown"):
@@ -103,6 +110,10 @@ class RouterMetrics:
         self._ttft_parts["router"].observe(max(0, seconds - timings.queued - timings.prefill))
         self._ttft_parts["queued"].observe(timings.queued)
         self._ttft_parts["prefill"].observe(timings.prefill)
+
+    def record_prefill(self, tokens: int, stats: GenerationStats) -> None:
+        """Records which role has computed a prompt of `tokens` tokens."""
+        self._computed.labels(stats.prefill_role).inc(tokens - stats.cached_tokens)
 
     def record_handoff(self, transfer: TransferStats, waited: float) -> None:
         """Records a KV transfer. `waited` is the seconds from the first token until it ended."""
@@ -130,7 +141,6 @@ class RouterMetrics:
     def record_generation(self, stats: GenerationStats) -> None:
         """Records the counters of a generation that has ended."""
         self._forced.inc(len(stats.forced_positions))
-        self._migrations.inc(stats.num_failovers)
         for name in stats.counters.keys() & self._counters.keys():
             self._counters[name].inc(stats.counters[name])
 
@@ -143,7 +153,7 @@ class RouterMetrics:
             "prompt_tokens": _counts(self._prompt_tokens).total(),
             "cached_tokens": _counts(self._cached).total(),
             "generation_tokens": _counts(self.generation_tokens).total(),
-            "migrations": _counts(self._migrations).total(),
+            "computed_prompt_tokens": dict(_counts(self._computed, "role")),
             "lane_bytes": dict(_counts(self._lane_bytes, "kind")),
         }
 
@@ -164,15 +174,29 @@ class RouterMetrics:
         )
         for part, histogram in self._ttft_parts.items():
             parts.add_metric([part], histogram.buckets(), histogram.sum)
+        yield parts
+        yield from self._target_metrics()
+
+    def _target_metrics(self) -> Iterator[Metric]:
+        """Yields the targets, and exact counts of the tokens and requests that met them."""
         targets = GaugeMetricFamily("baton_target_seconds", "Latency targets.", labels=["latency"])
+        met = CounterMetricFamily(
+            "baton_target_met", "Tokens that came within their target.", labels=["latency"]
+        )
         misses = CounterMetricFamily(
             "baton_target_misses", "Tokens that came later than their target.", labels=["latency"]
         )
         for name, latency in (("ttft", self.ttft), ("itl", self.itl)):
             if latency.target:
                 targets.add_metric([name], latency.target)
+                met.add_metric([name], latency.count - latency.misses)
                 misses.add_metric([name], latency.misses)
-        yield from (parts, targets, misses)
+        requests = CounterMetricFamily(
+            "baton_target_requests", "Ended requests, by the targets they met.", labels=["result"]
+        )
+        for result, count in self.goodput.totals.items():
+            requests.add_metric([result], count)
+        yield from (targets, met, misses, requests)
 
 
 def _counts(counter: Counter, label: str = "") -> collections.Counter[str]:

@@ -27,6 +27,11 @@ class WorkerMetricsCollector:
         yield InfoMetricFamily("baton_router", "The router's model and version.", self._info)
         yield GaugeMetricFamily("baton_can_serve", "1 if workers can serve.", int(pool.can_serve()))
         yield GaugeMetricFamily("baton_active_requests", "Open generations.", pool.num_active)
+        text = "Times that a request moved after a failure."
+        yield CounterMetricFamily("baton_migrations", text, pool.num_failovers)
+        text = "Workers whose latency targets differ from the router's."
+        num_differing = sum(bool(pool.other_targets(worker)) for worker, *_ in pool.workers)
+        yield GaugeMetricFamily("baton_workers_with_other_targets", text, num_differing)
         workers = GaugeMetricFamily("baton_workers", "Connected workers.", labels=by)
         requests = GaugeMetricFamily("baton_role_requests", "Requests on workers.", labels=by)
         tokens = GaugeMetricFamily("baton_role_kv_tokens", "Tokens in KV pools.", labels=by)

@@ -146,12 +146,26 @@ class ChoiceStream:
         self._record_handoffs()
         if not self.sample_index:
             self._metrics.record_prompt(self.num_prompt_tokens, self.generation.stats)
+        last_token = self._last_token_time - self._tokenized.arrival_time
         if outcome in ("stop", "length"):
-            self._metrics.e2e_latency.observe(self._last_token_time - self._tokenized.arrival_time)
+            self._metrics.e2e_latency.observe(last_token)
+        self._metrics.goodput.record(
+            outcome,
+            num_tokens=self.num_output_tokens,
+            first_token=self._ttft,
+            last_token=last_token,
+            end=perf_counter() - self._tokenized.arrival_time,
+        )
         if logs.request_events_enabled():
             fields = {"api": self.request.api, "index": self.index, "outcome": outcome}
             fields |= {"ttft": self._ttft, **self.meta_info()}
             logs.request_event("finished", self.request.id, **fields)
+
+    def record_wait(self) -> None:
+        """Records how long the client has waited for its next token, unless it has some to read."""
+        if not (self._backlog or self.generation.num_unread_tokens):
+            latency = self._metrics.itl if self.num_output_tokens else self._metrics.ttft
+            latency.observe_wait(perf_counter() - self._last_token_time)
 
     @property
     def num_reasoning_tokens(self) -> int:
@@ -246,6 +260,8 @@ class ChoiceStream:
             self._pacer.add(self, self.request.api)
             self._ttft = now - self._tokenized.arrival_time
             metrics.record_first_token(self._ttft, self.generation.timings())
+            if not self.sample_index:
+                metrics.record_prefill(self.num_prompt_tokens, self.generation.stats)
         self.num_output_tokens += num_tokens
         metrics.generation_tokens.inc(num_tokens)
         self._record_handoffs()

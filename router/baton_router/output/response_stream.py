@@ -165,9 +165,11 @@ class ResponseStream:
     def _check_client(self) -> None:
         """Charges unread tokens to the claim, and evicts a client that has stopped reading.
 
-        This runs on a timer, so that it adds nothing to the cost of each token.
+        It also records stalls. It runs on a timer, so that it adds nothing to each token's cost.
         """
         self._schedule_client_check()
+        for choice in self._running:
+            choice.record_wait()
         claim, timeout = self._claim, self._claim.budget.limits.write_seconds
         if self._writing_since is not None:
             claim.begin_client_wait(self._writing_since)

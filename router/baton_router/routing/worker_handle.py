@@ -4,9 +4,11 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import fields
 from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
+from baton_common.step_cost import StepCost
 from baton_proto.v1.worker_pb2 import (
     Command,
     CommandBatch,
@@ -157,6 +159,7 @@ class WorkerHandle:
         """Returns the `/workers` fields of this DP group. `describe_worker` combines the groups."""
         info, load, work = self.info, self.load, self.measured.work
         resources = {name: info.request_resources.get(name, 0) for name in REQUEST_RESOURCES}
+        step_cost = {each.name: getattr(self.measured, each.name) for each in fields(StepCost)}
         return {
             "id": info.id,
             "role": info.role,
@@ -185,6 +188,8 @@ class WorkerHandle:
             "dtype": info.dtype,
             "step_bytes": info.step_bytes,
             "max_running_requests": info.max_running_requests,
+            "targets": {"ttft": info.ttft_target, "itl": info.itl_target},
+            "step_cost": step_cost if any(step_cost.values()) else None,
             "work": {field.name: getattr(work, field.name) for field in work.DESCRIPTOR.fields},
         }
 

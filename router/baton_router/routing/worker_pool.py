@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 FIRST_REPORT_SECONDS = 10
 FLUSH_SECONDS = 10
+MAX_RECENT_LOSSES = 10
 
 WorkerStream = DuplexStream[CommandBatch, WorkerReport]
 WorkerDialer = Callable[[str], AbstractAsyncContextManager[WorkerStream]]
@@ -48,6 +49,18 @@ class ConnectedGroup:
     address: str
     stream: WorkerStream
     first_report: WorkerReport
+
+
+@dataclass(frozen=True)
+class WorkerLoss:
+    """The record of a worker that left without draining."""
+
+    id: str
+    role: str
+    address: str
+    time: float  # since the Unix epoch
+    reason: str
+    num_requests: int  # this router's requests that were on it
 
 
 async def connect_dp_groups(
@@ -93,6 +106,9 @@ class WorkerPool:
         self.handles: list[WorkerHandle] = []  # including draining ones
         self.mismatched: list[list[WorkerHandle]] = []  # the workers that have another model
         self.num_lost: Counter[str] = Counter()  # by role, the workers that left without draining
+        self.recent_losses = deque[WorkerLoss](maxlen=MAX_RECENT_LOSSES)  # oldest first
+        self._num_closed_failovers = 0  # the failovers of the generations that are closed
+        self._logged_targets: set[tuple[float, float]] = set()
         self._settings, self._clock = settings, clock
         self._placer = Placer(settings, clock)
         self._ids = map(f"{secrets.token_hex(6)}-{{}}".format, count())  # unique across routers
@@ -118,14 +134,19 @@ class WorkerPool:
                 await self._watch_mismatched(handles, streams, mismatch)
                 return
             log.info("%s joined from %s", handles[0].worker_id, address)
+            self._log_other_targets(handles[0])
+            reason = "the router closed the connection"
             try:
                 for handle, group in zip(handles, groups, strict=True):
                     handle.dp_groups = handles
                     self._on_report(handle, group.first_report)
                 self._set_handles([*self.handles, *handles])
                 await self._run_streams(handles, streams)
+            except StreamClosed as error:
+                reason = str(error)
+                raise
             finally:
-                self._detach(handles)
+                self._detach(handles, reason)
 
     @property
     def workers(self) -> list[list[WorkerHandle]]:
@@ -136,6 +157,24 @@ class WorkerPool:
     def num_active(self) -> int:
         """The number of open generations."""
         return len(self._generations)
+
+    @property
+    def num_failovers(self) -> int:
+        """How often generations have failed over, including those that are still open."""
+        return self._num_closed_failovers + sum(g.stats.num_failovers for g in self._generations)
+
+    def other_targets(self, worker: WorkerHandle) -> str | None:
+        """Describes how a worker's latency targets differ from this router's, if they do."""
+        info, settings = worker.info, self._settings
+        differences = [
+            f"{flag} {theirs:g} instead of {ours:g}"
+            for flag, theirs, ours in (
+                ("--ttft-target", info.ttft_target, settings.ttft_target),
+                ("--itl-target", info.itl_target, settings.itl_target),
+            )
+            if theirs and theirs != ours
+        ]
+        return " and ".join(differences) or None
 
     def can_serve(self) -> bool:
         """Whether the connected workers can both prefill and decode a request."""
@@ -182,7 +221,7 @@ class WorkerPool:
             clock=self._clock,
             affinity=affinity,
             failover_timeout=self._settings.failover_timeout,
-            on_close=self._generations.pop,
+            on_close=self._on_generation_closed,
         )
         generation.start(never_reject=never_reject, sibling=sibling)
         self._generations[generation] = None
@@ -231,6 +270,20 @@ class WorkerPool:
         finally:
             self.mismatched.remove(handles)
 
+    def _log_other_targets(self, worker: WorkerHandle) -> None:
+        """Logs the first worker that has each set of targets other than this router's."""
+        targets = worker.info.ttft_target, worker.info.itl_target
+        if (difference := self.other_targets(worker)) and targets not in self._logged_targets:
+            self._logged_targets.add(targets)
+            log.warning(
+                "%s has %s. Give the router and its workers the same targets",
+                *(worker.worker_id, difference),
+            )
+
+    def _on_generation_closed(self, generation: Generation) -> None:
+        del self._generations[generation]
+        self._num_closed_failovers += generation.stats.num_failovers
+
     def _on_report(self, handle: WorkerHandle, report: WorkerReport) -> None:
         if report.draining:
             log.info("%s is draining", handle.dp_group_id)
@@ -248,12 +301,16 @@ class WorkerPool:
         ]
         await (runs[0] if len(runs) == 1 else _run_until_first_ends(runs))
 
-    def _detach(self, handles: list[WorkerHandle]) -> None:
+    def _detach(self, handles: list[WorkerHandle], reason: str) -> None:
         """Removes a disconnected worker, and makes its requests fail over."""
         self._set_handles([other for other in self.handles if other not in handles])
-        self.num_lost[handles[0].info.role] += not handles[0].is_draining
+        id, role, address = handles[0].worker_id, handles[0].info.role, handles[0].address
         if num_requests := sum(len(handle.listeners) for handle in handles):
-            log.warning("%s is lost, with %d requests", handles[0].worker_id, num_requests)
+            log.warning("%s is lost, with %d requests", id, num_requests)
+        if not handles[0].is_draining:
+            self.num_lost[role] += 1
+            loss = WorkerLoss(id, role, address, time.time(), reason, num_requests)
+            self.recent_losses.append(loss)
         for handle in handles:
             for listener in list(handle.listeners.values()):
                 listener.on_worker_lost(handle)

@@ -1,4 +1,4 @@
-"""Builds the status page as one HTML document, and collects the data that it polls for.
+"""Builds the status page as one HTML document.
 
 The document contains no data, so it is served without an API key. Its Content-Security-Policy
 allows only its own script and style.
@@ -8,10 +8,6 @@ import base64
 import hashlib
 from functools import cache
 from importlib import resources
-from typing import Any
-
-from baton_router.metrics.latency import INTERVAL_SECONDS
-from baton_router.pipeline import RequestPipeline
 
 
 @cache
@@ -35,24 +31,6 @@ def render_page() -> tuple[str, dict[str, str]]:
         "X-Content-Type-Options": "nosniff",
         "Referrer-Policy": "no-referrer",
         "Cache-Control": "no-cache",
-    }
-
-
-def collect_status(pipeline: RequestPipeline, state: str, version: str | None) -> dict[str, Any]:
-    """Returns the body of `status.json`."""
-    worker_pool, metrics = pipeline.worker_pool, pipeline.metrics
-    return {
-        "model": pipeline.model_name,
-        "version": version,
-        "state": state,
-        "active_requests": worker_pool.num_active,
-        "workers": worker_pool.describe(),
-        "workers_lost": worker_pool.num_lost.total(),
-        "totals": metrics.totals(),
-        "slot_seconds": INTERVAL_SECONDS,
-        "ttft": metrics.ttft.recent(),
-        "transfer": metrics.transfer.recent(),
-        "itl": metrics.itl.recent(),
     }
 
 

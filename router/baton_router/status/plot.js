@@ -2,11 +2,20 @@
 
 const SPANS = [60, 120, 300]; // seconds; the time axis uses the shortest that holds every point
 const MARGIN = { left: 50, right: 6, top: 8, bottom: 20 };
-const PERCENTILES = ["p90", "p50"];
+const LINES = ["longest", "p90", "p50"];
+const MAX_TICKS = 6;
 
 function duration(seconds) {
   const [value, unit] = seconds < 0.9995 ? [seconds * 1000, "ms"] : [seconds, "s"];
   return `${Number(value.toPrecision(3))} ${unit}`;
+}
+
+// Formats seconds since the Unix epoch in the browser's time zone, with the date unless it is today.
+function clockTime(seconds) {
+  const date = new Date(1000 * seconds);
+  const isToday = date.toDateString() === new Date().toDateString();
+  const day = isToday ? {} : { month: "short", day: "numeric" };
+  return date.toLocaleTimeString("en", { ...day, hourCycle: "h23" });
 }
 
 function shape(tag, attributes, ...children) {
@@ -16,11 +25,17 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-// Returns round tick values from 0 to at least `max`.
-function ticks(max) {
-  const power = 10 ** Math.floor(Math.log10(max / 4));
-  const step = [1, 2, 5, 10].map((n) => n * power).find((n) => 4 * n >= max);
-  return Array.from({ length: Math.ceil(max / step) + 1 }, (_, n) => n * step);
+// Returns round ticks for a logarithmic axis, on which a stall does not flatten the usual latencies.
+function ticks(min, max) {
+  // An exponent of 0.5 stands for a factor of 3, so that a narrow range has ticks at 1, 3, 10 and 30.
+  const value = (exponent) => (exponent % 1 ? 3 : 1) * 10 ** Math.floor(exponent);
+  for (let step = 0.5; ; step *= 2) {
+    const first = Math.floor(Math.log10(min) / step) * step;
+    const found = [value(first)];
+    do found.push(value(first + found.length * step));
+    while (found.at(-1) < max);
+    if (found.length <= MAX_TICKS) return found;
+  }
 }
 
 // Splits the points at intervals without data, because a line across those would invent data.
@@ -38,7 +53,8 @@ function timeSpan(latencies) {
   return SPANS.find((span) => span >= oldest) ?? SPANS.at(-1);
 }
 
-function drawPlot(svg, { points, target }, span, interval, whenEmpty) {
+function drawPlot(svg, { points, target }, span, status, whenEmpty) {
+  const interval = status.slot_seconds;
   const { width, height } = svg.getBoundingClientRect();
   const [left, right] = [MARGIN.left, width - MARGIN.right];
   const [top, bottom] = [MARGIN.top, height - MARGIN.bottom];
@@ -47,31 +63,38 @@ function drawPlot(svg, { points, target }, span, interval, whenEmpty) {
     svg.replaceChildren(text(width / 2, height / 2, "middle", whenEmpty));
     return;
   }
-  const levels = ticks(Math.max(...points.map((point) => point.p90)));
+  const values = [target, ...points.flatMap((point) => [point.p50, point.longest])].filter(Boolean);
+  const levels = ticks(Math.min(...values), Math.max(...values));
   const x = (age) => right - ((right - left) * age) / span;
-  const y = (seconds) => bottom - ((bottom - top) * seconds) / levels.at(-1);
+  const y = (seconds) =>
+    bottom - ((bottom - top) * Math.log(seconds / levels[0])) / Math.log(levels.at(-1) / levels[0]);
   const rule = (at, kind) => shape("line", { x1: left, x2: right, y1: y(at), y2: y(at), class: kind });
-  const ago = span > 60 ? (age) => `${age / 60} min ago` : (age) => `${age} s ago`;
 
   const parts = levels.flatMap((level) => [
     rule(level, "grid"),
-    text(left - 6, y(level) + 4, "end", level ? duration(level) : "0"),
+    text(left - 6, y(level) + 4, "end", duration(level)),
   ]);
   parts.push(
-    text(left, height - 3, "start", ago(span)),
-    text(x(span / 2), height - 3, "middle", ago(span / 2)),
-    text(right, height - 3, "end", "now"),
+    text(left, height - 3, "start", clockTime(status.time - span)),
+    text(x(span / 2), height - 3, "middle", clockTime(status.time - span / 2)),
+    text(right, height - 3, "end", clockTime(status.time)),
   );
-  if (target && target <= levels.at(-1)) parts.push(rule(target, "target"));
-  for (const name of PERCENTILES) {
-    for (const run of runs(points, interval)) {
+  if (target) parts.push(rule(target, "target"));
+  for (const age of status.recent_losses.map((loss) => status.time - loss.time)) {
+    if (age <= span) parts.push(shape("line", { x1: x(age), x2: x(age), y1: top, y2: bottom, class: "loss" }));
+  }
+  for (const name of LINES) {
+    // A point has no percentiles if clients only waited during its interval.
+    for (const run of runs(points.filter((point) => point[name]), interval)) {
       const d = `M${run.map((point) => `${x(point.age)},${y(point[name])}`).join("L")}h0`;
       parts.push(shape("path", { d, class: run.length > 1 ? name : `${name} alone` }));
     }
   }
-  for (const { age, count, p50, p90, p99 } of points) {
+  for (const { age, count, p50, p90, p99, longest } of points) {
     const box = { x: x(age + interval / 2), y: top, width: x(0) - x(interval), height: bottom - top };
-    const words = `p50 ${duration(p50)}, p90 ${duration(p90)}, p99 ${duration(p99)}, of ${count}`;
+    const words = count
+      ? `p50 ${duration(p50)}, p90 ${duration(p90)}, p99 ${duration(p99)}, longest ${duration(longest)}, of ${count}`
+      : `No token yet, after ${duration(longest)}`;
     parts.push(shape("rect", box, shape("title", {}, words)));
   }
   svg.replaceChildren(...parts);

@@ -1,6 +1,9 @@
-"""`baton status`, which shows a router's workers with their load and KV cache use."""
+"""`baton status`, which shows how often a router meets its targets, and its workers' load."""
 
 import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -25,30 +28,66 @@ async def run(url: str, api_key: str | None, watch: bool) -> None:
             console.print(view)
         elif console.is_terminal:
             with Live(view, console=console, auto_refresh=False) as live:
-                while True:
-                    live.update(await _next_view(client), refresh=True)
+                async for view in _later_views(client):
+                    live.update(view, refresh=True)
         else:
-            while True:
+            console.print(view)
+            async for view in _later_views(client):
                 console.print(view)
-                view = await _next_view(client)
 
 
-async def _next_view(client: BenchClient) -> RenderableType:
-    await asyncio.sleep(_WATCH_SECONDS)
-    try:
-        return await _view(client)
-    except StartupError as error:  # keep watching while the router restarts
-        return str(error)
+async def _later_views(client: BenchClient) -> AsyncIterator[RenderableType]:
+    last_contact = time.time()
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        try:
+            view = await _view(client)
+            last_contact = time.time()
+        except StartupError as error:  # keep watching while the router restarts
+            view = f"No answer since {_clock_time(last_contact)}: {error}"
+        yield view
 
 
 async def _view(client: BenchClient) -> RenderableType:
-    match await client.get("workers"):
+    listing, status = await client.get("workers"), None
+    # A proxy may publish `/workers` and not `/status.json`, as the chart's Ingress does.
+    with suppress(StartupError):
+        status = await client.get("status.json")
+    summary = _summary(status) if isinstance(status, dict) and "goodput" in status else ()
+    match listing:
         case {"workers": []}:
-            return f"{client.url} has no workers."
+            return Group(f"{client.url} has no workers.", *summary)
         case {"workers": [{"kv_tokens": _}, *_] as workers}:
             engines = {f"{w['backend']}, {w['dtype']}, KV over {w['transport']}" for w in workers}
-            return Group(f"{client.url}: {'; '.join(sorted(engines))}", _table(list(workers)))
+            heading = f"{client.url}: {'; '.join(sorted(engines))}"
+            return Group(heading, _table(list(workers)), *summary)
     raise StartupError(f"{client.url} is not a Baton router: it does not list /workers")
+
+
+def _summary(status: dict[str, Any]) -> Iterator[str]:
+    """Yields lines about the latency targets, the router's warnings and the lost workers."""
+    yield "In the last minute:"
+    for name, subject in ("ttft", "first tokens"), ("itl", "gaps between tokens"):
+        counts = status[name]["last_minute"] or {"count": 0, "misses": 0}
+        share = _share(counts["count"] - counts["misses"], counts["count"], subject)
+        yield f"  {share} met --{name}-target {status[name]['target']:g}"
+    goodput = status["goodput"]
+    yield f"  {_share(goodput['met'], sum(goodput.values()), 'requests')} met both"
+    for warning in status["warnings"]:
+        yield f"Warning: {warning}"
+    for loss in status["recent_losses"]:
+        rejoined = ", and has rejoined" if loss["has_rejoined"] else ""
+        yield f"{loss['id']} was lost at {_clock_time(loss['time'])}{rejoined}: {loss['reason']}"
+
+
+def _share(met: int, total: int, subject: str) -> str:
+    # The percentage is rounded down, so that 100% means that nothing missed.
+    percent = f" ({1000 * met // total / 10:g}%)" if total else ""
+    return f"{met:,} of {total:,} {subject}{percent}"
+
+
+def _clock_time(seconds: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(seconds))
 
 
 def _table(workers: list[Any]) -> Table:

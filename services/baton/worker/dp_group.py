@@ -209,6 +209,8 @@ def _worker_info(id: str, settings: WorkerSettings, local: LocalRank) -> WorkerI
         kv_bytes_per_token=sum(group.token_bytes for group in kv_groups if group.is_full_attn),
         state_bytes=sum(group.row_bytes * (group.spec.lookback or 0) for group in kv_groups),
         request_resources=loaded.extension.request_resources(),
+        ttft_target=settings.ttft_target,
+        itl_target=settings.itl_target,
     )
 
 

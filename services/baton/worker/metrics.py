@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from types import SimpleNamespace
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -46,6 +47,12 @@ def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
     yield CounterMetricFamily("baton_steps", "Steps run.", stats.num_steps * weight)
     seconds = work.busy * weight
     yield CounterMetricFamily("baton_step_seconds", "Time spent in steps.", seconds)
+    text = "The coefficients of the cost model that the worker has fitted to its steps."
+    costs = GaugeMetricFamily("baton_step_cost_seconds", text, labels=["per"])
+    if step_cost := stats.step_cost.cost:
+        for name, seconds in asdict(step_cost).items():
+            costs.add_metric([name.removeprefix("per_")], seconds * weight)
+    yield costs
     yield from extension.metrics(scheduler.stats, load.running)
     if core.tiers:
         yield from _tier_metrics(core.tiers, load.host_cached_tokens)

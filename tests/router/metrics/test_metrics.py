@@ -79,7 +79,9 @@ def test_recent_percentiles_are_within_two_percent_and_expire():
     now += 100
     latency.observe(1)
     assert [point["age"] for point in latency.recent()["points"]] == [100, 0]
-    assert latency.recent()["last_minute"] == {"count": 1, "p50": 1, "p90": 1, "p99": 1}
+    assert latency.recent()["last_minute"] == {"count": 1, "misses": 0} | dict.fromkeys(
+        ("p50", "p90", "p99", "longest"), 1
+    )
     now += 301
     assert latency.recent() == {"target": None, "points": [], "last_minute": None}
 

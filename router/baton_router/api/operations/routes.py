@@ -16,6 +16,7 @@ from baton_router.api.route import HttpContext, HttpRoute
 from baton_router.api.state import version
 from baton_router.metrics.workers import scrape_targets
 from baton_router.status import page
+from baton_router.status.report import collect_status
 
 
 async def sessions(context: HttpContext, request: web.Request) -> web.Response:
@@ -68,14 +69,16 @@ async def status_page(context: HttpContext, _: web.Request) -> web.Response:
     return web.Response(text=html, content_type="text/html", headers=headers)
 
 
+async def to_status_page(context: HttpContext, request: web.Request) -> web.Response:
+    """Go to the status page"""
+    # The location is relative, so that it also works behind a proxy that adds a path prefix.
+    location = "status" if request.path == "/" else "../status"
+    return web.Response(status=302, headers={"Location": location})
+
+
 async def status(context: HttpContext, _: web.Request) -> web.Response:
     """Get the data that the status page shows"""
-    phase = (
-        "serving"
-        if context.state.health.is_healthy()
-        else context.state.health.unavailable_error().code
-    )
-    status = page.collect_status(context.pipeline, phase, version())
+    status = collect_status(context.pipeline, context.state.health, version())
     return json_response(status, {"Cache-Control": "no-store"})
 
 
@@ -97,5 +100,7 @@ ROUTES = (
     HttpRoute("GET /metrics", metrics, None, needs_key=False),
     HttpRoute("GET /metrics/targets", metrics_targets, list[dict[str, Any]]),
     HttpRoute("GET /status", status_page, None, needs_key=False),
+    HttpRoute("GET /", to_status_page, None, needs_key=False),
+    HttpRoute("GET /status/", to_status_page, None, needs_key=False),
     HttpRoute("GET /status.json", status, dict[str, Any]),
 )

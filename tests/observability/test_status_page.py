@@ -97,7 +97,7 @@ async def test_it_asks_for_the_key_and_then_follows_a_real_cluster(watched):
             title = page.locator(f"#{name} rect title").last
             await expect(title).to_have_text(re.compile(f"of {newest['count']}$"))
             number, unit = (await title.text_content()).split(",")[0].split()[1:]
-            shown = float(number) / (1000 if unit == "ms" else 1)
+            shown = float(number) / {"µs": 1e6, "ms": 1e3, "s": 1}[unit]
             assert shown == pytest.approx(newest["p50"], rel=0.005)
             await expect(page.locator(f"#{name} path.p50").last).to_be_attached()
         await expect(tile(page, "KV moved")).to_have_text(re.compile(r"[1-9].* [kM]B"))

@@ -17,7 +17,7 @@ const PLOTS = {
 };
 const LANES = { rdma: "RDMA", cuda_ipc: "CUDA IPC", shared_memory: "shared memory", tcp: "TCP" };
 const MISSES = {
-  missed_ttft: "late first token", missed_itl: "slow stream", missed_both: "missed both", failed: "failed",
+  missed_ttft: "began late", missed_itl: "streamed slowly", missed_both: "missed both", failed: "failed",
 };
 
 let lastStatus = null;
@@ -75,7 +75,7 @@ function showTiles({ active_requests, workers, workers_lost, totals, goodput }, 
   const { answers, errors, prompt_tokens, cached_tokens, generation_tokens, migrations } = totals;
   const ended = sum(Object.values(goodput));
   const misses = Object.keys(MISSES).filter((result) => goodput[result])
-    .map((result) => `${MISSES[result]}: ${integer(goodput[result])}`);
+    .map((result) => `${integer(goodput[result])} ${MISSES[result]}`);
   const computed = totals.computed_prompt_tokens;
   const onDecode = computed.decode ? `\nDecode computed ${percent(computed.decode, sum(Object.values(computed)))} of the rest` : "";
   update($("#tiles"), [
@@ -83,7 +83,7 @@ function showTiles({ active_requests, workers, workers_lost, totals, goodput }, 
       [`${minute}: ${plural(ended, "request")}`, ...misses].join("\n"), markMet(goodput.met, ended)),
     tile("Workers ready", integer(ready.length),
       roles.filter(([n]) => n).map((pair) => pair.join(" ")).join(", ") || "none"),
-    tile("Open requests", integer(active_requests), `${short(answers)} ended, ${plural(errors, "error")}`),
+    tile("Open requests", integer(active_requests), `${short(answers)} ended\n${plural(errors, "error")}`),
     tile("Tokens generated", short(generation_tokens), `${short(prompt_tokens)} in prompts`),
     tile("Cache hits", percent(cached_tokens, prompt_tokens), `of prompt tokens${onDecode}`),
     tile("KV moved", bytes(sum(lanes.map(([, moved]) => moved))),

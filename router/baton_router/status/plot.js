@@ -6,8 +6,8 @@ const LINES = ["longest", "p90", "p50"];
 const MAX_TICKS = 6;
 
 function duration(seconds) {
-  const [value, unit] = seconds < 0.9995 ? [seconds * 1000, "ms"] : [seconds, "s"];
-  return `${Number(value.toPrecision(3))} ${unit}`;
+  const [scale, unit] = seconds < 0.09995e-3 ? [1e6, "µs"] : seconds < 0.9995 ? [1e3, "ms"] : [1, "s"];
+  return `${Number((scale * seconds).toPrecision(3))} ${unit}`;
 }
 
 // Formats seconds since the Unix epoch in the browser's time zone, with the date unless it is today.

@@ -1,6 +1,7 @@
 """Tests what `/status.json` says when workers fail or differ from their router."""
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from baton_proto.v1.worker_pb2 import WorkerReport
 from baton_router.routing.worker_pool import MAX_RECENT_LOSSES
 from tests.router.scripted import COMPLETIONS, serving, until
+from tests.support.cluster import BATON, environment
 from tests.support.prometheus import value
 
 
@@ -139,3 +141,18 @@ async def test_the_root_and_a_trailing_slash_lead_to_the_page_without_a_key(tmp_
     async with serving(tmp_path, api_key="k") as router:
         reply = await router.http.get(path)
         assert (reply.status, reply.url.path, reply.content_type) == (200, "/status", "text/html")
+
+
+@pytest.mark.full
+async def test_baton_status_keeps_watching_and_says_when_the_router_last_answered(tmp_path):
+    async with serving(tmp_path) as router:
+        command = *BATON, "status", "--watch", "--url", router.url
+        variables, pipe = environment(), asyncio.subprocess.PIPE
+        watch = await asyncio.create_subprocess_exec(*command, env=variables, stdout=pipe)
+        await watch.stdout.readuntil(b"0 of 0 requests met both")
+    try:
+        await watch.stdout.readuntil(b"No answer since ")
+        assert re.match(rb"\w+ \d\d \d\d:\d\d:\d\d: no response", await watch.stdout.readline())
+    finally:
+        watch.kill()
+        await watch.wait()

@@ -16,7 +16,7 @@ def compare(shifts: ShiftingLoad, max_gpus: int, interval: float) -> Iterator[Fi
     """
     even = max_gpus // 2, max_gpus - max_gpus // 2
     planned = run_load(shifts, even, shifts.planner_config(max_gpus, interval))
-    detail = f"{len(planned.resizes)} resizes; {planned.migrations} requests moved"
+    detail = f"{len(planned.resizes)} resizes; {planned.migrations} streams moved"
     yield Figure("GPU-hours, planner", planned.gpu_hours, " h", detail)
     ttft, gap = planned.p90["prefill"], planned.p90["decode"]
     yield Figure("TTFT p90, planner", ttft, " s", _late(planned), most=shifts.ttft_target)

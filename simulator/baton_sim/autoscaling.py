@@ -173,7 +173,7 @@ class AutoscalingResult:
     gpu_hours: float
     peak_gpus: int
     resizes: list[tuple[float, PoolRole, int]]
-    migrations: int
+    migrations: int  # of requests that had had a token
 
     @property
     def meets_targets(self) -> bool:
@@ -223,7 +223,12 @@ class _Run:
 
     def __init__(self, load: ShiftingLoad) -> None:
         self._load, self._requests = load, load.requests()
-        self._cluster = SimCluster(Random(load.seed), FaultRates())
+        self._cluster = SimCluster(
+            Random(load.seed),
+            FaultRates(),
+            ttft_target=load.ttft_target,
+            itl_target=load.itl_target,
+        )
         self._cluster.checks_matches, self._cluster.device_type = False, TimedDevice
         self._clock = asyncio.get_running_loop().time
         self._targets = dict(zip(POOL_ROLES, (load.ttft_target, load.itl_target), strict=True))
@@ -242,6 +247,8 @@ class _Run:
             chunked_prefill_size=1024,
             staging_size_mb=0.25,
             drain_timeout=self._load.drain_seconds,
+            ttft_target=self._load.ttft_target,
+            itl_target=self._load.itl_target,
         )
         async with self._cluster as cluster:
             platform = SimPlatform(cluster, settings, self._load.start_seconds)
@@ -285,6 +292,9 @@ class _Run:
             return
         async for output in generation:
             now = self._clock()
+            if not tokens:
+                # A prompt that is queued for prefill moves if its decode worker drains meanwhile.
+                self._migrations -= generation.stats.num_failovers
             for _ in output.tokens:
                 self._record("decode" if tokens else "prefill", now - last)
                 last, tokens = now, tokens + 1

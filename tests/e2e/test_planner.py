@@ -56,3 +56,7 @@ async def test_a_router_reports_each_workers_counters_and_the_late_latencies(tin
         ("decode", 256),
     }
     assert all(each.work.seconds > each.work.busy for each in workers)
+    prefill, decode = (next(w for w in workers if w.role == role) for role in ("prefill", "decode"))
+    assert prefill.work.chunk_tokens >= 2000
+    assert decode.work.decode_context_tokens >= 4 * 2000
+    assert all(w.step_cost.per_step > 0 < w.max_prefill_tokens for w in (prefill, decode))

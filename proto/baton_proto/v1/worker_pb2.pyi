@@ -220,7 +220,7 @@ class MeasuredCosts(_message.Message):
     def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
 
 class WorkTotals(_message.Message):
-    __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "tokens_squared", "token_seconds")
+    __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "decode_tokens", "decode_context_tokens", "chunk_attention_pairs")
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -229,8 +229,9 @@ class WorkTotals(_message.Message):
     BUSY_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_SQUARED_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_ATTENTION_PAIRS_FIELD_NUMBER: _ClassVar[int]
     seconds: float
     requests: int
     prompt_tokens: int
@@ -239,9 +240,10 @@ class WorkTotals(_message.Message):
     busy: float
     spans: int
     tokens: int
-    tokens_squared: float
-    token_seconds: float
-    def __init__(self, seconds: _Optional[float] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., prompt_tokens_squared: _Optional[float] = ..., steps: _Optional[int] = ..., busy: _Optional[float] = ..., spans: _Optional[int] = ..., tokens: _Optional[int] = ..., tokens_squared: _Optional[float] = ..., token_seconds: _Optional[float] = ...) -> None: ...
+    decode_tokens: int
+    decode_context_tokens: int
+    chunk_attention_pairs: float
+    def __init__(self, seconds: _Optional[float] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., prompt_tokens_squared: _Optional[float] = ..., steps: _Optional[int] = ..., busy: _Optional[float] = ..., spans: _Optional[int] = ..., tokens: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_context_tokens: _Optional[int] = ..., chunk_attention_pairs: _Optional[float] = ...) -> None: ...
 
 class OtherRoutersLoad(_message.Message):
     __slots__ = ("num_requests", "num_waiting_calls", "num_uncomputed_tokens", "num_prompt_tokens")
@@ -256,7 +258,7 @@ class OtherRoutersLoad(_message.Message):
     def __init__(self, num_requests: _Optional[int] = ..., num_waiting_calls: _Optional[int] = ..., num_uncomputed_tokens: _Optional[int] = ..., num_prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target")
+    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target", "max_prefill_tokens")
     class RequestResourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +297,7 @@ class WorkerInfo(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TTFT_TARGET_FIELD_NUMBER: _ClassVar[int]
     ITL_TARGET_FIELD_NUMBER: _ClassVar[int]
+    MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -326,7 +329,8 @@ class WorkerInfo(_message.Message):
     model: ModelIdentity
     ttft_target: float
     itl_target: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ...) -> None: ...
+    max_prefill_tokens: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ..., max_prefill_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelIdentity(_message.Message):
     __slots__ = ("name", "config", "tokenizer", "revision", "weight_files", "weights")

@@ -190,6 +190,7 @@ class WorkerHandle:
             "max_running_requests": info.max_running_requests,
             "targets": {"ttft": info.ttft_target, "itl": info.itl_target},
             "step_cost": step_cost if any(step_cost.values()) else None,
+            "max_prefill_tokens": info.max_prefill_tokens,
             "work": {field.name: getattr(work, field.name) for field in work.DESCRIPTOR.fields},
         }
 
@@ -201,11 +202,10 @@ def describe_worker(handles: Sequence[WorkerHandle]) -> dict[str, Any]:
     def sum_objects(name: str) -> dict[str, float]:
         return {key: sum(group[name][key] for group in groups) for key in groups[0][name]}
 
-    # The planner models the worker as one server, whose step contains the batches of all groups.
+    # The groups step concurrently, so one step of the worker contains the batches of all of them.
     work, dp_size = sum_objects("work"), len(groups)
     if dp_size > 1:
         work |= {name: work[name] / dp_size for name in ("seconds", "steps", "busy")}
-        work["tokens_squared"] *= dp_size
     return {
         **groups[0],
         "id": handles[0].worker_id,
@@ -215,6 +215,7 @@ def describe_worker(handles: Sequence[WorkerHandle]) -> dict[str, Any]:
         **{name: sum(group[name] for group in groups) for name in _SUMMED_NUMBERS},
         **{name: sum_objects(name) for name in _SUMMED_OBJECTS},
         "work": work,
+        "step_cost": next(filter(None, (group["step_cost"] for group in groups)), None),
         "groups": [
             {name: group[name] for name in ("address", "pid", "running", "queued", "kv_tokens")}
             for group in groups

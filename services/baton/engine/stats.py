@@ -6,6 +6,7 @@ from statistics import median
 from time import perf_counter
 
 from baton.engine.step_cost_fit import StepCostFit
+from baton.engine.step_work import StepWork
 from baton_proto.v1.worker_pb2 import WorkTotals
 
 # The median of this many samples is not moved by a compilation, a first connection or one stall.
@@ -48,7 +49,7 @@ def _median_or_zero(values: list[float]) -> float:
 
 
 class WorkStats:
-    """Running totals of a worker's requests and steps. Two readings give its load and its speed."""
+    """Running totals of a worker's requests and steps. Two readings give its load."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._start_time = clock, clock()
@@ -59,13 +60,14 @@ class WorkStats:
         self._totals.prompt_tokens += num_prompt_tokens
         self._totals.prompt_tokens_squared += num_prompt_tokens * num_prompt_tokens
 
-    def add_step(self, num_spans: int, num_tokens: int, seconds: float) -> None:
+    def add_step(self, work: StepWork, seconds: float) -> None:
         self._totals.steps += 1
         self._totals.busy += seconds
-        self._totals.spans += num_spans
-        self._totals.tokens += num_tokens
-        self._totals.tokens_squared += num_tokens * num_tokens
-        self._totals.token_seconds += num_tokens * seconds
+        self._totals.spans += work.decode_tokens + work.chunks
+        self._totals.tokens += work.decode_tokens + work.chunk_tokens
+        self._totals.decode_tokens += work.decode_tokens
+        self._totals.decode_context_tokens += work.decode_context_tokens
+        self._totals.chunk_attention_pairs += work.chunk_attention_pairs
 
     def read(self) -> WorkTotals:
         totals = WorkTotals(seconds=self._clock() - self._start_time)

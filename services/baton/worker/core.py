@@ -49,6 +49,7 @@ class WorkerCore:
         self.engine = engine
         self.transfer_agent = transfer_agent
         self.tiers = tiers
+        info.max_prefill_tokens = engine.scheduler.prefill.max_tokens
         if tiers:
             info.host_pool_tokens = tiers.host.capacity
             info.has_storage = bool(tiers.storage)
@@ -171,7 +172,8 @@ class WorkerCore:
             return
         request = Request.from_submit(id, router_id, submit)
         self._request_logger.received(request, submit)
-        self.engine.stats.work.add_request(request.num_prompt_tokens)
+        if not request.pull_source:
+            self.engine.stats.work.add_request(request.num_prompt_tokens)
         self._pending.add(request, submit)
 
     def _start_decode(self, id: str, router_id: int, tokens: Sequence[int]) -> None:

@@ -15,6 +15,7 @@ from baton.engine.stats import EngineStats
 from baton.scheduler.request import Request
 from baton.worker.storage_tier import StorageExecutor, StorageTier
 from baton_common.settings import EngineSettings
+from baton_common.step_cost import TYPICAL_PROPORTIONS, StepCost
 from baton_proto.prefix import HOST, STORAGE, tag_with_tier
 
 # A request waits for a read until it lags behind recomputing by this fraction of the time that
@@ -30,15 +31,15 @@ class LoadCostModel:
 
     stats: EngineStats
     max_wait_seconds: float  # a load may take this much longer than computing the same tokens
-    seconds_per_token: float  # to compute it; a guess until a prompt has been measured
+    step_cost: StepCost  # a guess until steps have been measured
 
-    def compute_seconds(self, num_tokens: int) -> float:
-        if cost := self.stats.step_cost.reported_cost():
-            self.seconds_per_token = cost.per_token
-        return num_tokens * self.seconds_per_token
+    def compute_seconds(self, num_tokens: int, start: int = 0) -> float:
+        """Returns the time to compute `num_tokens` tokens that follow `start` cached ones."""
+        self.step_cost = self.stats.step_cost.reported_cost() or self.step_cost
+        return self.step_cost.span_seconds(start, start + num_tokens)
 
-    def is_worth_loading(self, num_tokens: int, seconds_per_token: float) -> bool:
-        limit = self.compute_seconds(num_tokens) + self.max_wait_seconds
+    def is_worth_loading(self, num_tokens: int, seconds_per_token: float, start: int = 0) -> bool:
+        limit = self.compute_seconds(num_tokens, start) + self.max_wait_seconds
         return num_tokens * seconds_per_token <= limit
 
 
@@ -71,7 +72,7 @@ def make_tiers(
         else:
             prefix.lease.release()
 
-    costs = LoadCostModel(stats, settings.hicache_patience, seconds_per_token)
+    costs = LoadCostModel(stats, settings.hicache_patience, TYPICAL_PROPORTIONS * seconds_per_token)
     tokens = int(device_capacity * settings.hicache_ratio)
     cache = KVCacheManager(pool.groups, tokens, pool.pages, policy=make_eviction_policy(settings))
     policy = settings.hicache_write_policy
@@ -161,15 +162,16 @@ class LowerTiers:
         def extend_deadline(length: int) -> None:
             nonlocal counts_progress
             num_read, elapsed = length - on_host, now() - start_time
-            counts_progress |= num_read > 0 and elapsed <= costs.compute_seconds(num_read)
+            counts_progress |= num_read > 0 and elapsed <= costs.compute_seconds(num_read, on_host)
             credit = counts_progress * num_read + MAX_LAG_FRACTION * (matches[STORAGE] - on_host)
             if is_waiting and not deadline.expired():
-                deadline.reschedule(start_time + self._timeout + costs.compute_seconds(int(credit)))
+                saved_seconds = costs.compute_seconds(int(credit), on_host)
+                deadline.reschedule(start_time + self._timeout + saved_seconds)
 
         async def prefetch() -> None:
             length = await storage.match_length(tokens, salt)
             gain = length - on_host
-            if gain > 0 and costs.is_worth_loading(gain, storage.latency.estimate()[1]):
+            if gain > 0 and costs.is_worth_loading(gain, storage.latency.estimate()[1], on_host):
                 matches[STORAGE] = length
                 extend_deadline(on_host)
                 await storage.read(tokens[:length], salt, extend_deadline)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from math import sqrt
 from typing import Any, Literal, Self
 
+from baton_common.step_cost import StepCost
+
 PoolRole = Literal["prefill", "decode"]
 POOL_ROLES: tuple[PoolRole, PoolRole] = "prefill", "decode"
 
@@ -13,7 +15,7 @@ POOL_ROLES: tuple[PoolRole, PoolRole] = "prefill", "decode"
 class WorkCounters:
     """The work counters that `/workers` lists, which worker.proto defines.
 
-    They hold either one worker's totals since it started, or a whole pool's rates per second.
+    They hold either one worker's totals since it started, or several workers' rates per second.
     """
 
     seconds: float = 0
@@ -24,8 +26,19 @@ class WorkCounters:
     busy: float = 0
     spans: float = 0
     tokens: float = 0
-    tokens_squared: float = 0
-    token_seconds: float = 0
+    decode_tokens: float = 0
+    decode_context_tokens: float = 0
+    chunk_attention_pairs: float = 0
+
+    @property
+    def chunks(self) -> float:
+        """The spans that were chunks of prompts."""
+        return self.spans - self.decode_tokens
+
+    @property
+    def chunk_tokens(self) -> float:
+        """The prompt tokens that were computed. `prompt_tokens` also counts cached ones."""
+        return self.tokens - self.decode_tokens
 
     @property
     def prompt_length_cv(self) -> float:
@@ -59,6 +72,9 @@ class ObservedWorker:
     used_tokens: int  # KV tokens in use
     pool_tokens: int  # KV capacity
     work: WorkCounters
+    step_cost: StepCost | None  # None unless the worker has run steps lately
+    dp_size: int
+    max_prefill_tokens: int  # in one step of one DP group
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -75,6 +91,9 @@ class ObservedWorker:
             used_tokens=entry["kv_tokens"]["in_use"],
             pool_tokens=entry["kv_tokens"]["total"],
             work=WorkCounters(**work),
+            step_cost=StepCost(**entry["step_cost"]) if entry["step_cost"] else None,
+            dp_size=entry["dp"],
+            max_prefill_tokens=entry["max_prefill_tokens"],
         )
 
 

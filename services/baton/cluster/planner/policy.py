@@ -4,12 +4,14 @@ It uses no clock and no I/O, so the simulator runs it unchanged.
 """
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import Self
 
 from baton.cluster.planner import queueing
+from baton.cluster.planner.load import ClusterLoad, LoadEstimator
 from baton.cluster.planner.observation import (
     POOL_ROLES,
     ClusterObservation,
@@ -18,10 +20,11 @@ from baton.cluster.planner.observation import (
     PoolRole,
     ScalingDecision,
 )
-from baton.cluster.planner.queueing import LoadEstimator, PoolLoad
+from baton.cluster.planner.queueing import TypicalWorker
 from baton_common.settings import AutoscalingSettings
 
-_MODELS = {"prefill": queueing.prefill_workers_needed, "decode": queueing.decode_workers_needed}
+_Model = Callable[[ClusterLoad, TypicalWorker], int]  # predicts the workers that a pool needs
+
 _DELAY_INTERVALS = 12  # the default scale-down delay, in planning intervals
 _HEADROOM = 1.1  # a worker is removed only if the others could take this multiple of the load
 # When both pools lack workers, one takes a worker from the other only if its shortage (workers
@@ -71,6 +74,14 @@ class PlannerConfig:
     def latency_targets(self) -> dict[PoolRole, float]:
         return {role: pool.latency_target for role, pool in self.pools.items()}
 
+    @property
+    def ttft_target(self) -> float:
+        return self.pools["prefill"].latency_target
+
+    @property
+    def itl_target(self) -> float:
+        return self.pools["decode"].latency_target
+
     def total_gpus(self, sizes: Mapping[PoolRole, int]) -> int:
         return sum(size * self.pools[role].gpus_per_worker for role, size in sizes.items())
 
@@ -83,9 +94,18 @@ class ScalingPolicy:
         self._sizers = {role: _PoolSizer(role, config) for role in POOL_ROLES}
 
     def decide(self, observed: ClusterObservation) -> ScalingDecision:
-        needed, kept = {}, {}
-        for role, sizer in self._sizers.items():
-            needed[role], kept[role] = sizer.update(observed)
+        config, decode = self.config, self._sizers["decode"]
+        needed, kept = dict.fromkeys(POOL_ROLES, 0), dict.fromkeys(POOL_ROLES, 0)
+        model: _Model = partial(queueing.decode_workers_needed, targets=config)
+        needed["decode"], kept["decode"] = decode.update(observed, model)
+        # Only the decode workers that are needed count here, because any others are about to go.
+        spare = 0.0
+        if decode.load and decode.worker:
+            spare = queueing.spare_prompt_tokens(
+                decode.load, decode.worker, config, needed["decode"]
+            )
+        model = partial(queueing.prefill_workers_needed, targets=config, spare_tokens=spare)
+        needed["prefill"], kept["prefill"] = self._sizers["prefill"].update(observed, model)
         wanted = self._divide_budget(needed, kept)
         resizes = [] if self.config.advise_only else self._plan_resizes(observed, wanted)
         return ScalingDecision(needed, wanted, resizes)
@@ -145,7 +165,9 @@ class _PoolSizer:
     """Sizes one pool, ignoring the GPU budget."""
 
     def __init__(self, role: PoolRole, config: PlannerConfig) -> None:
-        self._role, self._model = role, _MODELS[role]
+        self.load: ClusterLoad | None = None  # None while it is unknown
+        self.worker: TypicalWorker | None = None  # None until a worker has reported its costs
+        self._role = role
         self._pool, self._delay = config.pools[role], config.scale_down_delay
         self._estimator = LoadEstimator(role)
         self._margin = 1.0
@@ -156,24 +178,25 @@ class _PoolSizer:
         # workers needed with headroom.
         self._history: deque[tuple[float, int, int]] = deque()
 
-    def update(self, observed: ClusterObservation) -> tuple[int, int]:
+    def update(self, observed: ClusterObservation, model: _Model) -> tuple[int, int]:
         """Returns how many workers the pool needs, and how many of its current ones to keep."""
         role, pool = self._role, self._pool
         size = observed.pools[role].size
-        workers = [worker for worker in observed.workers if worker.role == role]
+        workers = [worker for worker in observed.workers if worker.role in POOL_ROLES]
         load = self._estimator.update(workers, observed.seconds)
-        # While a role has no ready worker, the other pool's load is not representative.
-        is_known = load and all(map(observed.ready_workers, POOL_ROLES))
-        if load and is_known:
-            prefilling = sum(w.num_running for w in observed.ready_workers("prefill"))
-            load = replace(load, num_in_prefill=prefilling)
-            self._update_margin(load, observed)
-            needed = self._model(load.scaled(self._margin), pool.latency_target)
-            with_headroom = self._model(load.scaled(self._margin * _HEADROOM), pool.latency_target)
+        # While a role has no ready worker, requests may be failing or waiting at the routers.
+        self.load = load = load if all(map(observed.ready_workers, POOL_ROLES)) else None
+        own = TypicalWorker.of([worker for worker in workers if worker.role == role])
+        self.worker = own or self.worker
+        # A pool that has had no work yet is taken to be like the other one.
+        if load and (worker := self.worker or TypicalWorker.of(workers)):
+            self._update_margin(load, observed, model(load.scaled(self._margin), worker))
+            needed = model(load.scaled(self._margin), worker)
+            with_headroom = model(load.scaled(self._margin * _HEADROOM), worker)
         else:
-            needed = with_headroom = size
+            needed = with_headroom = pool.min_workers if load else size
         self._now += observed.seconds
-        self._history.append((self._now, needed if is_known else 0, with_headroom))
+        self._history.append((self._now, needed if load else 0, with_headroom))
         while self._history[0][0] < self._now - self._delay:
             self._history.popleft()
         kept = min(size, max(with_headroom for _, _, with_headroom in self._history))
@@ -182,15 +205,11 @@ class _PoolSizer:
         needed = max(needed, *recent)
         return max(pool.min_workers, needed), max(pool.min_workers, kept)
 
-    def _update_margin(self, load: PoolLoad, observed: ClusterObservation) -> None:
+    def _update_margin(self, load: ClusterLoad, observed: ClusterObservation, needed: int) -> None:
         """Raises the margin if the target was missed with enough workers, or lets it decay."""
-        needed = self._model(load.scaled(self._margin), self._pool.latency_target)
         has_enough = needed <= len(observed.ready_workers(self._role))
-        first = observed.latencies.get("prefill", LatencyCounts())
         seen = observed.latencies.get(self._role, LatencyCounts())
-        # Each request's first inter-token gap includes the KV transfer, which more workers would
-        # not shorten, so one late gap per request is not counted.
-        late = seen.num_late - (first.total if self._role == "decode" else 0)
+        late = seen.num_late - (_excused_gaps(load, observed) if self._role == "decode" else 0)
         if has_enough and self._had_enough:
             count, past = self._recent.total * _DECAY + seen.total, self._recent.num_late * _DECAY
             self._recent = LatencyCounts(count, past + max(0, late))
@@ -201,3 +220,14 @@ class _PoolSizer:
         else:
             self._margin **= 0.5 ** (observed.seconds / (_MARGIN_HALF_LIFE_DELAYS * self._delay))
         self._had_enough = has_enough
+
+
+def _excused_gaps(load: ClusterLoad, observed: ClusterObservation) -> float:
+    """Returns how many of the observed gaps may have been late with any number of decode workers.
+
+    Each request's first gap includes the KV transfer. A step with a prompt chunk is sized to end
+    just inside the target, however small its batch is, so noise can make it late.
+    """
+    first, gaps = (observed.latencies.get(role, LatencyCounts()).total for role in POOL_ROLES)
+    work = load.work_on_decode
+    return first + gaps * (min(1, work.chunks / work.steps) if work.steps else 0)

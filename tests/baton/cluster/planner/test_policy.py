@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from random import Random
+from math import ceil
 
 import numpy as np
 import pytest
@@ -16,15 +16,16 @@ from baton.cluster.planner.observation import (
     WorkCounters,
 )
 from baton.cluster.planner.policy import PlannerConfig, PoolConfig, ScalingPolicy
-from baton.cluster.planner.queueing import fit_step_time
-from baton.engine.stats import WorkStats
+from baton_common.step_cost import StepCost
 
 INTERVAL, DELAY = 10, 120
-PROMPT_SECONDS = 0.5
+PROMPT_TOKENS, PROMPT_SECONDS = 480, 0.48
 FIXED, PER_TOKEN = 0.02, 0.001  # so a batch of 30 just meets the target
+COST = StepCost(FIXED, 0, PER_TOKEN, 0, 0)
 CONFIG = PlannerConfig(
     {"prefill": PoolConfig(2, 1), "decode": PoolConfig(0.05, 1)}, 40, INTERVAL, DELAY
 )
+BLANK = ObservedWorker("", "", "", False, 0, 0, 256, 0, 10**6, WorkCounters(), COST, 1, 8192)
 
 
 class FakeCluster:
@@ -32,19 +33,25 @@ class FakeCluster:
 
     def __init__(self, prefill, decode, config=CONFIG, **worker):
         self.sizes = {"prefill": prefill, "decode": decode}
-        self.history, self.late = [], 0
+        self.history, self.late, self.late_gaps = [], 0, 0
+        self.prompts_on_decode = self.tokens_on_prefill = 0  # as fractions of the whole load
         self._policy, self._config = ScalingPolicy(config), config
-        self._blank = replace(
-            ObservedWorker("", "", "", False, 0, 0, 256, 0, 10**6, WorkCounters()), **worker
-        )
+        self._blank = replace(BLANK, **worker)
         self._totals, self._leaving = {}, dict.fromkeys(POOL_ROLES, 0)
 
     def run(self, rounds, prompts=0, tokens=0):
         """Runs with this many prompts and decode tokens per second, and returns the final sizes."""
         for _ in range(rounds):
-            workers = [*self._workers("prefill", prompts), *self._workers("decode", tokens)]
+            local, kept = prompts * self.prompts_on_decode, tokens * self.tokens_on_prefill
+            workers = [
+                *self._workers("prefill", prompts - local, kept),
+                *self._workers("decode", local, tokens - kept),
+            ]
             pools = {role: PoolStatus(self.sizes[role], self._leaving[role]) for role in POOL_ROLES}
-            seen = {"prefill": LatencyCounts(prompts * INTERVAL, self.late * prompts * INTERVAL)}
+            seen = {
+                "prefill": LatencyCounts(prompts * INTERVAL, self.late * prompts * INTERVAL),
+                "decode": LatencyCounts(tokens * INTERVAL, self.late_gaps * tokens * INTERVAL),
+            }
             self.decision = self._policy.decide(ClusterObservation(INTERVAL, workers, pools, seen))
             held = {role: pool.size + pool.num_leaving for role, pool in pools.items()}
             before, self._leaving = self._config.total_gpus(held), dict.fromkeys(POOL_ROLES, 0)
@@ -56,10 +63,12 @@ class FakeCluster:
             self.history.append(tuple(self.sizes.values()))
         return self.history[-1]
 
-    def _workers(self, role, rate):
-        for number in range(self.sizes[role]):
-            id, share = f"{role}-{number}", rate / self.sizes[role]
-            work = prefilling(share) if role == "prefill" else decoding(share)
+    def _workers(self, role, prompts, tokens):
+        size, dp_size = self.sizes[role], self._blank.dp_size
+        group = work_per_second(prompts / size / dp_size, tokens / size / dp_size)
+        work = replace(group * dp_size, seconds=1, steps=group.steps, busy=group.busy)
+        for number in range(size):
+            id = f"{role}-{number}"
             total = self._totals[id] = self._totals.get(id, WorkCounters()) + work * INTERVAL
             running = round(work.spans / work.steps) if work.steps else 0
             used = 1000 * running + number
@@ -68,35 +77,25 @@ class FakeCluster:
             )
 
 
-def prefilling(prompts):
-    each = WorkCounters(
-        0, 1, 1000, 1000**2, 1, PROMPT_SECONDS, 1, 1000, 1000**2, 1000 * PROMPT_SECONDS
-    )
-    return WorkCounters(seconds=1) + each * prompts
-
-
-def decoding(tokens):
-    """Half of the steps have five requests more than the mean, and half five fewer."""
+def work_per_second(prompts, tokens):
+    """A worker that decodes is always stepping, and its chunks then keep the gap target."""
     tokens = min(tokens, 0.9 / PER_TOKEN)
-    steps = (1 - PER_TOKEN * tokens) / FIXED if tokens else 0
-    work = WorkCounters(seconds=1, requests=tokens / 100)
-    for batch in (tokens / steps - 5, tokens / steps + 5) if steps else ():
-        seconds = FIXED + PER_TOKEN * batch
-        work += WorkCounters(0, 0, 0, 0, 1, seconds, batch, batch, batch**2, batch * seconds) * (
-            steps / 2
-        )
-    return work
-
-
-def test_a_step_s_fixed_time_and_its_time_per_token_are_found_from_a_worker_s_totals():
-    stats, random = WorkStats(lambda: 0), Random(0)
-    for _ in range(2000):
-        batch = random.randint(4, 24)
-        stats.add_step(batch, batch, (FIXED + PER_TOKEN * batch) * random.uniform(0.9, 1.1))
-    work = WorkCounters(
-        **{name: getattr(stats.read(), name) for name in WorkCounters.__dataclass_fields__}
+    busy = PROMPT_SECONDS * prompts + PER_TOKEN * tokens
+    steps = max((1 - busy) / FIXED, 1 / 0.05 if prompts else 0) if tokens else prompts
+    chunk_tokens = PROMPT_TOKENS * prompts
+    return WorkCounters(
+        seconds=1,
+        requests=prompts,
+        prompt_tokens=chunk_tokens,
+        prompt_tokens_squared=chunk_tokens * PROMPT_TOKENS,
+        steps=steps,
+        busy=1 if tokens else busy + FIXED * steps,
+        spans=tokens + (steps if prompts else 0),
+        tokens=tokens + chunk_tokens,
+        decode_tokens=tokens,
+        decode_context_tokens=1000 * tokens,
+        chunk_attention_pairs=chunk_tokens * PROMPT_TOKENS / 2,
     )
-    assert fit_step_time(work) == pytest.approx((FIXED, PER_TOKEN), rel=0.03)
 
 
 def test_each_pool_is_sized_for_its_own_load():
@@ -144,9 +143,7 @@ def test_a_new_planner_removes_nothing_before_the_delay_and_then_the_emptiest_wo
 
 @pytest.mark.parametrize("is_ordered", [False, True])
 def test_no_worker_is_chosen_to_drain_if_the_platform_removes_the_last(is_ordered):
-    workers = [
-        ObservedWorker(f"{n}", "decode", "", False, 0, 0, 1, 0, 1, WorkCounters()) for n in range(2)
-    ]
+    workers = [replace(BLANK, id=f"{n}", role="decode") for n in range(2)]
     pools = {"prefill": PoolStatus(1), "decode": PoolStatus(2, is_ordered=is_ordered)}
     [resize] = (
         ScalingPolicy(replace(CONFIG, max_gpus=2))
@@ -201,3 +198,48 @@ def test_nothing_changes_while_a_role_has_no_worker():
             ClusterObservation(INTERVAL, [], {"prefill": PoolStatus(3), "decode": PoolStatus(2)})
         )
         assert not decision.resizes
+
+
+def test_the_pools_follow_the_costs_that_the_workers_report():
+    def sizes(**changes):
+        return FakeCluster(8, 8, **changes).run(60, prompts=11, tokens=2400)
+
+    prefill, decode = sizes()
+    assert sizes(step_cost=replace(COST, per_context_token=1e-6))[1] >= 1.6 * decode
+    assert sizes(step_cost=replace(COST, per_attention_pair=4e-6))[0] > 11 * 2 * PROMPT_SECONDS
+    assert sizes(max_prefill_tokens=20)[0] > 11 * 2 * PROMPT_SECONDS
+    assert sizes(dp_size=2) == (ceil(prefill / 2), ceil(decode / 2))
+
+
+def test_workers_that_have_reported_no_costs_shrink_to_the_minimum():
+    assert FakeCluster(3, 3, step_cost=None).run(20) == (1, 1)
+
+
+def test_tokens_that_prefill_workers_decode_count_for_the_decode_pool():
+    cluster = FakeCluster(8, 8)
+    cluster.tokens_on_prefill = 0.5
+    load = {"prompts": 11, "tokens": 2400}
+    assert cluster.run(60, **load) == FakeCluster(8, 8).run(60, **load)
+
+
+def test_prompts_on_decode_workers_count_for_the_prefill_pool_beyond_their_spare_time():
+    def prefill_workers(min_decode, prompts_on_decode):
+        pools = {"prefill": PoolConfig(2, 1), "decode": PoolConfig(0.05, 1, min_decode)}
+        cluster = FakeCluster(8, 12, replace(CONFIG, pools=pools, scale_down_delay=10_000))
+        cluster.prompts_on_decode = prompts_on_decode
+        cluster.run(30, prompts=11, tokens=2400)
+        assert cluster.decision.needed["decode"] == max(5, min_decode)
+        return cluster.decision.needed["prefill"]
+
+    # Five decode workers have no time to spare, and twelve have enough for half of the prompts.
+    assert prefill_workers(1, 0.5) == prefill_workers(1, 0) == prefill_workers(12, 0) == 6
+    assert prefill_workers(12, 0.5) == 4
+
+
+@pytest.mark.parametrize(("prompts_on_decode", "grows"), [(0, True), (0.5, False)])
+def test_late_gaps_add_decode_workers_unless_prompts_have_filled_the_steps(
+    prompts_on_decode, grows
+):
+    cluster = FakeCluster(4, 3)
+    cluster.prompts_on_decode, cluster.late_gaps = prompts_on_decode, 0.2
+    assert (cluster.run(100, prompts=2, tokens=1200)[1] > 3) == grows

@@ -42,7 +42,7 @@ async def use(server: RunningServer) -> float:
         async def ask(seed: int) -> float:
             sampling = {"max_new_tokens": ANSWER, "ignore_eos": True}
             text = "".join(random_words(Random(seed), PROMPT))
-            body = {"text": text, "sampling_params": sampling}
+            body = {"text": text, "sampling_params": sampling, "force_handoff": True}
             (reply,) = [each async for each in client.post("generate", body)]
             moved = reply["meta_info"]["kv_transfer"]
             return float(moved["bytes"] / max(1, moved["tokens"]))

@@ -71,6 +71,7 @@ def compare(urls: Mapping[str, str], model: str, repeats: int) -> Iterator[Figur
 def policies(model: str, repeats: int) -> Iterator[Figure]:
     """Compares Baton's policies on four prefill workers, without prefix fetches from peers."""
     flags = "--model", model, "--prefill", WORKERS, "--disable-peer-pulls", *EACH_WORKER
+    flags += "--disaggregate", "always"
     with ExitStack() as stack:
         urls = {
             policy: stack.enter_context(serve([*flags, "--router-policy", policy])).url

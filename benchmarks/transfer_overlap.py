@@ -20,7 +20,7 @@ TARGET_PERCENT = 70
 def measure(flags: Sequence[str], tokens: int, repeats: int) -> Iterator[Figure]:
     random = Random(0)
     rounds = []
-    with serve(flags) as server:
+    with serve([*flags, "--disaggregate", "always"]) as server:
         url = server.url
         for _ in range(repeats + 1):
             first, second = (random.choices(range(3, 256), k=tokens) for _ in range(2))

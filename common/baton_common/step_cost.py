@@ -17,6 +17,8 @@ EFFICIENT_PREFILL_SHARE = 2 / 3
 # A step takes at most this share of the TTFT target. A new request waits for one such step, and has
 # the rest of the target for its own prompt.
 STEP_SHARE_OF_TTFT = 1 / 2
+# The oldest prompt gets at least this share of the prompt tokens, however many pass it.
+OLDEST_SHARE = 1 / 4
 
 
 class HasLatencyTargets(Protocol):

@@ -48,7 +48,7 @@ class _Run:
 
     async def run(self) -> Counter[str]:
         random = self._random
-        disaggregate = random.choice(["always", "always", "auto"])
+        disaggregate = random.choice(["always", "auto"])
         faults = FaultRates(stalled_read=0.002, cut_pull=0.01, flipped_bit=0.002, bad_storage=0.02)
         async with SimCluster(random, faults, disaggregate=disaggregate) as cluster:
             cluster.reconnects, cluster.checks_matches = True, False
@@ -60,6 +60,7 @@ class _Run:
             await asyncio.sleep(15)  # Wait until the workers have timed out their silent streams.
             await check_no_leaks(cluster)
             assert len(cluster.workers) == len(ROLES)
+            self._counts["takeovers"] += cluster.worker_pool.takeovers.count
         return self._counts
 
     async def _run_worker(self, cluster: SimCluster, role: Role) -> None:

@@ -42,7 +42,11 @@ async def _run(policy: str, workers: int, pulls: bool, random: Random) -> float:
         return sum([(await run_request(cluster, request)).cached_tokens for request in requests])
 
     async with SimCluster(
-        random, FaultRates(), router_policy=policy, disable_peer_pulls=not pulls
+        random,
+        FaultRates(),
+        router_policy=policy,
+        disable_peer_pulls=not pulls,
+        disaggregate="always",
     ) as cluster:
         cluster.checks_matches = False
         for role, count in ("prefill", workers), ("decode", max(1, workers // 4)):

@@ -92,7 +92,8 @@ async def check_no_leaks(cluster: SimCluster) -> None:
         pools = _all_pools(worker)
         assert not any(pool.num_in_use or pool.num_quota_pages for pool in pools), id
         assert len(handle.listeners) == len(handle.waiting) == 0, id
-        assert handle.backlog_tokens == handle.num_prompt_tokens == 0, id
+        assert handle.total_backlog == len(handle.prompts) == handle.num_prompt_tokens == 0, id
+        assert handle.decode_batch == (0, 0), id
         assert handle.load == scheduler.load_report(), id
         assert handle.prefix_index.hashes == set(worker.prefix_hashes()), id
 
@@ -120,6 +121,10 @@ class _Run:
     def __init__(self, random: Random) -> None:
         self._random = random
         self._counts: Counter[str] = Counter()
+        self._targets: dict[str, Any] = {
+            "ttft_target": random.choice([0.1, 2]),
+            "itl_target": random.choice([0.006, 0.02, 0.1]),
+        }
         self._history: list[list[int]] = [[]]  # earlier prompts with their outputs
 
     async def run(self, requests: int) -> Counter[str]:
@@ -131,7 +136,8 @@ class _Run:
             router_policy=random.choice(
                 ["cache_aware", "cache_aware", "round_robin", "least_loaded"]
             ),
-            disaggregate=random.choice(["always", "always", "auto"]),
+            disaggregate=random.choice(["always", "auto"]),
+            **self._targets,
             disable_peer_pulls=random.random() < 0.2,
         ) as cluster:
             await self._add_workers(cluster)
@@ -145,6 +151,7 @@ class _Run:
                     if random.random() < 0.01:
                         cluster.worker_pool.close_session(random.choice(SESSIONS))
             self._counts["sessions"] += sum(h.load.sessions for h in cluster.worker_pool.handles)
+            self._counts["takeovers"] += cluster.worker_pool.takeovers.count
 
             limit = cluster.worker_pool.limits().context_length
             longest = GenerationRequest(self._random_prompt(limit - 2), Sampling(), max_tokens=2)
@@ -179,7 +186,7 @@ class _Run:
                 model_path="simulated",
                 role=role,
                 tp_size=random.choice([n for n in (1, 1, 1, 2, 3, 4) if can_shard(heads, n)]),
-                max_total_tokens=16 * random.randint(6, 14),
+                max_total_tokens=16 * random.choice([*range(6, 15), 40, 40]),
                 max_running_requests=random.choice([2, 8, 64]),
                 max_queued_requests=10**6,
                 chunked_prefill_size=random.choice([1, 7, 32, 512]),
@@ -195,6 +202,7 @@ class _Run:
                 handoff_lease=random.choice([0.01, 30]),
                 state_memory_ratio=random.choice([None, 0.001, 0.02, 0.5]),
                 session_pool_share=random.choice([0.3, 1]),
+                **self._targets,
                 **({} if is_uncached else random_tiers(random)),
             )
             page_rows = random.choices([1, 3, 4, 16], k=len(kinds))
@@ -242,6 +250,8 @@ class _Run:
             self._counts["aborts"] += 1
         else:
             self._counts.update(stats.cached_by_tier, completed=1, cached=stats.cached_tokens)
+            if stats.prefill_worker == stats.decode_worker:
+                self._counts[f"served by {stats.prefill_worker.partition('-')[0]}"] += 1
             self._counts["forced"] += len(stats.forced_positions)
             assert not stats.num_failovers, "a step has failed its checks"
             self._history.append([*prompt, *expected_output(request)])

@@ -124,6 +124,7 @@ class Release:
         router, prompt = random.choice(self.routers()), words(100, next(_seeds))
         params = {"temperature": 0, "ignore_eos": True, "max_new_tokens": length}
         body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+        body["force_handoff"] = True
         reply = self.request(router, "/generate", body)
         assert reply.ok, reply.text
         assert len(reply.json()["output_ids"]) == length

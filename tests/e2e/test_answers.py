@@ -85,6 +85,15 @@ def test_auto_prefills_short_and_mostly_cached_prompts_on_decode(tiny_model, tin
             assert meta["prefill_worker"] == meta["decode_worker"] == long["decode_worker"]
             assert meta["kv_transfer"] is None
         assert cached["cached_tokens"] >= 3000
+        forced = cluster.post(
+            "/generate",
+            {
+                "input_ids": words(20, 3),
+                "force_handoff": True,
+                "sampling_params": {"max_new_tokens": 2, "ignore_eos": True},
+            },
+        )
+        assert forced["meta_info"]["kv_transfer"]["tokens"] == 20
         assert "serves both roles" not in cluster.log()
 
 

@@ -1,6 +1,7 @@
 """`make chaos`: streams through real processes that are killed, frozen, cut off and drained."""
 
 import os
+import re
 import secrets
 import signal
 import time
@@ -125,13 +126,18 @@ def new_stream(cluster, random, earlier):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("transport", ["ucx", "tcp"])  # only TCP's KV passes through the relays
-def test_no_stream_is_lost_or_changed(tiny_model, tiny_oracle, tmp_path, request, transport):
+# Only TCP's KV passes through the relays.
+@pytest.mark.parametrize(("transport", "disaggregate"), [("ucx", "auto"), ("tcp", "always")])
+def test_no_stream_is_lost_or_changed(
+    tiny_model, tiny_oracle, tmp_path, request, transport, disaggregate
+):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     seed = int(os.environ.get("CHAOS_SEED") or secrets.randbelow(10**6))
-    print(f"\nchaos over {transport} with SEED={seed}")
+    print(f"\nchaos over {transport}, under {disaggregate}, with SEED={seed}")
     flags = "--prefill", 2, "--decode", 2, "--transport", transport, "--max-total-tokens", 16384
-    flags += "--drain-timeout", 1, "--transfer-timeout", 2
+    flags += "--drain-timeout", 1, "--transfer-timeout", 2, "--disaggregate", disaggregate
+    if disaggregate == "auto":
+        flags += "--chunked-prefill-size", 64  # so that prompts queue, and some are taken over
     random, streams = Random(seed), []
     with RelayedServe(tiny_model, *flags, env=Faults(tmp_path).env) as cluster:
         chaos = Chaos(cluster, Random(seed))
@@ -150,13 +156,16 @@ def test_no_stream_is_lost_or_changed(tiny_model, tiny_oracle, tmp_path, request
         metas = [stream.check(tiny_oracle) for stream in streams]
         moved = [meta.migrations for meta in metas if meta.migrations]
         recomputed = sum(meta.kv_transfer.recomputed_tokens > 0 for meta in metas)
+        takeovers = re.search(r"^baton_takeovers_total (\d+)", cluster.get("/metrics"), re.M)[1]
         print(
             f"{len(metas)} matched, of {sum(meta.completion_tokens for meta in metas)} tokens; "
             f"{len(moved)} moved, {sum(moved)} times; {recomputed} lost KV on its way; "
+            f"{takeovers} taken over; "
             f"{cluster.log().count('restarting it')} restarts; {dict(chaos.struck)}"
         )
         assert len(moved) >= 25
         assert recomputed
+        assert bool(int(takeovers)) == (disaggregate == "auto")
         chaos.wait_for_sound(WORKERS)
         cluster.wait_clean()
         for worker in cluster.workers():

@@ -34,6 +34,9 @@ def test_every_output_is_right_and_nothing_leaks(seeds):
         "late masks",
         "host",
         "storage",
+        "takeovers",
+        "served by decode",
+        "served by prefill",
     ):
         assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
 

@@ -57,12 +57,16 @@ def is_alive(process):
 
 
 class Cluster:
-    """A `baton serve` process. It is healthy inside a `with` block, and stopped after it."""
+    """A `baton serve` process. It is healthy inside a `with` block, and stopped after it.
+
+    It hands off every prompt, so that tests cover the transfer, unless `--disaggregate` is given.
+    """
 
     def __init__(self, model, *flags, env=None, command=BATON, cwd=None):
         flags = [str(flag) for flag in flags]
         given = dict(itertools.pairwise(flags))
-        self._env = environment(BATON_CLUSTER_TOKEN=secrets.token_hex(16)) | (env or {})
+        self._env = environment(BATON_CLUSTER_TOKEN=secrets.token_hex(16))
+        self._env |= {"BATON_DISAGGREGATE": "always"} | (env or {})
         self._cwd = cwd
         self.api_key = given.get("--api-key", self._env.get("BATON_API_KEY"))
         self.token = given.get("--cluster-token", self._env["BATON_CLUSTER_TOKEN"])

@@ -53,7 +53,8 @@ class InProcess:
         asyncio.run_coroutine_threadsafe(self._written(), self._loop).result(120)
 
     async def _serve(self, ready):
-        async with AsyncExitStack() as stack, SimCluster(Random(0), FaultRates()) as self._cluster:
+        self._cluster = SimCluster(Random(0), FaultRates(), disaggregate="always")
+        async with AsyncExitStack() as stack, self._cluster:
             for role in ("prefill", "decode"):
                 settings = WorkerSettings(role=role, **self._settings)
                 group = await DPGroup.start(role, settings, stack, dial=self._cluster.dial)

@@ -22,7 +22,9 @@ def simulated(test):
 
 
 def new_cluster(policy="cache_aware", config=None, **faults):
-    return SimCluster(Random(0), FaultRates(**faults), router_policy=policy, **config or {})
+    """Returns a cluster that hands off every prompt, unless `config` sets `disaggregate`."""
+    config = {"router_policy": policy, "disaggregate": "always"} | (config or {})
+    return SimCluster(Random(0), FaultRates(**faults), **config)
 
 
 def settings(role="unified", **changes):

@@ -72,9 +72,10 @@ class FrontendSettings(ProcessSettings):
     """Seconds of CPU time that a grammar may take to compile."""
     router_policy: Literal["cache_aware", "round_robin", "least_loaded"] = "cache_aware"
     """How the router chooses workers for a request."""
-    disaggregate: Literal["always", "auto"] = "always"
-    """`always` computes every prompt on a prefill worker. `auto` computes a short or mostly cached
-    prompt on its decode worker."""
+    disaggregate: Literal["always", "auto"] = "auto"
+    """`always` computes every prompt on a prefill worker. `auto` also uses spare time: a decode
+    worker computes a prompt that is short or would queue, and a prefill worker decodes while the
+    decode workers are overloaded."""
     disable_peer_pulls: bool = False
     """Recompute a prefix instead of fetching its KV from another worker."""
     worker_timeout: Seconds = Field(3, ge=1)

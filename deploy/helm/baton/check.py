@@ -24,13 +24,12 @@ def call(path, body=None):
 
 prompt = [100 + secrets.randbelow(100) for _ in range(256)]  # new, so that no cache has it
 sampling = {"max_new_tokens": 8, "ignore_eos": True}
-meta = call("/generate", {"input_ids": prompt, "sampling_params": sampling})["meta_info"]
+body = {"input_ids": prompt, "sampling_params": sampling, "force_handoff": True}
+meta = call("/generate", body)["meta_info"]
 prefill, decode, transfer = meta["prefill_worker"], meta["decode_worker"], meta.get("kv_transfer")
 if prefill != decode and transfer and transfer["tokens"]:
     print(f"{prefill} handed {transfer['tokens']} tokens to {decode} by {transfer['lane']}")
 elif prefill != decode:
     sys.exit(f"No KV went from {prefill} to {decode}, which computed it again: see its log")
-elif call("/server_info")["disaggregate"] == "auto":
-    print(f"{decode} answered alone, which `disaggregate: auto` allows")
 else:
     sys.exit(f"{decode} answered alone: no worker of the other role that it can use is ready")

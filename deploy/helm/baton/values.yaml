@@ -65,7 +65,7 @@ router:
   leaveSeconds: 5
   # Then its accepted requests get this long to finish. It exits as soon as they have.
   drainSeconds: 600
-  # Flags of `baton router` without their dashes, such as `disaggregate: auto`.
+  # Flags of `baton router` without their dashes, such as `disaggregate: always`.
   settings: {}
   resources:
     requests: {cpu: "1", memory: 1Gi}

@@ -172,7 +172,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., sample_index: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "outputs", "stored", "evicted", "load", "sequence", "is_full_index", "costs", "others", "draining")
+    __slots__ = ("info", "outputs", "stored", "evicted", "load", "sequence", "is_full_index", "costs", "others", "draining", "progress")
     INFO_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +183,7 @@ class WorkerReport(_message.Message):
     COSTS_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     outputs: _containers.RepeatedCompositeFieldContainer[RequestOutput]
     stored: _containers.RepeatedScalarFieldContainer[int]
@@ -193,15 +194,32 @@ class WorkerReport(_message.Message):
     costs: MeasuredCosts
     others: OtherRoutersLoad
     draining: bool
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[RequestOutput, _Mapping]]] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., sequence: _Optional[int] = ..., is_full_index: _Optional[bool] = ..., costs: _Optional[_Union[MeasuredCosts, _Mapping]] = ..., others: _Optional[_Union[OtherRoutersLoad, _Mapping]] = ..., draining: _Optional[bool] = ...) -> None: ...
+    progress: RequestProgress
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[RequestOutput, _Mapping]]] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., sequence: _Optional[int] = ..., is_full_index: _Optional[bool] = ..., costs: _Optional[_Union[MeasuredCosts, _Mapping]] = ..., others: _Optional[_Union[OtherRoutersLoad, _Mapping]] = ..., draining: _Optional[bool] = ..., progress: _Optional[_Union[RequestProgress, _Mapping]] = ...) -> None: ...
+
+class RequestProgress(_message.Message):
+    __slots__ = ("computed_tokens", "num_output_tokens")
+    class ComputedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    computed_tokens: _containers.ScalarMap[str, int]
+    num_output_tokens: int
+    def __init__(self, computed_tokens: _Optional[_Mapping[str, int]] = ..., num_output_tokens: _Optional[int] = ...) -> None: ...
 
 class MeasuredCosts(_message.Message):
-    __slots__ = ("per_step", "per_span", "per_token", "per_context_token", "per_attention_pair", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work")
+    __slots__ = ("per_step", "per_span", "per_token", "per_context_token", "per_attention_pair", "safety_factor", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work")
     PER_STEP_FIELD_NUMBER: _ClassVar[int]
     PER_SPAN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_CONTEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_ATTENTION_PAIR_FIELD_NUMBER: _ClassVar[int]
+    SAFETY_FACTOR_FIELD_NUMBER: _ClassVar[int]
     PER_TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PER_BYTE_FIELD_NUMBER: _ClassVar[int]
     PER_HOST_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -212,12 +230,13 @@ class MeasuredCosts(_message.Message):
     per_token: float
     per_context_token: float
     per_attention_pair: float
+    safety_factor: float
     per_transfer: float
     per_byte: float
     per_host_token: float
     per_storage_token: float
     work: WorkTotals
-    def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
+    def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., safety_factor: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
 
 class WorkTotals(_message.Message):
     __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "decode_tokens", "decode_context_tokens", "chunk_attention_pairs")
@@ -246,19 +265,31 @@ class WorkTotals(_message.Message):
     def __init__(self, seconds: _Optional[float] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., prompt_tokens_squared: _Optional[float] = ..., steps: _Optional[int] = ..., busy: _Optional[float] = ..., spans: _Optional[int] = ..., tokens: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_context_tokens: _Optional[int] = ..., chunk_attention_pairs: _Optional[float] = ...) -> None: ...
 
 class OtherRoutersLoad(_message.Message):
-    __slots__ = ("num_requests", "num_waiting_calls", "num_uncomputed_tokens", "num_prompt_tokens")
+    __slots__ = ("num_requests", "num_waiting_calls", "prompts", "num_prompt_tokens", "num_decoding", "num_decoding_prompt_tokens")
     NUM_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_CALLS_FIELD_NUMBER: _ClassVar[int]
-    NUM_UNCOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_DECODING_FIELD_NUMBER: _ClassVar[int]
+    NUM_DECODING_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     num_requests: int
     num_waiting_calls: int
-    num_uncomputed_tokens: int
+    prompts: _containers.RepeatedCompositeFieldContainer[PromptSpan]
     num_prompt_tokens: int
-    def __init__(self, num_requests: _Optional[int] = ..., num_waiting_calls: _Optional[int] = ..., num_uncomputed_tokens: _Optional[int] = ..., num_prompt_tokens: _Optional[int] = ...) -> None: ...
+    num_decoding: int
+    num_decoding_prompt_tokens: int
+    def __init__(self, num_requests: _Optional[int] = ..., num_waiting_calls: _Optional[int] = ..., prompts: _Optional[_Iterable[_Union[PromptSpan, _Mapping]]] = ..., num_prompt_tokens: _Optional[int] = ..., num_decoding: _Optional[int] = ..., num_decoding_prompt_tokens: _Optional[int] = ...) -> None: ...
+
+class PromptSpan(_message.Message):
+    __slots__ = ("start", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target", "max_prefill_tokens")
+    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target", "max_prefill_tokens", "orders_by_deadline")
     class RequestResourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +329,7 @@ class WorkerInfo(_message.Message):
     TTFT_TARGET_FIELD_NUMBER: _ClassVar[int]
     ITL_TARGET_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ORDERS_BY_DEADLINE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -330,7 +362,8 @@ class WorkerInfo(_message.Message):
     ttft_target: float
     itl_target: float
     max_prefill_tokens: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ..., max_prefill_tokens: _Optional[int] = ...) -> None: ...
+    orders_by_deadline: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ..., max_prefill_tokens: _Optional[int] = ..., orders_by_deadline: _Optional[bool] = ...) -> None: ...
 
 class ModelIdentity(_message.Message):
     __slots__ = ("name", "config", "tokenizer", "revision", "weight_files", "weights")

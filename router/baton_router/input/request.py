@@ -118,6 +118,7 @@ class ParsedRequest:
     session_params: SessionParams | None = None
     session_id: str = ""  # Uses a session's workers and cached state, but prepends no history.
     priority: int = 0
+    force_handoff: bool = False
     constraints: Sequence[Constraint] = ()  # With those in `options`, at most one may be given.
     echo: bool = False
     # As in SGLang, the response has the prompt's tokens from this position on, with their logprobs.

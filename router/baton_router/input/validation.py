@@ -171,6 +171,7 @@ def make_generation_request(
         max_tokens=max_tokens,
         cache_salt=request.cache_salt,
         priority=request.priority,
+        force_handoff=request.force_handoff,
         # The token at `logprob_start_len` gets no logprob, so the workers start one position later.
         prompt_logprobs_start=start + 1 if start is not None and start + 1 < length else 0,
         client_request_id=request.id,

@@ -32,6 +32,8 @@ class WorkerMetricsCollector:
         text = "Workers whose latency targets differ from the router's."
         num_differing = sum(bool(pool.other_targets(worker)) for worker, *_ in pool.workers)
         yield GaugeMetricFamily("baton_workers_with_other_targets", text, num_differing)
+        text = "Queued prompts that decode workers took over."
+        yield CounterMetricFamily("baton_takeovers", text, pool.takeovers.count)
         workers = GaugeMetricFamily("baton_workers", "Connected workers.", labels=by)
         requests = GaugeMetricFamily("baton_role_requests", "Requests on workers.", labels=by)
         tokens = GaugeMetricFamily("baton_role_kv_tokens", "Tokens in KV pools.", labels=by)

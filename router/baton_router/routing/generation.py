@@ -1,7 +1,7 @@
 """Runs one request on the workers, including the prefill-to-decode handoff and failover.
 
 A `Generation` lasts as long as the request. An `Attempt` is its stay on one pair of workers. When a
-worker fails, the generation starts another attempt.
+worker fails, or a decode worker takes over its prompt, the generation starts another attempt.
 
 A "worker" here is one *DP group*: a single data-parallel replica (vLLM's DP rank), and not the set
 of all replicas as in torch. `dp_group_id` names the replica, and `worker_id` the whole worker that
@@ -49,7 +49,7 @@ from baton_router.routing.interface import (
     GenerationTimings,
 )
 from baton_router.routing.placement import Placement, Placer, SessionAffinity
-from baton_router.routing.worker_handle import OutputListener, WorkerHandle
+from baton_router.routing.worker_handle import WorkerHandle
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +98,8 @@ class Generation:
         self._changed, self._logprobs_done = asyncio.Event(), asyncio.Event()
         self._attempt: Attempt | None = None
         self._num_attempts = 0
+        # The open samples of its prompt, in order. They share this dict, and they move together.
+        self._samples: dict[Generation, None] = {}
         self._is_failing_over = False  # whether the next attempt replaces one that failed
         self._kv_fingerprint: str | None = None  # of the latest attempt's workers
         self._failover_timer: asyncio.TimerHandle | None = None  # runs while it has no worker
@@ -122,12 +124,14 @@ class Generation:
         """Starts the first attempt. `WorkerPool.start` describes the arguments."""
         request = self._remaining_request()
         if sibling and sibling._attempt:
+            self._samples = sibling._samples
             # The sibling caches the prompt, so this one computes only its last token.
             self._start_attempt(request, replace(sibling._attempt.placement, num_uncached_tokens=1))
         elif never_reject:
             self._place_or_wait(timeout_error="No worker became available")
         else:
             self._start_attempt(request, self._placer.place(request, self._affinity))
+        self._samples[self] = None
 
     def __aiter__(self) -> "Generation":
         return self
@@ -172,6 +176,7 @@ class Generation:
         if self._closed:
             return
         self._closed = True
+        self._samples.pop(self, None)
         self._end_time = self._clock()
         self._changed.set()
         self._logprobs_done.set()
@@ -201,6 +206,34 @@ class Generation:
         if placement:
             self.stats.num_failovers += self._is_failing_over
             self._start_attempt(request, placement)
+
+    @property
+    def may_move(self) -> bool:
+        """Whether it is the first sample of a prompt that a decode worker may take over."""
+        if not self._attempt or self is not next(iter(self._samples)):
+            return False
+        prefill = self._attempt.placement.prefill
+        return all(sample._is_movable_from(prefill) for sample in self._samples)
+
+    def try_move(self, offered: WorkerHandle, max_seconds: float) -> bool:
+        """Moves all samples if `Placer.try_take_over` finds a worker. Returns whether it did."""
+        assert self._attempt
+        placement = self._placer.try_take_over(
+            self._attempt.placement,
+            self._attempt.max_tokens,
+            self._affinity,
+            num_samples=len(self._samples),
+            offered=offered,
+            max_seconds=max_seconds,
+        )
+        if not placement:
+            return False
+        for sample in self._samples:
+            sample._end_attempt()
+            sample._is_failing_over, sample.stats.was_taken_over = False, True
+            sample._start_attempt(sample._remaining_request(), placement)
+            placement = replace(placement, num_uncached_tokens=1)
+        return True
 
     def on_output(self, worker: WorkerHandle, output: RequestOutput) -> None:
         """Handles an output of the current attempt: an error, admission, handoff or tokens."""
@@ -316,6 +349,14 @@ class Generation:
         self.stats.handoffs.append((pull, waited))
         if self._kv_received_time is None:
             self.stats.transfer, self._kv_received_time = pull, now
+
+    def _is_movable_from(self, prefill: WorkerHandle) -> bool:
+        attempt, request = self._attempt, self._request
+        if not (attempt and attempt.is_queued and attempt.placement.prefill is prefill):
+            return False
+        # A request that may have caused a failure is not carried to another worker's streams.
+        is_suspect = self._failed_on or self._num_workers_lost
+        return request.max_tokens > 0 and not (request.force_handoff or is_suspect)
 
     def _is_held_by_isolation(self) -> bool:
         is_suspect = self._num_workers_lost >= CRASHES_BEFORE_ISOLATION
@@ -433,12 +474,10 @@ class Attempt:
     waits for the other to find some, and they would deadlock.
     """
 
-    def __init__(
-        self, id: str, submit: Submit, placement: Placement, owner: OutputListener
-    ) -> None:
+    def __init__(self, id: str, submit: Submit, placement: Placement, owner: Generation) -> None:
         """Submits the request to the prefill worker. `owner` gets the outputs of both workers."""
-        self.placement = placement
-        self._id, self._submit, self._owner = id, submit, owner
+        self.placement, self.owner, self.max_tokens = placement, owner, submit.max_tokens
+        self._id, self._submit = id, submit
         self._prefill = prefill = placement.prefill
         # The target of the handoff. Unlike `placement.decode`, it is also None if prefill decodes.
         self._decode = placement.decode if placement.decode is not prefill else None
@@ -446,15 +485,24 @@ class Attempt:
         # the pull ends. The hold on prefill's pages is released once both are set.
         self._is_prefilled = self._must_release_prefill = False
 
-        prefill.backlog_tokens += placement.num_uncached_tokens
+        prefill.prompts.add(id, range(*placement.uncached_span))
         prefill.assigned_tokens += placement.num_uncached_tokens
         for worker in self._workers:
-            worker.add_request(id, self, placement.prompt, submit.call_id)
+            worker.add_request(
+                id, self, placement.prompt, submit.call_id, pulls=worker is not prefill
+            )
+        if placement.decode is prefill and submit.max_tokens > 1:
+            prefill.add_to_decode_batch(id)
         prefill_submit = Submit(prefix_source=_as_peer(placement.prefix_source))
         prefill_submit.MergeFrom(submit)
         if self._decode:
             prefill_submit.max_tokens, prefill_submit.hold_kv = 1, True
         prefill.send(Command(attempt_id=id, submit=prefill_submit))
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether the worker that is to compute the prompt has yet to admit it."""
+        return self._id in self._prefill.waiting
 
     def close(self) -> None:
         """Aborts the request, or ends its hold, on the workers that still have it."""
@@ -476,11 +524,11 @@ class Attempt:
         if self._is_prefilled and self._must_release_prefill:
             self._must_release_prefill = False
             self._release(self._prefill)
-        self._owner.on_output(worker, output)
+        self.owner.on_output(worker, output)
 
     def on_worker_lost(self, worker: WorkerHandle) -> None:
         worker.remove_request(self._id)
-        self._owner.on_worker_lost(worker)
+        self.owner.on_worker_lost(worker)
 
     @property
     def _workers(self) -> list[WorkerHandle]:
@@ -494,12 +542,13 @@ class Attempt:
             submit = Submit(prefill_peer=_as_peer(worker))
             submit.MergeFrom(self._submit)
             submit.prompt_logprobs_start = 0  # The prefill worker returns those.
+            self._decode.add_to_decode_batch(self._id)
             self._decode.send(Command(attempt_id=self._id, submit=submit))
 
     def _end_prefill(self) -> None:
         if not self._is_prefilled:
             self._is_prefilled = True
-            self._prefill.backlog_tokens -= self.placement.num_uncached_tokens
+            self._prefill.prompts.remove(self._id)
 
     def _release(self, worker: WorkerHandle) -> None:
         """Aborts the request on the worker, or ends its hold. A finished request needs neither."""

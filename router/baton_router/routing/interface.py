@@ -60,6 +60,7 @@ class GenerationRequest:
     # The tokens that the grammar forces at the start of the output: fewer than `max_tokens`.
     forced_prefix: tuple[int, ...] = ()
     forcer: OutputForcer | None = None  # It has state, so each sample needs its own.
+    force_handoff: bool = False  # places it as `--disaggregate always` would
     client_request_id: str = ""  # the id that the client knows, which every process logs
     call_id: str = ""  # shared by all generations of the call
     call_size: int = 1  # the number of generations in the call
@@ -101,6 +102,7 @@ class GenerationStats:
     handoffs: list[tuple[TransferStats, float]] = field(default_factory=list)
     num_preemptions: int = 0
     num_failovers: int = 0  # how often it failed over to other workers
+    was_taken_over: bool = False  # whether a decode worker took it from a prefill queue
     forced_positions: list[int] = field(default_factory=list)  # of jump-forward output tokens
     counters: Counter[str] = field(default_factory=Counter)  # the sum of `RequestOutput.stats`
     prefill_dp_rank: int | None = None  # None unless the worker has several DP groups

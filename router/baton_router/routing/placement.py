@@ -14,20 +14,16 @@ from baton_proto.prefix import HASH_INTERVAL
 from baton_proto.v1.worker_pb2 import TransferStats
 from baton_router.errors import RequestError
 from baton_router.routing.cost_model import RoutingCosts
+from baton_router.routing.disaggregation import choose_sole_worker, fastest_spare_worker
 from baton_router.routing.interface import GenerationRequest
 from baton_router.routing.policies import ROUTING_POLICIES
 from baton_router.routing.prefix_index import HashedPrompt
 from baton_router.routing.worker_handle import WorkerHandle
+from baton_router.routing.worker_model import ClusterModel
 
 log = logging.getLogger(__name__)
 
-# With `--disaggregate auto`, a decode worker computes a prompt itself (a *local prefill*) if the
-# part that it has not cached is within any one of these three limits.
-LOCAL_PREFILL_TOKENS = 64  # a number of tokens
-LOCAL_PREFILL_STEPS = 2  # the time for which it stalls the running batch, in decode steps
-# A fraction of the prompt, up to a cap: 200 tokens of a prompt of 2,000, but 512 of one of 20,000.
-LOCAL_PREFILL_FRACTION, LOCAL_PREFILL_FRACTION_CAP = 0.1, 512
-
+MODEL_SECONDS = 0.25  # how long one `ClusterModel` is used before the costs are read again
 MAX_REMEMBERED_PROMPTS = 16_384
 
 MAX_FAILED_PULLS = 3  # consecutive failed KV transfers after which a pair of workers is avoided
@@ -46,6 +42,11 @@ class Placement:
     decode: WorkerHandle | None  # `prefill` itself if that decodes; None if no decoding is needed
     num_uncached_tokens: int  # the expected prefill work, in tokens
     prefix_source: WorkerHandle | None  # a peer from which `prefill` first fetches a cached prefix
+
+    @property
+    def uncached_span(self) -> tuple[int, int]:
+        """The start and end of the positions that `prefill` is expected to compute."""
+        return self.prompt.length - self.num_uncached_tokens, self.prompt.length
 
 
 class SessionAffinity:
@@ -111,11 +112,14 @@ class Placer:
         self.prefill_candidates: list[WorkerHandle] = []
         # Prefill and decode have a policy each, because round robin has state.
         self._policies = [ROUTING_POLICIES[settings.router_policy]() for _ in range(2)]
-        self._disaggregate = settings.disaggregate
+        self.is_auto = settings.disaggregate == "auto"
+        self._settings, self._clock = settings, clock
+        self._models: ClusterModel | None = None
+        self._models_time = 0.0
         # The flag's "peer pulls" are prefix fetches. It does not affect the pulls of handoffs.
         self._prefix_fetch = not settings.disable_peer_pulls
-        self._workers: Sequence[WorkerHandle] = ()
-        self._decode_workers: dict[str, list[WorkerHandle]] = {}  # by fingerprint
+        self.workers: Sequence[WorkerHandle] = ()
+        self.decode_workers: dict[str, list[WorkerHandle]] = {}  # by fingerprint
         self._had_decode_worker: set[str] = set()  # fingerprints that have ever had one
         self._warned: set[str] = set()  # the ids already logged as serving both roles
         # Which worker decoded each recent prompt, as a map from the prompt's hash to `dp_group_id`,
@@ -132,20 +136,27 @@ class Placer:
         do so only if they have lost their decode workers and there is no unified worker. They do
         not at start-up, while the first decode worker is still loading.
         """
-        self._workers, self._warned = workers, set()
-        self.prefill_candidates, self._decode_workers = [], {}
+        self.workers, self._warned, self._models = workers, set(), None
+        self.prefill_candidates, self.decode_workers = [], {}
         self.pair_health.keep_only(workers)
         pools: dict[str, dict[str, list[WorkerHandle]]] = defaultdict(lambda: defaultdict(list))
         for worker in workers:
             if not worker.is_draining:
                 pools[worker.info.fingerprint][worker.info.role].append(worker)
         for fingerprint, by_role in pools.items():
-            self._decode_workers[fingerprint] = decode = by_role["decode"]
+            self.decode_workers[fingerprint] = decode = by_role["decode"]
             if decode:
                 self._had_decode_worker.add(fingerprint)
             may_serve_alone = fingerprint in self._had_decode_worker and not by_role["unified"]
             usable_prefill = by_role["prefill"] if decode or may_serve_alone else []
             self.prefill_candidates += by_role["unified"] + (usable_prefill or decode)
+
+    def models(self) -> ClusterModel:
+        """Returns the workers' cost models, which many placements share."""
+        if not self._models or self._clock() - self._models_time > MODEL_SECONDS:
+            self._models = ClusterModel(self.workers, self._settings)
+            self._models_time = self._clock()
+        return self._models
 
     def check_capacity(self, call_size: int) -> None:
         """Raises a 429 if no worker can queue an API call of `call_size` generations."""
@@ -183,8 +194,33 @@ class Placer:
             return [worker for worker in fitting if worker.worker_id not in avoid] or fitting
 
         workers = candidates(self.prefill_candidates)
-        decoders = [worker for pool in self._decode_workers.values() for worker in candidates(pool)]
+        decoders = [worker for pool in self.decode_workers.values() for worker in candidates(pool)]
         return self._place(request, affinity, workers, decoders.__contains__) if workers else None
+
+    def try_take_over(
+        self,
+        queued: Placement,
+        max_tokens: int,
+        affinity: SessionAffinity | None,
+        *,
+        num_samples: int,
+        offered: WorkerHandle,
+        max_seconds: float,
+    ) -> Placement | None:
+        """Places a queued prompt on a decode worker, if that gives a token within `max_seconds`.
+
+        The candidates are its own decode worker and, outside a session, the `offered` one.
+        """
+        prefill, decode, prompt = queued.prefill, queued.decode, queued.prompt
+        involved = dict.fromkeys((prefill, decode, queued.prefix_source, offered))
+        workers = [worker for worker in involved if worker and worker in self.workers]
+        costs = RoutingCosts(prompt, max_tokens, workers, self._prefix_fetch, {}, self.models())
+        # The prefill worker computes a prefix that other prompts share, with or without this one.
+        shared = prefill.computed_prefixes.match(prompt, ignore=num_samples)
+        hit = max(queued.uncached_span[0], costs.tier_discounted_hit(prefill), shared)
+        own = decode if decode and not decode.is_draining else None
+        worker, seconds = fastest_spare_worker(costs, own, [] if affinity else [offered], hit)
+        return self._placement(costs, worker, worker) if worker and seconds < max_seconds else None
 
     def remember_decode_worker(self, placement: Placement) -> None:
         """Remembers which decode worker has an output, for the chat's next turn to fetch."""
@@ -196,7 +232,7 @@ class Placer:
     def _has_capacity(self, worker: WorkerHandle, call_size: int) -> bool:
         """Whether this worker and, if it needs one, some decode worker have room for the call."""
         info = worker.info
-        partners = self._decode_workers[info.fingerprint] if info.role == "prefill" else []
+        partners = self.decode_workers[info.fingerprint] if info.role == "prefill" else []
         can_decode = not partners or not all(partner.is_full(call_size) for partner in partners)
         return can_decode and not worker.is_full(call_size)
 
@@ -209,15 +245,16 @@ class Placer:
     ) -> Placement:
         """Chooses one of `workers` for the prompt, and a decode worker that passes `may_decode`."""
         prompt, max_tokens = HashedPrompt.from_request(request), request.max_tokens
-        decode_workers = self._decode_workers
-        costs = RoutingCosts(prompt, max_tokens, self._workers, self._prefix_fetch, decode_workers)
+        costs = RoutingCosts(
+            prompt, max_tokens, self.workers, self._prefix_fetch, self.decode_workers, self.models()
+        )
 
         def choose(among: Sequence[WorkerHandle], *, for_decode: bool) -> WorkerHandle:
             sticky = affinity and affinity.preferred_worker(among)
             return sticky or self._policies[for_decode].choose(among, costs, for_decode)
 
         def partners_of(prefill: WorkerHandle) -> list[WorkerHandle]:
-            return list(filter(may_decode, self._decode_workers[prefill.info.fingerprint]))
+            return list(filter(may_decode, self.decode_workers[prefill.info.fingerprint]))
 
         def healthy_partners_of(prefill: WorkerHandle) -> list[WorkerHandle]:
             return [w for w in partners_of(prefill) if self.pair_health.is_healthy(prefill, w)]
@@ -232,21 +269,41 @@ class Placer:
             decode = None
         elif prefill.info.role == "prefill" and partners:
             decode = choose(partners, for_decode=True)
-            if self._disaggregate == "auto" and _is_short_prefill(costs, decode):
-                prefill = decode
         elif prefill.info.role != "unified" and (name := prefill.dp_group_id) not in self._warned:
             self._warned.add(name)
             missing = "decode" if prefill.info.role == "prefill" else "prefill"
             log.warning("%s serves both roles: no compatible %s worker is left", name, missing)
 
+        # A request without output only fills the cache, which is the prefill worker's job.
+        may_skip_handoff = self.is_auto and max_tokens > 0 and not request.force_handoff
+        if may_skip_handoff and prefill.info.role == "prefill" and partners:
+            fingerprint = prefill.info.fingerprint
+            peers = [
+                w for w in workers if w.info.role == "prefill" and w.info.fingerprint == fingerprint
+            ]
+            # A session stays on the workers that have its KV.
+            sole_worker = choose_sole_worker(
+                costs,
+                prefill,
+                decode,
+                decode_workers=[] if affinity else partners,
+                prefill_workers=[] if affinity else peers,
+            )
+            if sole_worker:
+                prefill = decode = sole_worker
+        return self._placement(costs, prefill, decode)
+
+    def _placement(
+        self, costs: RoutingCosts, prefill: WorkerHandle, decode: WorkerHandle | None
+    ) -> Placement:
         source, expected_hit = self._prefix_source(costs, prefill), costs.hit_with_inflight(prefill)
         if source:
             expected_hit = max(expected_hit, costs.in_memory_len[source])
-        return Placement(prompt, prefill, decode, prompt.length - expected_hit, source)
+        return Placement(costs.prompt, prefill, decode, costs.prompt.length - expected_hit, source)
 
     def _prefix_source(self, costs: RoutingCosts, prefill: WorkerHandle) -> WorkerHandle | None:
         """Returns the peer from which `prefill` should fetch a prefix, or None to compute it."""
-        if not self._prefix_fetch or len(self._workers) == 1:
+        if not self._prefix_fetch or len(self.workers) == 1:
             return None
         holder = costs.longest_prefix_holders[prefill.info.fingerprint]
         lengths = costs.in_memory_len
@@ -258,18 +315,10 @@ class Placer:
         hashes = costs.prompt.all_hashes[:-1][max(0, lengths[prefill] - 1) :][:HASH_INTERVAL]
         for key in reversed(hashes.tolist()):
             if (decoder := self._decoded_on.get(key)) and decoder != prefill.dp_group_id:
-                for worker in self._workers:
+                for worker in costs.workers:
                     if worker.dp_group_id == decoder and lengths[worker] >= lengths[holder]:
                         return worker
         return holder if costs.fetch_saving(prefill) else None
-
-
-def _is_short_prefill(costs: RoutingCosts, decode: WorkerHandle) -> bool:
-    """Whether `decode` lacks so little of the prompt that it should compute the rest itself."""
-    model, length = costs.cost_model.for_worker(decode), costs.prompt.length
-    short = max(LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_STEPS * model.per_step / model.per_token)
-    small = min(LOCAL_PREFILL_FRACTION * length, LOCAL_PREFILL_FRACTION_CAP)
-    return length - costs.in_memory_len[decode] <= max(short, small)
 
 
 class PairHealth:

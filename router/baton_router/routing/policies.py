@@ -34,18 +34,20 @@ class CacheAwarePolicy:
         if len(workers) == 1:
             return workers[0]
         cost = functools.cache(costs.handoff_and_decode_cost if for_decode else costs.total_cost)
-        length, model, best = costs.prompt.length, costs.cost_model, min(workers, key=cost)
-        full_work = model.transfer_seconds(best, length) if for_decode else length * model.per_token
+        length, best = costs.prompt.length, min(workers, key=cost)
+        full_work = costs.models.typical_step.span_seconds(0, length)
+        if for_decode:
+            full_work = costs.models[best].transfer_seconds(length)
         max_cost = cost(best) + TIE_FRACTION * WORK_WEIGHT * full_work
 
         def tie_break_key(worker: WorkerHandle) -> tuple[int, float, int]:
             """Ranks by how many such prompts fit in free pages, then by cost, then by past use."""
-            num_fitting = max(0, worker.load.free_tokens - worker.backlog_tokens) // length
+            num_fitting = max(0, worker.load.free_tokens - worker.prompts.num_own_tokens) // length
             return -num_fitting, cost(worker), worker.assigned_tokens
 
         tied = [worker for worker in workers if cost(worker) <= max_cost]
         # Prefer the workers that have the prefix. Even a cheap fetch would cache it a second time.
-        cached = costs.hit_with_inflight
+        cached = functools.cache(costs.hit_after_pulls if for_decode else costs.hit_with_inflight)
         longest = max(map(cached, tied))
         holders = [worker for worker in tied if cached(worker) >= longest - TIE_FRACTION * length]
         if longest > length / 2 and not for_decode:

@@ -43,7 +43,7 @@ class HashedPrompt:
 
 
 class PrefixIndex:
-    """The hashes of the prefixes that one worker has cached or is about to compute.
+    """The hashes of the prefixes that one worker has cached.
 
     The index only guides routing, so it may be incomplete. When it is full it ignores new hashes,
     so newer prefixes look shorter than they are, or absent.
@@ -52,7 +52,6 @@ class PrefixIndex:
     def __init__(self, capacity: int) -> None:
         self.hashes: set[int] = set()
         self._capacity = capacity
-        self._inflight: Counter[int] = Counter()  # `inflight_keys` of this router's requests
         self._sequence = 0  # of the last report
         self._has_dropped = False
         self._awaits_resync = False
@@ -84,20 +83,26 @@ class PrefixIndex:
         count = bisect_left(prompt.boundary_hashes, True, key=lambda h: h ^ tag not in self.hashes)
         return prompt.hash_boundaries[count - 1] if count else 0
 
-    def inflight_match_length(self, prompt: HashedPrompt) -> int:
-        """Returns roughly how many tokens the prompt shares with a request now on the worker."""
-        if self._inflight:
+
+class InflightPrefixes:
+    """The prefixes of prompts that were sent to a worker, so that similar ones can follow them."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()  # of the prompts' `inflight_keys`
+
+    def match(self, prompt: HashedPrompt, *, ignore: int = 0) -> int:
+        """Returns roughly how many tokens the prompt shares with more than `ignore` of them."""
+        if counts := self._counts:
             for value, length in prompt.inflight_keys.items():
-                if value in self._inflight:
+                if value in counts and counts[value] > ignore:
                     return length
         return 0
 
-    def add_inflight(self, prompt: HashedPrompt) -> None:
-        """Records a prompt that was sent to the worker, so that similar prompts can follow it."""
-        self._inflight.update(prompt.inflight_keys.keys())
+    def add(self, prompt: HashedPrompt) -> None:
+        self._counts.update(prompt.inflight_keys.keys())
 
-    def remove_inflight(self, prompt: HashedPrompt) -> None:
+    def remove(self, prompt: HashedPrompt) -> None:
         for value in prompt.inflight_keys:
-            self._inflight[value] -= 1
-            if not self._inflight[value]:
-                del self._inflight[value]
+            self._counts[value] -= 1
+            if not self._counts[value]:
+                del self._counts[value]

@@ -21,7 +21,8 @@ from baton_proto.v1.worker_pb2 import (
     WorkerReport,
 )
 from baton_router.features import REQUEST_RESOURCES, zero_feature_counters
-from baton_router.routing.prefix_index import HashedPrompt, PrefixIndex
+from baton_router.routing.prefix_index import HashedPrompt, InflightPrefixes, PrefixIndex
+from baton_router.routing.prompt_queue import PromptQueue
 
 _MAX_BATCH_BYTES = 32 << 20  # far below the largest gRPC message that a worker accepts
 # The fields of `/workers` that are summed over DP groups: numbers, and objects of numbers.
@@ -62,14 +63,20 @@ class WorkerHandle:
         # These come from the worker's reports, and so lag a little.
         self.load, self.measured = WorkerLoad(), MeasuredCosts()
         self.other_routers = OtherRoutersLoad()
+        self.num_output_tokens = 0  # that the running requests of all routers have generated
+
+        self.prompts = PromptQueue(shortest_first=info.orders_by_deadline)
 
         # These cover only this router's requests, and do not wait for the worker's load reports.
         self.listeners: dict[str, OutputListener] = {}  # by attempt id
         self.waiting: dict[str, str] = {}  # the call id of each request that is not yet admitted
-        self.backlog_tokens = 0  # the estimated uncached tokens of prompts with no first token yet
         self.num_prompt_tokens = 0  # the total length of the requests' prompts
         self.assigned_tokens = 0  # all prompt tokens that it has ever been given to compute
-        self._prompts: dict[str, HashedPrompt] = {}
+        # The prompts that the worker computes itself, and those that it gets by a handoff.
+        self.computed_prefixes, self.pulled_prefixes = InflightPrefixes(), InflightPrefixes()
+        self._requests: dict[str, tuple[HashedPrompt, InflightPrefixes]] = {}
+        self._decoding: set[str] = set()  # the requests that count in `decode_batch`
+        self._num_decoding_prompt_tokens = 0
         self._commands: list[Command] = []
         self._has_commands = asyncio.Event()
 
@@ -91,7 +98,19 @@ class WorkerHandle:
     @property
     def total_backlog(self) -> int:
         """The prompt tokens from all routers that the worker has yet to compute."""
-        return self.backlog_tokens + self.other_routers.num_uncomputed_tokens
+        return self.prompts.num_own_tokens + self.prompts.num_other_tokens
+
+    @property
+    def decode_batch(self) -> tuple[int, int]:
+        """The number of requests that decode here or are about to, and the sum of their contexts.
+
+        It leaves out a request whose prompt is still waiting on a prefill worker.
+        """
+        others = self.other_routers
+        if not (batch_size := len(self._decoding) + others.num_decoding):
+            return 0, 0
+        num_prompt_tokens = self._num_decoding_prompt_tokens + others.num_decoding_prompt_tokens
+        return batch_size, num_prompt_tokens + self.num_output_tokens
 
     def is_full(self, call_size: int) -> bool:
         """Whether the worker's queue has no room for an API call of `call_size` generations.
@@ -106,22 +125,34 @@ class WorkerHandle:
         return ahead + self.other_routers.num_waiting_calls >= limit
 
     def add_request(
-        self, id: str, listener: OutputListener, prompt: HashedPrompt, call_id: str
+        self, id: str, listener: OutputListener, prompt: HashedPrompt, call_id: str, *, pulls: bool
     ) -> None:
-        """Counts a request in the worker's load, and sends its outputs to `listener`."""
-        self.listeners[id], self._prompts[id] = listener, prompt
+        """Counts a request in the worker's load, and sends its outputs to `listener`.
+
+        `pulls` says that the worker gets the prompt's KV by a handoff.
+        """
+        prefixes = self.pulled_prefixes if pulls else self.computed_prefixes
+        self.listeners[id], self._requests[id] = listener, (prompt, prefixes)
         self.waiting[id] = call_id
         self.num_prompt_tokens += prompt.length
-        self.prefix_index.add_inflight(prompt)
+        prefixes.add(prompt)
+
+    def add_to_decode_batch(self, id: str) -> None:
+        self._decoding.add(id)
+        self._num_decoding_prompt_tokens += self._requests[id][0].length
 
     def remove_request(self, id: str) -> bool:
-        """Undoes `add_request`. Returns False if the request had already been removed."""
-        if (prompt := self._prompts.pop(id, None)) is None:
+        """Takes a request out of the load. Returns False if it had already been removed."""
+        if id not in self._requests:
             return False
+        prompt, prefixes = self._requests.pop(id)
         del self.listeners[id]
         self.waiting.pop(id, None)
         self.num_prompt_tokens -= prompt.length
-        self.prefix_index.remove_inflight(prompt)
+        prefixes.remove(prompt)
+        if id in self._decoding:
+            self._decoding.remove(id)
+            self._num_decoding_prompt_tokens -= prompt.length
         return True
 
     def send(self, command: Command) -> None:
@@ -151,6 +182,11 @@ class WorkerHandle:
             if report.HasField(field):
                 # `CopyFrom` would leak, because a protobuf message frees memory only when it dies.
                 setattr(self, name, deepcopy(getattr(report, field)))
+        if report.HasField("others"):
+            self.prompts.set_others(report.others.prompts)
+        if report.HasField("progress"):
+            self.num_output_tokens = report.progress.num_output_tokens
+            self.prompts.set_progress(report.progress.computed_tokens)
         for output in report.outputs:
             if listener := self.listeners.get(output.attempt_id):
                 listener.on_output(self, output)

@@ -30,6 +30,7 @@ from baton_router.routing.generation import Generation
 from baton_router.routing.interface import GenerationRequest, WorkerLimits
 from baton_router.routing.placement import Placer, SessionAffinity
 from baton_router.routing.served_model import ServedModel
+from baton_router.routing.takeover import Takeovers
 from baton_router.routing.worker_handle import WorkerHandle, describe_worker
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,7 @@ class WorkerPool:
         self._logged_targets: set[tuple[float, float]] = set()
         self._settings, self._clock = settings, clock
         self._placer = Placer(settings, clock)
+        self.takeovers = Takeovers(self._placer)
         self._ids = map(f"{secrets.token_hex(6)}-{{}}".format, count())  # unique across routers
         self._sessions: dict[str, SessionAffinity] = {}
         self._generations: dict[Generation, None] = {}  # the open ones, oldest first
@@ -290,6 +292,7 @@ class WorkerPool:
             handle.is_draining = True
             self._set_handles(self.handles)
         handle.apply(report)
+        self.takeovers.on_report()
 
     async def _run_streams(self, handles: list[WorkerHandle], streams: list[WorkerStream]) -> None:
         """Exchanges commands and reports with a worker's DP groups, until any stream ends."""

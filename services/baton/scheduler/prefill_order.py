@@ -16,8 +16,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from baton.scheduler.request import Request
-
-OLDEST_SHARE = 1 / 4
+from baton_common.step_cost import OLDEST_SHARE
 
 
 class Prompt(NamedTuple):

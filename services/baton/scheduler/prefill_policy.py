@@ -71,8 +71,8 @@ class PrefillPolicy:
         self.expects_streams = expects_streams
         self._settings = settings
         self._steps_over_target = 0
-        is_by_deadline = settings.schedule_policy == "deadline"
-        self._order = PrefillOrder(settings.ttft_target) if is_by_deadline else None
+        self.orders_by_deadline = settings.schedule_policy == "deadline"
+        self._order = PrefillOrder(settings.ttft_target) if self.orders_by_deadline else None
 
     def has_streams(self, running: Iterable[Request]) -> bool:
         """Returns whether this scheduler's own requests need its steps to keep the gap target."""

@@ -114,6 +114,10 @@ class WaitingQueue:
         """Returns whether a call with some requests admitted has waited too long for another."""
         return call_id in num_admitted and self._calls[call_id].starved_at <= self._num_admissions
 
+    def cached_length(self, request: Request) -> int:
+        """Returns the request's cached prefix as of its last match, or 0 if it is not waiting."""
+        return entry.num_cached_tokens if (entry := self._entries.get(request.id)) else 0
+
     def mark_blocked(self, request: Request) -> None:
         """Lets a request that found no room keep its claim, even in steps without budget for it."""
         self._entries[request.id].was_blocked = True

@@ -50,6 +50,7 @@ class WorkerCore:
         self.transfer_agent = transfer_agent
         self.tiers = tiers
         info.max_prefill_tokens = engine.scheduler.prefill.max_tokens
+        info.orders_by_deadline = engine.scheduler.prefill.orders_by_deadline
         if tiers:
             info.host_pool_tokens = tiers.host.capacity
             info.has_storage = bool(tiers.storage)
@@ -125,6 +126,7 @@ class WorkerCore:
                 self._report_prefixes()
                 self._report_load()
             reports.set_estimates(self._measured_costs(), self._other_routers_load(router_id))
+            reports.set_progress(self._progress(router_id))
 
         try:
             on_tick()
@@ -240,6 +242,7 @@ class WorkerCore:
         costs = pb.MeasuredCosts(work=self.engine.stats.work.read())
         if step_cost := self.engine.stats.step_cost.reported_cost():
             costs.MergeFrom(pb.MeasuredCosts(**asdict(step_cost)))
+            costs.safety_factor = self.engine.scheduler.prefill.cost.per_step / step_cost.per_step
         costs.per_transfer, costs.per_byte = self.transfer_agent.latency.estimate()
         if self.tiers:
             costs.per_host_token, costs.per_storage_token = self.tiers.seconds_per_token()
@@ -249,12 +252,32 @@ class WorkerCore:
         if len(self._report_buffers) == 1:
             return pb.OtherRoutersLoad()
         others = [r for r in self._requests() if r.router_id not in (router_id, None)]
-        uncomputed = (r.num_prompt_tokens - r.scheduled_end for r in others if not r.pull_source)
+        decoding = [r for r in others if r.max_tokens > 1]
+        prompts = [
+            pb.PromptSpan(start=start, end=r.num_prompt_tokens)
+            for r in others
+            if r.is_runnable and (start := self._computed_length(r)) < r.num_prompt_tokens
+        ]
         return pb.OtherRoutersLoad(
             num_requests=len(others),
             num_waiting_calls=len({r.call_id for r in others if not r.was_admitted}),
-            num_uncomputed_tokens=sum(tokens for tokens in uncomputed if tokens > 0),
+            prompts=prompts,
             num_prompt_tokens=sum(r.num_prompt_tokens for r in others),
+            num_decoding=len(decoding),
+            num_decoding_prompt_tokens=sum(r.num_prompt_tokens for r in decoding),
+        )
+
+    def _computed_length(self, request: Request) -> int:
+        """Returns the position that a request has reached, or that the cache will give it."""
+        waiting = self.engine.scheduler.waiting
+        return request.scheduled_end if request.was_admitted else waiting.cached_length(request)
+
+    def _progress(self, router_id: int) -> pb.RequestProgress:
+        running = self.engine.scheduler.running.values()
+        computing = (r for r in running if r.committed_end < r.num_prompt_tokens and r.is_runnable)
+        return pb.RequestProgress(
+            computed_tokens={r.id: r.committed_end for r in computing if r.router_id == router_id},
+            num_output_tokens=sum([r.num_tokens - r.num_prompt_tokens for r in running]),
         )
 
     def _send_output(self, router_id: int, id: str, **fields: Any) -> None:

@@ -2,7 +2,13 @@
 
 import asyncio
 
-from baton_proto.v1.worker_pb2 import MeasuredCosts, OtherRoutersLoad, WorkerLoad, WorkerReport
+from baton_proto.v1.worker_pb2 import (
+    MeasuredCosts,
+    OtherRoutersLoad,
+    RequestProgress,
+    WorkerLoad,
+    WorkerReport,
+)
 
 
 class ReportBuffer:
@@ -43,6 +49,10 @@ class ReportBuffer:
             self._next.others.CopyFrom(others)
             self._should_send.set()
         self._costs, self._others = costs, others
+
+    def set_progress(self, progress: RequestProgress) -> None:
+        """Adds the progress to the next report. It does not justify a report of its own."""
+        self._next.progress.CopyFrom(progress)
 
     def heartbeat(self) -> None:
         """Causes a report to be sent, even if it is empty."""

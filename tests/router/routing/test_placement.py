@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from random import Random
 
 import pytest
 
 from baton_common.settings import FrontendSettings
-from baton_proto.v1.worker_pb2 import WorkerInfo
-from baton_router.routing.cost_model import CostModel
+from baton_common.step_cost import TYPICAL_PROPORTIONS
+from baton_proto.v1.worker_pb2 import MeasuredCosts, WorkerInfo
 from baton_router.routing.worker_handle import WorkerHandle
+from baton_router.routing.worker_model import ClusterModel
 from baton_router.routing.worker_pool import WorkerPool
 from baton_sim import device
 from baton_sim.document_qa import hit_rate
@@ -123,9 +124,10 @@ def test_groups_that_share_experts_are_equally_fast_whatever_each_has_measured(e
         for n in range(3)
     ]
     for handle, step in zip(groups, (0.09, 0.02, 0.02), strict=True):
-        handle.dp_groups, handle.measured.per_step = groups, step
-    model = CostModel.from_workers(groups)
-    assert [model.for_worker(handle).per_step for handle in groups] == steps
+        handle.dp_groups = groups
+        handle.measured = MeasuredCosts(**asdict(TYPICAL_PROPORTIONS * (step / 32)))
+    models = ClusterModel(groups, FrontendSettings(model_path="-"))
+    assert [models[handle].step.per_step for handle in groups] == steps
 
 
 @pytest.mark.parametrize(("token_bytes", "cached"), [(8, 400), (10**6, 0)])
@@ -230,22 +232,6 @@ async def test_unified_workers_share_the_load_with_a_pair():
             *(run_request(cluster, make_request(random_tokens(50, i), 200)) for i in range(30))
         )
         assert min(Counter(trace.decode_worker for trace in traces).most_common(3)[2][1:]) >= 7
-
-
-@simulated
-async def test_auto_prefills_short_and_mostly_cached_prompts_on_decode():
-    async with new_cluster(config={"disaggregate": "auto"}) as cluster:
-        await add(cluster, "prefill", "decode", max_total_tokens=8192)
-        prompts = (
-            random_tokens(30, 0),
-            random_tokens(2000, 1),
-            random_tokens(2150, 1),
-            random_tokens(3000, 1),
-        )
-        places = [
-            (await run_request(cluster, make_request(prompt))).prefill_worker for prompt in prompts
-        ]
-        assert places == ["decode-1", "prefill-0", "decode-1", "prefill-0"]
 
 
 @simulated

@@ -23,6 +23,7 @@ _REQUEST = GenerationRequest(
     tokens=np.zeros(1, np.int32),
     sampling=Sampling(top_p=1, repetition_penalty=1),
     max_tokens=2,  # The second token needs the KV handoff and a decode worker.
+    force_handoff=True,
     cache_salt=DEFAULT_NAMESPACE + _NAME,
     priority=-(2**31),  # It never preempts a client's request.
     client_request_id=_NAME,

@@ -70,6 +70,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
     priority: int = 0
     session_params: dict[str, Any] | None = None
     session_id: str = ""
+    force_handoff: bool = False
 
 
 class AbortBody(msgspec.Struct):
@@ -127,6 +128,7 @@ def parse_generate(pipeline: RequestPipeline, body: JsonBody) -> ParsedCall:
             id=rid,
             session_params=session_params,
             session_id=fields.session_id,
+            force_handoff=fields.force_handoff,
         )
         requests.append(request)
     label_tokens = fields.return_text_in_logprobs

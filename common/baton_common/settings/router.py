@@ -85,8 +85,8 @@ class FrontendSettings(ProcessSettings):
     max_indexed_prefixes: Count = 2**20
     """The maximum number of indexed prefixes per worker, at about 100 bytes each."""
     record_trace: str | None = Field(None, min_length=1)
-    """A file to which the router appends a trace for `baton bench --trace`. It has keyed hashes of
-    each prompt's prefixes, and no text."""
+    """A file to which the router appends a trace for `baton bench --trace` or `--replay`. It has
+    keyed hashes of each prompt's prefixes, and no text."""
     session_timeout: Seconds = 600
     """Idle seconds after which a session closes, unless it sets its own timeout."""
     max_session_timeout: Seconds = 86400

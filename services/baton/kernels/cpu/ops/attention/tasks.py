@@ -15,6 +15,8 @@ SegmentGroupTuple = tuple[int, int, int]  # the fields of a `SegmentGroup`
 
 _MAX_CASCADE_SEGMENTS = SEGMENT_ROWS // 2  # with more, reading the prefix is a minor cost anyway
 _MIN_PREFIX_LEN = 4 * SLAB
+# A segment's rows are a multiple of this, except at a span's end, so that its tiles are full.
+_ROW_MULTIPLE = 8
 _MIN_TASKS_PER_THREAD = 4  # with fewer, threads would sit idle during another's last task
 
 
@@ -22,7 +24,7 @@ class AttentionTasks:
     """The segments and segment groups that a program's attention layers read, built per batch."""
 
     def __init__(self, inputs: BatchInputs, num_threads: int) -> None:
-        capacity = inputs.limits.max_num_spans + inputs.limits.max_num_tokens // SEGMENT_ROWS
+        capacity = inputs.limits.max_num_spans + inputs.limits.max_num_tokens // _ROW_MULTIPLE
         self.num_segments, self.num_segment_groups = BatchCount(capacity), BatchCount(capacity)
         self.segments = np.zeros((capacity, 4), np.int64)
         self._segment_groups = np.zeros((capacity, 3), np.int64)
@@ -47,7 +49,9 @@ class AttentionTasks:
     def _load(self, batch: ForwardBatch, row_starts: list[int], positions: list[int]) -> None:
         assert self._table
         pages, kv_group = self._table.pages, self._table.pool.group
-        segments = split_into_segments(pages, row_starts, positions)
+        segments = split_into_segments(
+            pages, row_starts, positions, kv_group.num_heads, self._num_threads
+        )
         self.segments[: len(segments)] = np.reshape(segments, (-1, 4))
         self.num_segments.value = len(segments)
         if self._has_cascades:
@@ -57,18 +61,41 @@ class AttentionTasks:
 
 
 def split_into_segments(
-    pages: Ints, starts: Sequence[int], positions: Sequence[int]
+    pages: Ints, starts: Sequence[int], positions: Sequence[int], num_heads: int, num_threads: int
 ) -> list[SegmentTuple]:
     """Cuts each span into segments. Span i begins at row `starts[i]` and at `positions[i]`.
 
     Spans are sorted by their pages. Those with a common prefix then run one after another, so only
     the first reads it from memory and the others find it in the processor's cache.
     """
+    heights = _segment_heights(starts, positions, num_heads, num_threads)
     return [
-        (span, row, min(SEGMENT_ROWS, starts[span + 1] - row), positions[span] + row - starts[span])
+        (
+            span,
+            row,
+            min(heights[span], starts[span + 1] - row),
+            positions[span] + row - starts[span],
+        )
         for span in sorted(range(len(positions)), key=lambda span: pages[span].tobytes())
-        for row in range(starts[span], starts[span + 1], SEGMENT_ROWS)
+        for row in range(starts[span], starts[span + 1], heights[span])
     ]
+
+
+def _segment_heights(
+    starts: Sequence[int], positions: Sequence[int], num_heads: int, num_threads: int
+) -> list[int]:
+    """Returns the most rows in a segment of each span, so that the threads finish together.
+
+    Tall segments read the context least often. But a short chunk of a long prompt is most of a
+    step's attention, and would make too few tasks: 32 rows with 3 KV heads make only 3.
+    """
+    if num_threads == 1 or starts[-1] == len(positions):
+        return [SEGMENT_ROWS] * len(positions)
+    num_rows = np.diff(starts)
+    contexts = np.maximum(num_rows + positions, 1)
+    max_task_pairs = num_heads * (num_rows @ contexts) // (_MIN_TASKS_PER_THREAD * num_threads)
+    heights = max_task_pairs // contexts // _ROW_MULTIPLE * _ROW_MULTIPLE
+    return [int(each) for each in heights.clip(_ROW_MULTIPLE, SEGMENT_ROWS)]
 
 
 def group_segments(

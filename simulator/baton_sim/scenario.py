@@ -206,7 +206,11 @@ class _Run:
                 **({} if is_uncached else random_tiers(random)),
             )
             page_rows = random.choices([1, 3, 4, 16], k=len(kinds))
-            await cluster.add_worker(settings, page_rows, heads=heads, kinds=kinds)
+            worker = await cluster.add_worker(settings, page_rows, heads=heads, kinds=kinds)
+            # These pools are too small to measure a link's speed, by which prompts are cut.
+            per_byte = random.choice([0, 1e-5, 1e-4])
+            for _ in range(3 if per_byte else 0):
+                worker.transfer_agent.serve_latency.add(2**30, 2**30 * per_byte)
 
     def _random_kind(self) -> KVGroupKind:
         random = self._random

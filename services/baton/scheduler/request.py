@@ -11,6 +11,7 @@ from baton.cache.block_table import BlockTable
 from baton.cache.manager import Reservation
 from baton.cache.pool import Ints
 from baton.cache.sessions import SessionKey
+from baton_common.step_cost import StepCost
 from baton_proto.prefix import Hashes, prefix_hashes
 from baton_proto.v1.worker_pb2 import Peer, Sampling, Submit
 
@@ -56,6 +57,13 @@ class GrammarMatcher(Protocol):
         """Drops the work that has not started, because the request has finished."""
 
 
+class ChunkSizer(Protocol):
+    """Ends one prompt's chunks earlier than the step's budget would, when no other prompt waits."""
+
+    def max_tokens(self, cost: StepCost, start: int, end: int) -> int:
+        """Returns how many of the remaining positions the next step computes, at least one."""
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
     """One sequence on a worker. Create it with `from_submit` or `prefix_fetch`.
@@ -77,6 +85,7 @@ class Request:
     max_tokens: int = 0
     # A request that was in a failed step runs alone until it has sampled this many more tokens.
     solo_tokens: int = 0
+    chunk_sizer: ChunkSizer | None = None
 
     # Disaggregation. A decode request runs once `pull_source` and `awaits_first_token` are cleared.
     hold_kv: bool = False  # whether it becomes HELD after its last token

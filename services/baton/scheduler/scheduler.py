@@ -345,7 +345,12 @@ class Scheduler:
             self._admit_waiting(builder, budget, lineup)
         first = len(batch.spans)
         # Tokens that a grammar has forced go first, because a stream is waiting for them.
-        for request in sorted(lineup.requests, key=lambda each: not each.is_streaming):
+        prompts = sorted(lineup.requests, key=lambda each: not each.is_streaming)
+        for request in prompts:
+            if request.chunk_sizer and request is prompts[-1] and not self.waiting:
+                remaining = request.scheduled_end, request.num_tokens
+                wanted = request.chunk_sizer.max_tokens(budget.cost, *remaining)
+                budget.tokens = min(budget.tokens, wanted)
             builder.add(request, budget)
             if not request.needs_prefill:  # the prompts behind it must not make its token late
                 budget.end_within(self.prefill.seconds_to_deadline(request) - seconds_in_flight)

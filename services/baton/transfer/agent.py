@@ -12,6 +12,7 @@ from baton.cache.pool import Ints
 from baton.engine.stats import LatencyEstimator
 from baton.scheduler.kv_access import KVAccess
 from baton.scheduler.request import Request
+from baton.transfer.chunk_sizer import HandoffChunkSizer
 from baton.transfer.protocol import PullDialer, PullEndpoint, PullFailed, ServeStream
 from baton.transfer.reader import PullReader, WrongChecksum
 from baton.transfer.source import PullSource
@@ -115,6 +116,12 @@ class KVTransferAgent:
         )
 
     # The source's side.
+
+    def chunk_sizer(self) -> HandoffChunkSizer | None:
+        """Returns the sizer of a prompt that a peer will pull, or None without recent transfers."""
+        token_bytes = sum(group.token_bytes for group in self.kv.kv_groups if group.is_full_attn)
+        per_token = self.serve_latency.estimate()[1] * token_bytes
+        return HandoffChunkSizer(per_token) if per_token else None
 
     async def serve(self, stream: ServeStream) -> None:
         """Serves one `Pull` call, and offers each chunk as soon as it has been computed."""

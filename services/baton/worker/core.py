@@ -173,6 +173,8 @@ class WorkerCore:
             self._send_output(router_id, id, finish=pb.FINISH_ERROR, error=error)
             return
         request = Request.from_submit(id, router_id, submit)
+        if submit.hold_kv:
+            request.chunk_sizer = self.transfer_agent.chunk_sizer()
         self._request_logger.received(request, submit)
         if not request.pull_source:
             self.engine.stats.work.add_request(request.num_prompt_tokens)

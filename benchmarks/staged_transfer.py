@@ -114,7 +114,7 @@ class ReaderRank:
         self._lanes: set[str] = set()
 
     async def staged(self) -> TransferTiming:
-        """Pulls as a worker does: the sources gather the next chunk while this one is scattered."""
+        """Pulls through one buffer. The sources gather a chunk while the last is scattered."""
         setup, spent, reads = self._setup, defaultdict[str, float](float), 0
         there, here = wire.ChunkLocation(SOURCES, 0), wire.ChunkLocation(1, 0)
         most = setup.buffer_bytes // setup.group.token_bytes

@@ -1,9 +1,9 @@
 """Measures how much of a prompt's KV transfer a real `baton serve` overlaps with prefill.
 
 `timings.transfer` is the time that remains after the first token, and `kv_transfer.seconds` is the
-sum of all chunks' gathers, reads and scatters. That sum grows while copies wait for a busy device,
+time during which any chunk was in flight. That time grows while copies wait for a busy device,
 which overstates the overlap. The second figure therefore divides by the time of the same transfer
-between idle workers, and the third shows how much the overlap slows prefill.
+between idle workers. The third shows how much the copies and any extra steps slow prefill.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,13 +36,13 @@ def measure(flags: Sequence[str], tokens: int, repeats: int) -> Iterator[Figure]
     alones, idles, colds, transfers = zip(*rounds[1:], strict=True)  # Round 0 is warm-up.
 
     left = median(each["transfer"] for each in colds)
-    summed = median(each["seconds"] for each in transfers)
+    in_flight = median(each["seconds"] for each in transfers)
     whole = median(each["prefill"] + each["transfer"] for each in idles)
     with_copies, without = (median(each["prefill"] for each in runs) for runs in (colds, alones))
     route = "{bytes:,} B over {transport}, lane {lane}".format(**transfers[0])
     name = f"Transfer hidden, {tokens} tokens"
-    detail = f"{left * 1e3:.1f} ms left of {summed * 1e3:.1f} ms in chunks; {route}"
-    yield Figure(name, 100 * (1 - left / summed), "%", detail, least=TARGET_PERCENT)
+    detail = f"{left * 1e3:.1f} ms left of {in_flight * 1e3:.1f} ms in flight; {route}"
+    yield Figure(name, 100 * (1 - left / in_flight), "%", detail, least=TARGET_PERCENT)
     detail = f"which takes {whole * 1e3:.1f} ms"
     yield Figure("  of the transfer between idle workers", 100 * (1 - left / whole), "%", detail)
     detail = f"{with_copies * 1e3:.1f} ms with the transfer, {without * 1e3:.1f} ms without"

@@ -127,12 +127,22 @@ PARTS = {
         "a small V4's decode speed and memory, up to 900K tokens",
         benchmarks=["benchmarks.context compressed"],
     ),
+    "handoff": CheckPart(
+        "how much of a handoff over TCP hides behind prefill, and the pipeline on a delayed link",
+        benchmarks=[
+            # The prompt is below the default chunk size, so only a cut lets its transfer overlap.
+            "benchmarks.transfer --only hidden --model random-8b --tokens 8000 --repeats 3 -- "
+            "--attention-backend triton --transport tcp "
+            "--max-total-tokens 16384 --transfer-timeout 60",
+            "benchmarks.transfer --only pipelined --buffer-mb 128 --gigabits 10 --gigabits 25 "
+            "--repeats 3",
+        ],
+    ),
     "ucx": CheckPart(
         "handoffs over UCX from GPU memory, and the transfer benchmark",
         tests="tests/gpu/check_cluster.py -k ucx",
         benchmarks=[
-            # With a GPU's default chunk size, the prompt would take one step, and no transfer could
-            # overlap with prefill.
+            # This transfer is too short to be worth an extra step, so the prompt would not be cut.
             "benchmarks.transfer --only hidden --model random -- --attention-backend triton "
             "--transport ucx --chunked-prefill-size 512 --max-total-tokens 16384 "
             "--transfer-timeout 60",

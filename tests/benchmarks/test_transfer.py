@@ -1,9 +1,19 @@
+import os
+import socket
+import time
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from benchmarks import direct_transfer, shapes, staged_transfer
+from benchmarks import (
+    direct_transfer,
+    pipelined_transfer,
+    shapes,
+    simulated_handoff,
+    staged_transfer,
+)
+from benchmarks.delayed_link import DelayedLink
 from benchmarks.figures import Figure
 from benchmarks.ranks import shuffled, worker_settings
 
@@ -85,6 +95,44 @@ def test_requests_go_to_four_groups_in_turn_over_ucx(monkeypatch):
     assert len(set(readers)) == 4
     assert readers == readers[:4] * 3  # the first round only warms them
     assert [figure.detail.split()[0] for figure in figures[1:5]] == ["4", "512", "256", "32"]
+
+
+needs_splice = pytest.mark.skipif(not hasattr(os, "splice"), reason="the relay needs Linux")
+
+
+@needs_splice
+def test_the_link_delivers_every_byte_no_sooner_than_its_delay_and_speed_allow():
+    data = os.urandom(100_000)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = DelayedLink(0.02, 5e6).relay(server.getsockname()[1])
+        with socket.create_connection(("127.0.0.1", port)) as near, server.accept()[0] as far:
+            began = time.monotonic()
+            near.sendall(b"?")
+            assert far.recv(1) == b"?"
+            far.sendall(data)
+            far.shutdown(socket.SHUT_WR)
+            assert b"".join(iter(lambda: near.recv(1 << 16), b"")) == data
+            assert time.monotonic() - began >= 2 * 0.02 + len(data) / 5e6
+
+
+@needs_splice
+@pytest.mark.full
+def test_a_handoff_and_its_stages_cross_the_delayed_link():
+    settings = worker_settings(device="cpu", kernel_backend="reference")
+    setup = pipelined_transfer.HandoffSetup(settings, shapes.kv_of(shapes.TINY), 1 << 16)
+    slowest, pipelined, serial = pipelined_transfer.compare(setup, [1], repeats=1)
+    delay_ms = pipelined_transfer.DELAY_SECONDS * 1e3
+    assert slowest.value >= 2 * delay_ms
+    assert pipelined.value * slowest.value >= 2 * 4 * delay_ms  # two rounds of four chunks
+    assert serial.value * slowest.value >= 8 * 4 * delay_ms
+
+
+@pytest.mark.parametrize("gigabits", [400, 25])
+def test_a_cut_hides_most_of_the_transfer_at_an_h100s_step_times(gigabits):
+    uncut, cut = (simulated_handoff.hand_off(8000, gigabits, may_cut=may) for may in (False, True))
+    assert uncut.chunks == [8000]
+    assert uncut.second_token_seconds - cut.second_token_seconds > uncut.transfer_seconds / 2
+    assert cut.first_token_seconds < 1.15 * uncut.first_token_seconds
 
 
 def test_a_figure_says_whether_it_meets_its_target():

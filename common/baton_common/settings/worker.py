@@ -149,7 +149,8 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The size of each rank's staging ring for KV transfers, in MiB. Default: 64 on a CPU and 1024
     on a GPU, or room for 12 recurrent states if that is more."""
     transfer_timeout: Seconds = 5
-    """Seconds that the transfer of one KV chunk may take before it is recomputed."""
+    """Seconds that the transfer of one KV chunk may take before it is recomputed. Up to four
+    chunks of a request share the link."""
     handoff_lease: Seconds = 30
     """Seconds that a prefill worker holds a prompt's KV for the decode worker to pull, counted from
     when the prompt is computed and the decode worker has admitted the request."""

@@ -185,6 +185,13 @@ OVERVIEW = {
                 {"{{role}}": total(rate("computed_prompt_tokens_total"), "role")},
                 "stacked",
             ),
+            Panel(
+                "Takeovers, a minute",
+                "Prompts that were queued for prefill until a decode worker took them. A steady "
+                "rate means that the prefill workers are behind.",
+                "short",
+                {"prompts": f"60 * {total(rate('takeovers_total'))}"},
+            ),
         ]
     ],
     "Latency": [

@@ -29,6 +29,7 @@ MAY_BE_ZERO = {
     ("Staging buffers in use", "{{role}} {{instance}}"),
     ("Staging buffers quarantined", "{{role}} {{instance}}"),
     ("Preemptions, a minute", "{{role}} {{instance}}"),
+    ("Takeovers, a minute", "prompts"),
     # The targets here are too strict to meet.
     ("Met both targets", "requests"),
     ("Goodput", "goodput"),

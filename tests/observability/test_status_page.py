@@ -164,11 +164,12 @@ async def test_it_shows_a_frozen_worker_a_killed_one_and_a_stopped_router(separa
         await asyncio.to_thread(stream.end)
         await expect(page.locator("#itl .longest b")).to_have_text(re.compile(r"[\d.]+ s$"))
         assert router.get("/status.json")["itl"]["last_minute"]["longest"] > 2.5
-        stall, target = [
-            await page.locator(f"#itl {each}").last.bounding_box()
-            for each in ("path.longest", "line.target")
-        ]
-        assert stall["y"] < target["y"]
+        # Each poll redraws the plot, so one script measures both lines.
+        stall, target = await page.locator("#itl svg").evaluate(
+            """svg => ["path.longest", "line.target"].map(kind =>
+                Math.min(...[...svg.querySelectorAll(kind)].map(line => line.getBBox().y)))"""
+        )
+        assert stall < target
         await expect(page.locator("#itl line.loss")).to_have_count(1)
 
         decode.process.send_signal(signal.SIGCONT)

@@ -226,7 +226,6 @@ class _Run:
         self._cluster = SimCluster(
             Random(load.seed),
             FaultRates(),
-            disaggregate="always",
             ttft_target=load.ttft_target,
             itl_target=load.itl_target,
         )

@@ -44,3 +44,13 @@ def test_the_planner_meets_its_targets_with_fewer_gpu_hours_than_any_fixed_split
     print(f"the planner: {planned.gpu_hours:.2f} GPU-hours, {planned.late}; fixed: {gpus} GPUs")
     for prefill in range(1, gpus):
         assert not run_load(load, (prefill, gpus - prefill)).meets_targets
+
+
+@pytest.mark.full
+def test_decode_workers_that_fill_their_steps_with_prompts_are_not_taken_to_be_overloaded():
+    load = ShiftingLoad(phase_seconds=100, change_seconds=1, start_seconds=5, itl_target=0.4)
+    outcome = run_load(load, (1, 2), load.planner_config(max_gpus=20, interval=5))
+    first_phase = [(role, size) for time, role, size in outcome.resizes if time < 100]
+    # The prompts keep three workers busy, and at first the decode workers compute many of them.
+    assert max(size for role, size in first_phase if role == "prefill") >= 4
+    assert all(size <= 2 for role, size in first_phase if role == "decode")

@@ -103,10 +103,10 @@ class MixedLoad:
     """Poisson arrivals of constant work, from documents, then chats, and then documents again."""
 
     num_workers: int = 64
-    # The share of the workers' time that the requests add to steps. The rest is left for reading
-    # the weights, which alone takes 28% of a step of 20 ms.
-    utilization: float = 0.65
-    phase_seconds: float = 8
+    # The share of the workers' time that the requests add to steps. Reading the weights takes
+    # 28% of a step of 20 ms, so this is all that unified workers could do within the gap target.
+    utilization: float = 0.72
+    phase_seconds: float = 6
     ttft_target: float = 1
     itl_target: float = 0.02
     seed: int = 0
@@ -149,12 +149,12 @@ class LayoutResult:
         return 1 - self.num_missed / self.num_requests
 
 
-def run_layout(load: MixedLoad, layout: Layout, *, stop_below: float = 0) -> LayoutResult:
-    """Runs the load. It stops early once `share_in_targets` has fallen below `stop_below`."""
-    return run_simulated(_run(load, layout, stop_below))
+def run_layout(load: MixedLoad, layout: Layout) -> LayoutResult:
+    """Runs the load on the layout, until every request has ended."""
+    return run_simulated(_run(load, layout))
 
 
-async def _run(load: MixedLoad, layout: Layout, stop_below: float) -> LayoutResult:
+async def _run(load: MixedLoad, layout: Layout) -> LayoutResult:
     random, arrivals, clock = Random(load.seed), load.arrivals(), asyncio.get_running_loop().time
     prompts = np.random.default_rng(load.seed)
     targets = {"ttft_target": load.ttft_target, "itl_target": load.itl_target}
@@ -166,13 +166,10 @@ async def _run(load: MixedLoad, layout: Layout, stop_below: float) -> LayoutResu
         start, clients = clock(), []
         for time, prompt_len, output_len in arrivals:
             await asyncio.sleep(start + time - clock())
-            if result.share_in_targets < stop_below:
-                break
             tokens = prompts.integers(VOCAB_SIZE, size=prompt_len, dtype=np.int32)
             request = GenerationRequest(tokens, Sampling(), output_len)
             clients.append(cluster.spawn(_send(cluster, request, load, result)))
-        else:
-            await asyncio.gather(*clients)
+        await asyncio.gather(*clients)
         result.num_takeovers = cluster.worker_pool.takeovers.count
     return result
 

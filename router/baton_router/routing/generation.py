@@ -501,8 +501,8 @@ class Attempt:
 
     @property
     def is_queued(self) -> bool:
-        """Whether the worker that is to compute the prompt has yet to admit it."""
-        return self._id in self._prefill.waiting
+        """Whether it waits for admission on a worker that is only to compute its prompt."""
+        return self._id in self._prefill.waiting and self.placement.decode is not self._prefill
 
     def close(self) -> None:
         """Aborts the request, or ends its hold, on the workers that still have it."""

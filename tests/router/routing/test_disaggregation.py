@@ -169,6 +169,18 @@ async def test_a_prefill_worker_decodes_only_while_decode_is_over_its_target(num
             stream.close()
 
 
+@simulated
+async def test_a_request_that_a_prefill_worker_keeps_is_not_moved():
+    async with measured_pair(itl_target=0.012) as cluster:
+        streams = await start_streams(cluster, 60)
+        pool = cluster.worker_pool
+        kept = [pool.start(make_request(random_tokens(200, seed), 20)) for seed in range(2)]
+        assert {each.stats.decode_worker for each in kept} == {"prefill-0"}
+        assert not any(each.may_move for each in kept)
+        for stream in streams + kept:
+            stream.close()
+
+
 @pytest.mark.parametrize(
     ("role", "num_streams", "queued", "length"),
     [

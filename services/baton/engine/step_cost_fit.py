@@ -12,15 +12,17 @@ from baton_common.step_cost import TYPICAL_PROPORTIONS, StepCost, StepSize
 # Steps are grouped by size, and each group keeps its latest samples. Thousands of decode steps
 # therefore do not displace the few samples of a large chunk.
 _SAMPLES_PER_GROUP = 4
-# A sample's weight halves once it is this many seconds of steps old, and then keeps falling slowly.
-_HALF_WEIGHT_SECONDS = 5
-# The weight of `TYPICAL_PROPORTIONS`, as a fraction of one sample's.
-_PRIOR_WEIGHT = 0.02
+# A sample's weight halves once it is this many seconds of steps old, and falls no lower than this.
+_HALF_WEIGHT_SECONDS, _MIN_WEIGHT = 4, 0.05
+# The expected distance of a cost from `TYPICAL_PROPORTIONS`, and the least assumed error of a
+# sample. Both are natural logarithms of a factor.
+_PRIOR_SPREAD, _MIN_NOISE = 0.7, 0.02
+_ITERATIONS = 8
 # A sample that is this far from the fit, as a fraction, counts half. It was probably disturbed.
 _OUTLIER_ERROR = 0.3
-# The fit is repeated after this many steps. A prediction with this error brings that forward, but
-# once the first steps are over, only after this many seconds of steps.
-_REFIT_STEPS, _REFIT_ERROR, _MIN_REFIT_SECONDS, _FIRST_STEPS = 256, 0.15, 0.25, 8
+# The fit is repeated after this many seconds of steps. A prediction with this error brings that
+# forward, but once the first steps are over, to no less than this many seconds.
+_REFIT_SECONDS, _REFIT_ERROR, _MIN_REFIT_SECONDS, _FIRST_STEPS = 3, 0.15, 0.25, 8
 # The scheduler's model is scaled so that it covers this share of the latest steps with prompts.
 _COVERED_SHARE, _RECENT_PROMPT_STEPS = 0.9, 24
 # A bad estimate keeps work away, so that no new sample corrects it. Routers are therefore told of
@@ -29,6 +31,7 @@ _MIN_REPORTED_STEPS, _MAX_REPORTED_AGE_SECONDS = 3, 120
 
 _Sample = tuple[float, ...]  # the fields of a `StepSize`, the duration, and the `_busy_seconds`
 _NUM_FEATURES = len(StepSize._fields)
+_CENTERING = np.eye(_NUM_FEATURES) - 1 / _NUM_FEATURES  # subtracts a vector's mean from it
 
 
 def step_size(spans: Sequence[Span]) -> StepSize:
@@ -48,7 +51,7 @@ class StepCostFit:
         self._groups: dict[tuple[int, ...], deque[_Sample]] = {}
         self._prompt_steps: deque[tuple[StepSize, float]] = deque(maxlen=_RECENT_PROMPT_STEPS)
         self._ratios: deque[float] = deque(maxlen=_RECENT_PROMPT_STEPS)  # measured over predicted
-        self._num_steps = self._steps_at_fit = 0
+        self._num_steps = 0
         self._busy_seconds = self._seconds_at_fit = self._last_step_time = 0.0
         self.cautious_cost: StepCost | None = None  # `cost`, scaled so that few steps exceed it
 
@@ -68,7 +71,7 @@ class StepCostFit:
             self._prompt_steps.append((size, seconds))
             self._ratios.append(ratio)
         if self._needs_refit(ratio, is_new_size=len(group) == 1):
-            self._steps_at_fit, self._seconds_at_fit = self._num_steps, self._busy_seconds
+            self._seconds_at_fit = self._busy_seconds
             self.cost = cost = self._fit()
             self._ratios.clear()
             self._ratios.extend([took / cost.seconds(each) for each, took in self._prompt_steps])
@@ -84,42 +87,38 @@ class StepCostFit:
         return self.cost if is_recent and self._num_steps >= _MIN_REPORTED_STEPS else None
 
     def _needs_refit(self, ratio: float, *, is_new_size: bool) -> bool:
-        if self._num_steps - self._steps_at_fit >= _REFIT_STEPS:
+        if (age := self._busy_seconds - self._seconds_at_fit) >= _REFIT_SECONDS:
             return True
-        is_due = self._busy_seconds - self._seconds_at_fit >= _MIN_REFIT_SECONDS
-        may_refit = is_due or is_new_size or self._num_steps <= _FIRST_STEPS
+        may_refit = age >= _MIN_REFIT_SECONDS or is_new_size or self._num_steps <= _FIRST_STEPS
         return may_refit and abs(ratio - 1) > _REFIT_ERROR
 
     def _fit(self) -> StepCost:
         """Minimizes the weighted relative error, so that a 10 ms step counts like a 1 s step."""
         samples = np.array([sample for group in self._groups.values() for sample in group])
         sizes, seconds, times = samples[:, :_NUM_FEATURES], samples[:, -2:-1], samples[:, -1]
-        # The unknowns are multiples of the prior, and each row should add up to 1.
         prior = np.array(TYPICAL_PROPORTIONS.coefficients)
-        rows = sizes * prior / seconds
-        scale = 1 / np.median(rows.sum(1))
-        rows *= scale
-        recency = 1 / (1 + (self._busy_seconds - times) / _HALF_WEIGHT_SECONDS)
-        errors = rows @ _solve_nonnegative(rows, recency) - 1
-        multiples = _solve_nonnegative(rows, recency / (1 + (errors / _OUTLIER_ERROR) ** 2))
-        return StepCost(*(multiples * prior * scale).tolist())
+        recency = 1 / (1 + ((self._busy_seconds - times) / _HALF_WEIGHT_SECONDS) ** 2)
+        multiples = _fit_multiples(sizes * prior / seconds, np.maximum(recency, _MIN_WEIGHT))
+        return StepCost(*(multiples * prior).tolist())
 
 
 def _magnitude(value: float, bits_per_class: int) -> int:
     return int(value).bit_length() // bits_per_class
 
 
-def _solve_nonnegative(
-    rows: NDArray[np.float64], weights: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """Returns the positive x with the least weighted squares of `rows @ x - 1` and of `x - 1`."""
-    weighted = rows.T * weights
-    matrix = weighted @ rows + _PRIOR_WEIGHT**2 * np.eye(_NUM_FEATURES)
-    target = weighted.sum(1) + _PRIOR_WEIGHT**2
-    x, is_free = np.zeros(_NUM_FEATURES), np.ones(_NUM_FEATURES, bool)
-    while True:
-        x[is_free] = np.linalg.solve(matrix[is_free][:, is_free], target[is_free])
-        if x.min() >= 0:
-            return np.maximum(x, 1e-3)  # A cost of 0 would make a chunk unbounded.
-        is_free[x.argmin()] = False
-        x[~is_free] = 0
+def _fit_multiples(rows: NDArray[np.float64], weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns the x for which `rows @ x` is nearest to 1, with entries as equal as noise allows.
+
+    This is Gauss-Newton on the logarithms, so no entry can reach 0. That matters for a cost that
+    the samples barely show, such as that of a prompt token on a worker that has only decoded.
+    """
+    x = np.full(_NUM_FEATURES, 1 / np.median(rows.sum(1)))
+    for _ in range(_ITERATIONS):
+        predicted = rows @ x
+        errors, shares = np.log(predicted), rows * x / predicted[:, None]
+        weighted = shares.T * (weights / (1 + (errors / _OUTLIER_ERROR) ** 2))
+        noise = max(_MIN_NOISE, np.median(abs(errors)))
+        penalty = (noise / _PRIOR_SPREAD) ** 2 * _CENTERING
+        step = np.linalg.solve(weighted @ shares + penalty, weighted @ errors + penalty @ np.log(x))
+        x *= np.exp(-step / max(1, abs(step).max()))
+    return x

@@ -72,6 +72,16 @@ def test_many_decode_steps_do_not_displace_the_cost_of_a_chunk():
     assert largest_error(fit, cost) < 0.1
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_noisy_decode_steps_alone_do_not_make_prompts_look_free(seed):
+    fit, cost, random = StepCostFit(lambda: 0), MACHINES["small model on a CPU"], Random(seed)
+    for index in range(500):
+        size = size_of(random.choice([1, 1, 1, 2]), 100 + index % 200)
+        fit.add(size, cost.seconds(size) * random.lognormvariate(0, 0.5))
+    chunk = size_of(0, 0, 0, 256)
+    assert fit.cost.seconds(chunk) > cost.seconds(chunk) / 4
+
+
 def test_a_first_step_that_compiles_kernels_is_soon_outweighed():
     fit, cost = StepCostFit(lambda: 0), MACHINES["GPU"]
     fit.add(size_of(0, 0, 0, 500), 30)

@@ -172,7 +172,7 @@ class Engine:
                 continue
             self.stats.num_steps += 1
             if self._pacer:
-                self._pacer.on_step_ended(self._last_step_seconds, self._plans_in_flight)
+                self._pacer.on_step_ended(plan, self._last_step_seconds, self._plans_in_flight)
             if error := step.exception():
                 self._fail(error)
             else:
@@ -237,6 +237,8 @@ class Engine:
         """Returns the scheduler's next plan, or an idle one if other DP groups are ahead."""
         if self._gives_way():
             return None
+        if self._pacer and (cost := self.stats.step_cost.cautious_cost):
+            self.scheduler.handle(StepMeasured(0, cost * self._pacer.unmeasured_slowdown()))
         if plan := self.scheduler.plan():
             return plan
         # A step in flight or an awaited mask may lead to real work, which an idle step would delay.

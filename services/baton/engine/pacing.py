@@ -10,6 +10,7 @@ The wait comes before a step is planned, so it is no part of any step's measured
 with a prompt never waits, so the scheduler's time misses no second that counts toward a deadline.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from math import inf
 from typing import Protocol
@@ -23,6 +24,9 @@ from baton_common.step_cost import HasLatencyTargets
 GAP_SHARE, STEP_MARGIN = 0.9, 1.5
 # A waiting worker checks this often whether the other workers still have prompts.
 POLL_SECONDS = 0.004
+# The cost model reflects another worker's prompts once so many of the latest steps with chunks ran
+# beside them. Until then, a step beside them is taken to get half of the device.
+_MIN_CONTENDED_STEPS, _RECENT_CHUNK_STEPS = 4, 24
 
 
 class SharedDevice(Protocol):
@@ -51,6 +55,8 @@ class DecodePacer:
         self._clock = clock
         self._last_step_end, self._last_step_seconds = -inf, 0.0
         self._is_contended = False  # whether the device was claimed when the latest step started
+        self._is_computing_prompt = False
+        self._contended_chunks: deque[bool] = deque(maxlen=_RECENT_CHUNK_STEPS)
         # When each handed-off request had its first token, until it joins a step here.
         self._first_token_times: dict[str, float] = {}
 
@@ -68,9 +74,16 @@ class DecodePacer:
         }
         self._update_claim(in_flight)
 
-    def on_step_ended(self, seconds: float, in_flight: Iterable[Plan]) -> None:
+    def on_step_ended(self, plan: Plan, seconds: float, in_flight: Iterable[Plan]) -> None:
         self._last_step_end, self._last_step_seconds = self._clock(), seconds
+        if _has_chunk(plan):
+            self._contended_chunks.append(self._device.is_claimed_by_others())
         self._update_claim(in_flight)
+
+    def unmeasured_slowdown(self) -> float:
+        """Returns the factor by which the next step is expected to exceed the fitted costs."""
+        is_measured = sum(self._contended_chunks) >= _MIN_CONTENDED_STEPS
+        return 2 if not is_measured and self._device.is_claimed_by_others() else 1
 
     def delay(self, *, is_step_running: bool) -> float:
         """Returns the seconds after which to ask again, or 0 if the next step may be planned.
@@ -79,6 +92,8 @@ class DecodePacer:
         takes on a share of the device.
         """
         scheduler = self._scheduler
+        if is_step_running and self._is_computing_prompt and scheduler.prefill.expects_streams:
+            return POLL_SECONDS  # A stream that is handed off meanwhile would wait for two chunks.
         if scheduler.waiting or not (self._is_contended and self._device.is_claimed_by_others()):
             return 0
         lengths = [each.num_tokens for each in scheduler.running.values() if each.is_runnable]
@@ -93,6 +108,10 @@ class DecodePacer:
 
     def _update_claim(self, in_flight: Iterable[Plan]) -> None:
         """A claim outlasts a normal step, and expires by itself if the worker freezes or dies."""
-        has_prompt = any(plan.num_tokens > len(plan.spans) for plan in in_flight)
+        self._is_computing_prompt = any(map(_has_chunk, in_flight))
         lifetime = max(self._targets.ttft_target, 2 * self._last_step_seconds)
-        self._device.claim(lifetime if has_prompt else 0)
+        self._device.claim(lifetime if self._is_computing_prompt else 0)
+
+
+def _has_chunk(plan: Plan) -> bool:
+    return plan.num_tokens > len(plan.spans)

@@ -32,7 +32,8 @@ class Worker:
         self.token_times = defaultdict(list)
         self._slowdown, self._busy_until = slowdown, 0
         targets = settings(itl_target=TARGET)
-        scheduler = Scheduler(KVCacheManager([make_kv_group("kv", 16)], 16384), targets, 512)
+        cache = KVCacheManager([make_kv_group("kv", 16)], 16384)
+        scheduler = Scheduler(cache, targets, 512, expects_streams=True)
         pacer = DecodePacer(scheduler, self, targets, self.clock)
         stats = EngineStats(self.clock)
         self.engine = Engine(scheduler, self, stats=stats, dp_sync=dp_sync, pacer=pacer)
@@ -55,7 +56,7 @@ class Worker:
             self.token_times[output.attempt_id] += [self.clock()] * len(output.tokens)
 
     def submit(self, id, length=4, max_tokens=2000, **fields):
-        tokens = np.array(random_tokens(length, len(self.token_times)), "<i4").tobytes()
+        tokens = np.array(random_tokens(length, sum(id.encode())), "<i4").tobytes()
         submit = Submit(tokens=tokens, max_tokens=max_tokens, **fields)
         self.engine.handle(RequestArrived(Request.from_submit(id, 0, submit)))
 
@@ -125,6 +126,31 @@ async def test_a_worker_claims_the_device_for_its_own_prompt_and_does_not_delay_
         steps = worker.engine.stats.num_steps - steps
         assert worker.clock() - start < 1000 * TOKEN + steps * (STEP + TOKEN) + 1e-6
         assert worker.own_claim_end <= worker.clock()
+
+
+@simulated
+async def test_chunks_shrink_before_the_first_step_beside_other_prompts_is_measured():
+    async with streaming_worker() as worker:
+        worker.submit("alone", length=6000, max_tokens=1)
+        await worker.engine.wait_until(lambda: worker.token_times["alone"])
+        worker.is_claimed = True
+        worker.submit("beside", length=4000, max_tokens=1)
+        gaps = await worker.gaps(3)
+        assert gaps.max() < 1.05 * TARGET
+        assert np.median(gaps) > 0.8 * TARGET
+
+
+@simulated
+async def test_a_handed_off_stream_does_not_wait_for_a_chunk_that_has_yet_to_start():
+    async with streaming_worker() as worker:
+        worker.submit("handed", length=64, prefill_peer=Peer(id="prefill"))
+        worker.submit("prompt", length=4000, max_tokens=1)
+        await asyncio.sleep(1)
+        worker.engine.handle(FirstTokenArrived("handed", [1]))
+        worker.engine.handle(PullFinished("handed", TransferStats(tokens=64)))
+        steps = worker.engine.stats.num_steps
+        await worker.engine.wait_until(lambda: worker.token_times["handed"])
+        assert worker.engine.stats.num_steps == steps + 2  # the one in flight, and its own
 
 
 @pytest.mark.parametrize("phase", np.arange(0, TARGET, 0.02))

@@ -12,9 +12,8 @@ from benchmarks.figures import Figure, benchmark_command
 
 
 def compare(load: MixedLoad, splits: Sequence[int]) -> Iterator[Figure]:
-    """Runs the load under `auto` with an even split, on unified workers, and on each split."""
-    even = load.num_workers // 2
-    layouts = {f"auto, {even} + {load.num_workers - even}": Layout(even, "auto")}
+    """Runs the load under `auto` with the last split, on unified workers, and on each split."""
+    layouts = {f"auto, {splits[-1]} + {load.num_workers - splits[-1]}": Layout(splits[-1], "auto")}
     layouts[f"{load.num_workers} unified"] = Layout()
     layouts |= {f"always, {n} + {load.num_workers - n}": Layout(n) for n in splits}
     percents = []
@@ -43,8 +42,8 @@ def _describe(result: LayoutResult) -> str:
     "splits",
     type=click.IntRange(min=1),
     multiple=True,
-    default=(32, 36, 40),
-    help="The prefill workers of a fixed split.",
+    default=(34, 36),
+    help="The prefill workers of a fixed split. `auto` runs on the last one.",
 )
 @click.option("--seed", "seeds", type=click.IntRange(min=0), multiple=True, default=(0, 1))
 def main(

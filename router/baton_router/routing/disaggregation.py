@@ -38,7 +38,11 @@ def choose_sole_worker(
     """
     length, hit = costs.prompt.length, costs.hit_with_fetch(prefill)
     if decode and _is_overloaded(costs.models[decode], length):
-        return fastest_spare_worker(costs, prefill, prefill_workers, hit)[0]
+        # One stream limits a worker's steps to the gap target, so few workers should have any.
+        spare = (w for w in prefill_workers if has_spare_time(costs.models[w], length))
+        fullest = max(spare, key=lambda worker: worker.decode_batch, default=prefill)
+        keeper = fullest if fullest.decode_batch[0] else prefill
+        return fastest_spare_worker(costs, keeper, [], hit)[0]
     remote = costs.first_token_seconds(prefill) + costs.handoff_seconds(decode)
     if decode and _is_short(length - costs.hit_with_inflight(decode), length):
         model = costs.models[decode]

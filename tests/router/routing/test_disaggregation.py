@@ -170,6 +170,20 @@ async def test_a_prefill_worker_decodes_only_while_decode_is_over_its_target(num
 
 
 @simulated
+async def test_kept_requests_gather_on_one_prefill_worker():
+    async with measured_pair(itl_target=0.012) as cluster:
+        streams = await start_streams(cluster, 60)
+        await add(cluster, "prefill", max_total_tokens=65_536, itl_target=0.012)
+        for seed in range(3):
+            streams.append(cluster.worker_pool.start(make_request(random_tokens(200, seed), 500)))
+            await streams[-1].wait()
+        (keeper,) = {each.stats.decode_worker for each in streams[-3:]}
+        assert keeper.startswith("prefill")
+        for stream in streams:
+            stream.close()
+
+
+@simulated
 async def test_a_request_that_a_prefill_worker_keeps_is_not_moved():
     async with measured_pair(itl_target=0.012) as cluster:
         streams = await start_streams(cluster, 60)

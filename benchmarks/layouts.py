@@ -29,7 +29,7 @@ def _describe(result: LayoutResult) -> str:
     return (
         f"of {result.num_requests}: {result.num_late_first_tokens} late first tokens, "
         f"{result.num_late_gaps} slow streams; {result.num_local_prefills} computed on decode "
-        f"({result.num_takeovers} taken over), {result.num_kept} decoded on prefill"
+        f"({result.num_takeovers} taken over)"
     )
 
 
@@ -42,7 +42,7 @@ def _describe(result: LayoutResult) -> str:
     "splits",
     type=click.IntRange(min=1),
     multiple=True,
-    default=(34, 36),
+    default=(36, 34),
     help="The prefill workers of a fixed split. `auto` runs on the last one.",
 )
 @click.option("--seed", "seeds", type=click.IntRange(min=0), multiple=True, default=(0, 1))

@@ -142,7 +142,6 @@ class LayoutResult:
     num_late_gaps: int = 0
     num_local_prefills: int = 0  # prompts that decode workers computed, with the takeovers
     num_takeovers: int = 0
-    num_kept: int = 0  # requests that prefill workers decoded
 
     @property
     def share_in_targets(self) -> float:
@@ -208,6 +207,4 @@ async def _send(
     is_slow = sum(generation.timings()[2:]) / (request.max_tokens - 1) > load.itl_target
     result.num_late_gaps += is_slow
     result.num_missed += is_slow and not is_late
-    if (worker := generation.stats.prefill_worker) == generation.stats.decode_worker:
-        result.num_local_prefills += worker.startswith("decode")
-        result.num_kept += worker.startswith("prefill")
+    result.num_local_prefills += generation.stats.prefill_role == "decode"

@@ -36,7 +36,6 @@ def test_every_output_is_right_and_nothing_leaks(seeds):
         "storage",
         "takeovers",
         "served by decode",
-        "served by prefill",
     ):
         assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
 

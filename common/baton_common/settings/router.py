@@ -74,8 +74,7 @@ class FrontendSettings(ProcessSettings):
     """How the router chooses workers for a request."""
     disaggregate: Literal["always", "auto"] = "auto"
     """`always` computes every prompt on a prefill worker. `auto` also uses spare time: a decode
-    worker computes a prompt that is short or would queue, and a prefill worker decodes while the
-    decode workers are overloaded."""
+    worker computes a prompt that is short or would queue."""
     disable_peer_pulls: bool = False
     """Recompute a prefix instead of fetching its KV from another worker."""
     worker_timeout: Seconds = Field(3, ge=1)

@@ -1,8 +1,10 @@
 """The rules of `--disaggregate auto`, which say when one worker serves a request with no handoff.
 
 A decode worker computes a prompt itself, which is a *local prefill*, if the prompt is short or if
-that beats the prefill queue. A prefill worker keeps a request and decodes it if the decode worker
-is overloaded. In both cases the worker must have spare time inside its gap target, and spare pages.
+that beats the prefill queue. It must have spare time inside its gap target, and spare pages.
+
+A prefill worker does not decode in return. One stream would limit its steps to the gap target for
+as long as the answer lasts, which makes more first tokens late than it saves streams.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,8 +17,8 @@ from baton_router.routing.worker_model import WorkerModel
 # A part of a prompt is *short* if it has at most this many tokens, or is at most this fraction of
 # the prompt, up to a cap: 200 tokens of a prompt of 2,000, but 512 of one of 20,000.
 SHORT_TOKENS, SHORT_FRACTION, SHORT_FRACTION_CAP = 64, 0.1, 512
-# A worker is overloaded beyond this share of its gap target or of its KV pool. The rest allows for
-# the errors of the prediction, and for the requests that will arrive meanwhile.
+# A worker has nothing to spare beyond this share of its gap target or of its KV pool. The rest
+# allows for the errors of the prediction, and for the requests that will arrive meanwhile.
 MAX_LOAD = 0.9
 # A worker gets no further long prompt while those that it has will take this share of the TTFT
 # target. It may lose its spare time at any moment, and it can take over more once it is done.
@@ -29,20 +31,13 @@ def choose_sole_worker(
     decode: WorkerHandle | None,
     *,
     decode_workers: Sequence[WorkerHandle],
-    prefill_workers: Sequence[WorkerHandle],
 ) -> WorkerHandle | None:
-    """Returns a worker that should serve the whole request in place of the pair, if there is one.
+    """Returns a decode worker that should serve the whole request, if there is one.
 
-    `decode` is None if the request ends with its first token. The two lists have the workers that
-    may take the request.
+    `decode` is None if the request ends with its first token. It is a candidate, as is each of
+    `decode_workers`.
     """
     length, hit = costs.prompt.length, costs.hit_with_fetch(prefill)
-    if decode and _is_overloaded(costs.models[decode], length):
-        # One stream limits a worker's steps to the gap target, so few workers should have any.
-        spare = (w for w in prefill_workers if has_spare_time(costs.models[w], length))
-        fullest = max(spare, key=lambda worker: worker.decode_batch, default=prefill)
-        keeper = fullest if fullest.decode_batch[0] else prefill
-        return fastest_spare_worker(costs, keeper, [], hit)[0]
     remote = costs.first_token_seconds(prefill) + costs.handoff_seconds(decode)
     if decode and _is_short(length - costs.hit_with_inflight(decode), length):
         model = costs.models[decode]
@@ -101,13 +96,6 @@ def _has_slack(model: WorkerModel, prompt_len: int) -> bool:
     gap = model.gap_seconds(prompt_len) / (1 - MIN_PREFILL_SHARE)
     limit = model.targets.itl_target * min(MAX_LOAD, 1 / model.safety_factor)
     return gap <= limit and _has_room(model.worker, prompt_len)
-
-
-def _is_overloaded(model: WorkerModel, prompt_len: int) -> bool:
-    is_slow = model.gap_seconds(prompt_len) > MAX_LOAD * model.targets.itl_target
-    return bool(model.worker.decode_batch[0]) and (
-        is_slow or not _has_room(model.worker, prompt_len)
-    )
 
 
 def _has_room(worker: WorkerHandle, prompt_len: int) -> bool:

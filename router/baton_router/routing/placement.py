@@ -277,17 +277,12 @@ class Placer:
         # A request without output only fills the cache, which is the prefill worker's job.
         may_skip_handoff = self.is_auto and max_tokens > 0 and not request.force_handoff
         if may_skip_handoff and prefill.info.role == "prefill" and partners:
-            fingerprint = prefill.info.fingerprint
-            peers = [
-                w for w in workers if w.info.role == "prefill" and w.info.fingerprint == fingerprint
-            ]
             # A session stays on the workers that have its KV.
             sole_worker = choose_sole_worker(
                 costs,
                 prefill,
                 decode,
                 decode_workers=[] if affinity else partners,
-                prefill_workers=[] if affinity else peers,
             )
             if sole_worker:
                 prefill = decode = sole_worker

@@ -158,43 +158,6 @@ async def test_a_decode_worker_without_spare_time_or_pages_gets_no_prompt(
             stream.close()
 
 
-@pytest.mark.parametrize(("num_streams", "worker"), [(2, "decode-1"), (60, "prefill-0")])
-@simulated
-async def test_a_prefill_worker_decodes_only_while_decode_is_over_its_target(num_streams, worker):
-    async with measured_pair(itl_target=0.012) as cluster:
-        streams = await start_streams(cluster, num_streams)
-        stats = await run_request(cluster, make_request(random_tokens(LONG, 0), 20))
-        assert (stats.prefill_worker, stats.decode_worker) == ("prefill-0", worker)
-        for stream in streams:
-            stream.close()
-
-
-@simulated
-async def test_kept_requests_gather_on_one_prefill_worker():
-    async with measured_pair(itl_target=0.012) as cluster:
-        streams = await start_streams(cluster, 60)
-        await add(cluster, "prefill", max_total_tokens=65_536, itl_target=0.012)
-        for seed in range(3):
-            streams.append(cluster.worker_pool.start(make_request(random_tokens(200, seed), 500)))
-            await streams[-1].wait()
-        (keeper,) = {each.stats.decode_worker for each in streams[-3:]}
-        assert keeper.startswith("prefill")
-        for stream in streams:
-            stream.close()
-
-
-@simulated
-async def test_a_request_that_a_prefill_worker_keeps_is_not_moved():
-    async with measured_pair(itl_target=0.012) as cluster:
-        streams = await start_streams(cluster, 60)
-        pool = cluster.worker_pool
-        kept = [pool.start(make_request(random_tokens(200, seed), 20)) for seed in range(2)]
-        assert {each.stats.decode_worker for each in kept} == {"prefill-0"}
-        assert not any(each.may_move for each in kept)
-        for stream in streams + kept:
-            stream.close()
-
-
 @pytest.mark.parametrize(
     ("role", "num_streams", "queued", "length"),
     [

@@ -24,7 +24,7 @@ _OUTLIER_ERROR = 0.3
 # forward, but once the first steps are over, to no less than this many seconds.
 _REFIT_SECONDS, _REFIT_ERROR, _MIN_REFIT_SECONDS, _FIRST_STEPS = 3, 0.15, 0.25, 8
 # The scheduler's model is scaled so that it covers this share of the latest steps with prompts.
-_COVERED_SHARE, _RECENT_PROMPT_STEPS = 0.9, 24
+_COVERED_SHARE, _RECENT_PROMPT_STEPS = 0.96, 24
 # A bad estimate keeps work away, so that no new sample corrects it. Routers are therefore told of
 # the model only while it rests on this many steps, and its latest is younger than this.
 _MIN_REPORTED_STEPS, _MAX_REPORTED_AGE_SECONDS = 3, 120

@@ -336,6 +336,8 @@ class Scheduler:
         """Admits the waiting requests that would get some of the budget, and then spends it."""
         batch = builder.batch
         budget = self.prefill.budget(batch.spans, self.running.values())
+        if batch.new_requests:  # A handed-off stream has spent a part of its first gap elsewhere.
+            budget.shrink_to_min_share()
         may_preempt = self._has_priorities or self._has_multi_request_call
         may_admit &= bool(self.waiting and (self._free_req_indices or may_preempt))
         waiting = self.waiting.prompts(self._num_admitted) if may_admit else ()

@@ -1,6 +1,6 @@
 """The time and the tokens that one step may spend on prompts."""
 
-from baton_common.step_cost import HasLatencyTargets, StepCost, prefill_budget
+from baton_common.step_cost import MIN_PREFILL_SHARE, HasLatencyTargets, StepCost, prefill_budget
 
 
 class StepBudget:
@@ -46,6 +46,10 @@ class StepBudget:
         """Keeps further spans from making the step longer than `seconds`, unless it already is."""
         if self.step_seconds <= seconds:
             self.seconds = min(self.seconds, seconds - self.step_seconds)
+
+    def shrink_to_min_share(self) -> None:
+        """Makes a step that has no prompts yet as short as their minimum share allows."""
+        self.end_within(self.step_seconds / (1 - MIN_PREFILL_SHARE))
 
     def charge(self, start: int, end: int, *, num_tokens: int, samples: bool) -> None:
         """Deducts a span's time, and the `num_tokens` of it that count toward the token limit."""

@@ -7,10 +7,11 @@ from random import Random
 import pytest
 
 from baton.engine.step_cost_fit import step_size
-from baton.scheduler.events import StepMeasured
+from baton.scheduler.events import FirstTokenArrived, PullFinished, RequestArrived, StepMeasured
 from baton.scheduler.prefill_order import OLDEST_SHARE, _schedule_on_time
 from baton_common.step_cost import EFFICIENT_PREFILL_SHARE, MIN_PREFILL_SHARE, StepCost
-from tests.baton.scheduler.test_scheduler import SchedulerHarness, shapes
+from baton_proto.v1.worker_pb2 import Peer, TransferStats
+from tests.baton.scheduler.test_scheduler import SchedulerHarness, new_request, shapes
 from tests.support.simulation import random_tokens
 
 COST = StepCost(0.01, 0.0005, 0.001, 2e-6, 2e-7)
@@ -82,6 +83,17 @@ def test_a_worker_that_expects_streams_keeps_the_gap_target_without_any():
     harness.add_prompt("long", 2000)
     harness.step()
     assert 0.095 < harness.now <= 0.1
+
+
+def test_the_first_step_of_a_handed_off_stream_is_short():
+    harness = TimedHarness()
+    harness.scheduler.handle(RequestArrived(new_request("a", 9, prefill_peer=Peer(id="prefill"))))
+    harness.add_prompt("long", 2000)
+    before = harness.step()
+    harness.scheduler.handle(PullFinished("a", TransferStats(tokens=10)))
+    harness.scheduler.handle(FirstTokenArrived("a", [5]))
+    first, second = harness.step(), harness.step()
+    assert [chunk_length(plan) for plan in (before, first, second)] == [512, 2, 78]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.e2e.conftest import SMOL
 from tests.support.answers import ask, ask_together, check, metric, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster, wait_for
-from tests.support.faults import Faults
+from tests.support.faults import COSTLY, Faults
 from tests.support.oracle import Oracle
 
 
@@ -95,6 +95,34 @@ def test_auto_prefills_short_and_mostly_cached_prompts_on_decode(tiny_model, tin
         )
         assert forced["meta_info"]["kv_transfer"]["tokens"] == 20
         assert "serves both roles" not in cluster.log()
+
+
+@pytest.mark.full
+def test_a_takeover_changes_no_sample_grammar_or_prompt_logprob(tiny_model, tmp_path):
+    flags = "--disaggregate", "auto", "--chunked-prefill-size", 64, "--itl-target", 1
+    params = {"n": 2, "temperature": 1, "sampling_seed": 0, "regex": r"\d{4} and then \d{4}"}
+
+    def generate(seed, **fields):
+        body = {"input_ids": COSTLY + words(200, seed), "sampling_params": params, **fields}
+        body |= {"return_logprob": True, "logprob_start_len": 0}
+        return cluster.post("/generate", body)
+
+    with Cluster(tiny_model, *flags, env=Faults(tmp_path).env) as cluster:
+        seeds = range(12)
+        with ThreadPoolExecutor(len(seeds)) as pool:
+            shared = list(pool.map(lambda seed: generate(seed, session_id=f"s{seed}"), seeds))
+        assert "baton_takeovers_total 0" not in cluster.get("/metrics")
+        cluster.post("/flush_cache", {})
+        for seed, samples in zip(seeds, shared, strict=True):
+            for ours, handed_off in zip(samples, generate(seed, force_handoff=True), strict=True):
+                assert ours["output_ids"] == handed_off["output_ids"]
+                found, expected = (
+                    [entry[0] for entry in each["meta_info"]["input_token_logprobs"][1:]]
+                    for each in (ours, handed_off)
+                )
+                assert len(found) == 201
+                assert found == pytest.approx(expected, abs=1e-3)
+                assert ours["meta_info"]["migrations"] == 0
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 511, 512, 513, 1500])

@@ -105,7 +105,8 @@ def _has_room(worker: WorkerHandle, prompt_len: int) -> bool:
     in_use = worker.load.in_use_tokens + worker.total_backlog
     growth = min(context_tokens, batch_size * MAX_EXPECTED_OUTPUT_TOKENS // 2)
     has_pages = in_use + prompt_len + growth <= MAX_LOAD * info.pool_tokens
-    return has_pages and batch_size < info.max_running_requests
+    max_batch_size = min([info.max_running_requests, *info.request_resources.values()])
+    return has_pages and batch_size < max_batch_size
 
 
 def _is_short(num_tokens: int, prompt_len: int) -> bool:

@@ -407,7 +407,8 @@ class Generation:
         if self._failover_timer:
             self._failover_timer.cancel()
         stats.prefill_worker, stats.prefill_dp_rank = prefill.worker_id, prefill.dp_rank
-        stats.prefill_role = prefill.info.role
+        if not self._output_tokens:
+            stats.prefill_role = prefill.info.role
         if decode or not self._output_tokens:
             stats.decode_worker = decode.worker_id if decode else None
             stats.decode_dp_rank = decode.dp_rank if decode else None

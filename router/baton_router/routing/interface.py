@@ -107,7 +107,7 @@ class GenerationStats:
     counters: Counter[str] = field(default_factory=Counter)  # the sum of `RequestOutput.stats`
     prefill_dp_rank: int | None = None  # None unless the worker has several DP groups
     decode_dp_rank: int | None = None
-    prefill_role: str = ""  # the role of `prefill_worker`
+    prefill_role: str = ""  # the role of the worker that gave the first token
 
     @property
     def cached_by_tier(self) -> dict[str, int]:

@@ -158,6 +158,33 @@ async def test_a_decode_worker_without_spare_time_or_pages_gets_no_prompt(
             stream.close()
 
 
+@pytest.mark.parametrize(("hot_buffers", "has_room"), [(2, False), (64, True)])
+@simulated
+async def test_a_decode_worker_gets_a_prompt_only_if_it_has_a_hot_buffer_for_it(
+    hot_buffers, has_room
+):
+    async with measured_pair() as cluster:
+        cluster.worker_pool.handles[1].info.request_resources["hot_buffers"] = hot_buffers
+        streams = await start_streams(cluster, 2)
+        prompts = [random_tokens(length, length % 31) for length in (20, *range(LONG, LONG + 8))]
+        stats = await run_all(cluster, [make_request(prompt, 1) for prompt in prompts])
+        assert ("decode-1" in computing_workers(stats)) == has_room
+        for stream in streams:
+            stream.close()
+
+
+@simulated
+async def test_a_prompt_counts_for_the_role_that_computed_it_even_if_the_output_moves():
+    async with measured_pair() as cluster:
+        generation = cluster.worker_pool.start(make_request(random_tokens(20, 0), 100))
+        await generation.wait()
+        cluster.kill("decode-1")
+        await asyncio.sleep(5)
+        stats = generation.stats
+        assert (stats.prefill_worker, stats.prefill_role) == ("prefill-0", "decode")
+        generation.close()
+
+
 @pytest.mark.parametrize(
     ("role", "num_streams", "queued", "length"),
     [

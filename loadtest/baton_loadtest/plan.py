@@ -41,6 +41,9 @@ class BenchPlan:
                 raise StartupError(f"{flag} must be a finite number above 0, not {value:g}")
         if not 0.01 <= self.precision <= 1:
             raise StartupError(f"--precision must be from 0.01 to 1, not {self.precision:g}")
+        if "behind" in self.workloads and (self.rates or self.find_goodput):
+            flag = "--rate" if self.rates else "--find-goodput"
+            raise StartupError(f"--workload behind has its own times, so it cannot take {flag}")
         for rate in self.rates if {*self.workloads} - {REPLAY} else ():
             if not 1 <= rate * self.duration <= MAX_ARRIVALS:
                 raise StartupError(

@@ -117,6 +117,12 @@ async def test_behind_reports_the_latency_of_its_short_prompt_only():
     assert run.goodput == Goodput(1 / run.seconds, 1)
 
 
+@pytest.mark.parametrize("settings", [{"rates": [1]}, {"find_goodput": True}])
+def test_behind_is_refused_at_a_rate_because_its_long_prompt_would_be_timed(settings):
+    with pytest.raises(StartupError, match="behind has its own times"):
+        BenchPlan(["unique", "behind"], **settings)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

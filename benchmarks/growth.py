@@ -63,7 +63,7 @@ def compare(part: str, size: int, measure: Callable[[int], Costs]) -> Iterator[F
         yield Figure(label, ratio, "x", detail, most=SLACK * cost.needed)
 
 
-# These parts run through a real router, prefill worker and decode worker.
+# These parts run through a real router, prefill worker and decode worker, and always hand off.
 
 
 def prompt(usual: int) -> Iterator[Figure]:
@@ -91,7 +91,7 @@ def _on_a_cluster(
     """Measures each size on a new cluster, because a process keeps the memory that it frees."""
 
     def afresh(size: int) -> Costs:
-        with tiny_model() as model, serve([*model, *flags]) as server:
+        with tiny_model() as model, serve([*model, *flags, "--disaggregate", "always"]) as server:
             asyncio.run(_send_requests(server, 8, 1, 16, 2))  # Touches every staging buffer.
             return measure(server, size)
 

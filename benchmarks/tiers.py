@@ -84,7 +84,7 @@ async def _run(plain_url: str, tiered_url: str, rounds: int) -> list[Figure]:
 @click.argument("flags", nargs=-1)
 def main(model: str, rounds: int, flags: tuple[str, ...]) -> Iterator[Figure]:
     """Sends the same requests to servers with and without tiers. FLAGS go to both."""
-    common = "--model-path", model, "--max-total-tokens", POOL, *flags
+    common = "--model-path", model, "--max-total-tokens", POOL, "--disaggregate", "always", *flags
     with tempfile.TemporaryDirectory() as folder:
         tiers = "--enable-hierarchical-cache", "--hicache-ratio", 5
         with (

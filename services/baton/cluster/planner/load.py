@@ -22,7 +22,7 @@ _IDLE_STEPS = 1e-6  # A load whose average falls below this many steps per secon
 
 @dataclass(frozen=True)
 class ClusterLoad:
-    """The load on both pools together, since a worker of either role may do the other's work."""
+    """The load on both pools together, since decode workers compute some of the prompts."""
 
     # These are per second.
     work: WorkCounters

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 # While requests are decoding, prompts get at least this share of a step, even if the step then
 # exceeds the gap target.
 MIN_PREFILL_SHARE = 1 / 4
-# Prompts get at least this share if even an empty step exceeds the gap target, or if nothing is
-# decoding. Smaller chunks would then lose throughput, and still meet no target.
+# Prompts get at least this share if even an empty step exceeds the gap target, or if the TTFT
+# target is what limits the step. Smaller chunks would lose throughput, and still meet no target.
 EFFICIENT_PREFILL_SHARE = 2 / 3
 # A step takes at most this share of the TTFT target. A new request waits for one such step, and has
 # the rest of the target for its own prompt.
@@ -93,9 +93,12 @@ def prefill_budget(
 
     `has_streams` says whether any client is waiting for this step's tokens in mid-output.
     """
-    limit, share = STEP_SHARE_OF_TTFT * targets.ttft_target, EFFICIENT_PREFILL_SHARE
-    if has_streams:
-        limit = min(limit, targets.itl_target)
-        if cost.per_step < targets.itl_target:
-            share = MIN_PREFILL_SHARE
-    return max(limit - decode_seconds, decode_seconds * share / (1 - share))
+
+    def budget(limit: float, min_share: float) -> float:
+        return max(limit - decode_seconds, decode_seconds * min_share / (1 - min_share))
+
+    for_ttft = budget(STEP_SHARE_OF_TTFT * targets.ttft_target, EFFICIENT_PREFILL_SHARE)
+    if not has_streams:
+        return for_ttft
+    share = MIN_PREFILL_SHARE if cost.per_step < targets.itl_target else EFFICIENT_PREFILL_SHARE
+    return min(for_ttft, budget(targets.itl_target, share))

@@ -192,8 +192,13 @@ class BatchBuilder:
             return
         self._resources_left = list(map(sub, self._resources_left, costs))
         if budget:
-            num_tokens = end - start - num_exempt_tokens
-            budget.charge(start, end, num_tokens=num_tokens, samples=end == sample_at)
+            budget.charge(
+                start,
+                end,
+                num_tokens=end - start - num_exempt_tokens,
+                is_prompt=start < request.num_prompt_tokens,
+                samples=end == sample_at,
+            )
 
         if is_first := not request.is_known_to_runner:
             self._append_new_request(request)

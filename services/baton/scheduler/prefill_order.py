@@ -8,14 +8,15 @@ A prompt's *deadline* is its arrival plus the TTFT target. Within a priority, th
 3. The further prompts of API calls that already have a request admitted or ahead, by their turn.
 
 So that none starves, the oldest prompt goes first whenever it has had less than `OLDEST_SHARE` of
-the recent prompt tokens.
+the recent prompt tokens. If it cannot run then, as when it waits for a prefix that another prompt
+is computing, the oldest admitted prompt goes first in the next step.
 """
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from baton.scheduler.request import Request
+from baton.scheduler.request import Request, RequestStatus
 from baton_common.step_cost import OLDEST_SHARE
 
 
@@ -34,12 +35,16 @@ class PrefillOrder:
         self._ttft_target = ttft_target
         self.oldest: Request | None = None  # in the latest ranking
         self._steps_owed = 0.0  # to the oldest prompt
+        self._oldest_could_not_run = False  # in the latest step, although it went first
 
     def rank(self, prompts: Sequence[Prompt], now: float) -> dict[Request, int]:
         """Returns each prompt's place, from 0. `now` is when the step being planned will start."""
         by_age = sorted(prompts, key=lambda prompt: prompt.request.arrival_index)
-        self.oldest = max(by_age, key=lambda p: p.request.priority).request if by_age else None
-        first_turns = [prompt for prompt in by_age if not prompt.turn]
+        # Lower priorities get only what is left of a step, so their deadlines do not count yet.
+        top_priority = max([prompt.request.priority for prompt in by_age], default=0)
+        foremost = [prompt for prompt in by_age if prompt.request.priority == top_priority]
+        self.oldest = self._choose_oldest(foremost)
+        first_turns = [prompt for prompt in foremost if not prompt.turn]
         slacks = [each.request.arrival_time + self._ttft_target - now for each in first_turns]
         on_time = _schedule_on_time([prompt.seconds for prompt in first_turns], slacks)
         places = {first_turns[index].request: place for place, index in enumerate(on_time)}
@@ -59,7 +64,13 @@ class PrefillOrder:
 
     def record_step(self, oldest_share: float) -> None:
         """Takes the share of the step's prompt tokens that went to `oldest`."""
+        self._oldest_could_not_run = self._steps_owed >= 1 and not oldest_share
         self._steps_owed = min(1, max(0, self._steps_owed + OLDEST_SHARE - oldest_share))
+
+    def _choose_oldest(self, by_age: Sequence[Prompt]) -> Request | None:
+        if self._oldest_could_not_run:
+            by_age = [p for p in by_age if p.request.status is RequestStatus.RUNNING] or by_age
+        return by_age[0].request if by_age else None
 
 
 def _schedule_on_time(durations: Sequence[float], deadlines: Sequence[float]) -> list[int]:

@@ -46,7 +46,8 @@ class PromptLineup:
         self._last_place = self._find_last_place()
 
     def _place(self, request: Request) -> float:
-        return self.places.get(request, inf)
+        # Tokens that a grammar has forced go first, because a stream is waiting for them.
+        return -1 if request.is_streaming else self.places.get(request, inf)
 
     def _find_last_place(self) -> float | None:
         """Returns the place of the prompt that uses up the budget, or None if some is left."""
@@ -102,7 +103,7 @@ class PrefillPolicy:
         if not self._order:
             return PromptLineup(budget, {}, running)
         cost, share = self.cost, budget.prefill_share
-        admitted = [(request, request.turn, request.scheduled_end) for request in running]
+        admitted = [(r, r.turn, r.scheduled_end) for r in running if not r.is_streaming]
         prompts = [
             Prompt(request, turn, cost.span_seconds(start, request.num_tokens) / share)
             for request, turn, start in (*admitted, *waiting)
@@ -126,7 +127,7 @@ class PrefillPolicy:
                     "time; raise it, lower --max-running-requests, or add workers",
                     *(1000 * budget.step_seconds, 1000 * self._settings.itl_target),
                 )
-        if self._order and chunks:
+        if self._order and self._order.oldest and chunks:
             lengths = [span.end - span.start for span in chunks]
             pairs = zip(requests, lengths, strict=True)
             to_oldest = sum([n for request, n in pairs if request is self._order.oldest])

@@ -208,6 +208,9 @@ class WaitingQueue:
         if producer.pull_source:
             halfway = (producer.scheduled_end + producer.num_prompt_tokens) // 2
             min_shared = max(min_shared, halfway)
+        elif producer.snapshot_positions:  # likewise, nothing is cached before its next snapshot
+            halfway = (producer.num_tokens_in_tree + producer.snapshot_positions[0]) // 2
+            min_shared = max(min_shared, halfway)
         return (
             (not request.prompt_logprob_positions or min_shared <= num_reusable)
             and producer.num_tokens_in_tree < min_shared

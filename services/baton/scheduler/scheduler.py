@@ -346,10 +346,8 @@ class Scheduler:
         if may_admit:
             self._admit_waiting(builder, budget, lineup)
         first = len(batch.spans)
-        # Tokens that a grammar has forced go first, because a stream is waiting for them.
-        prompts = sorted(lineup.requests, key=lambda each: not each.is_streaming)
-        for request in prompts:
-            if request.chunk_sizer and request is prompts[-1] and not self.waiting:
+        for request in lineup.requests:
+            if request.chunk_sizer and request is lineup.requests[-1] and not self.waiting:
                 remaining = request.scheduled_end, request.num_tokens
                 wanted = request.chunk_sizer.max_tokens(budget.cost, *remaining)
                 budget.tokens = min(budget.tokens, wanted)

@@ -51,11 +51,13 @@ class StepBudget:
         """Makes a step that has no prompts yet as short as their minimum share allows."""
         self.end_within(self.step_seconds / (1 - MIN_PREFILL_SHARE))
 
-    def charge(self, start: int, end: int, *, num_tokens: int, samples: bool) -> None:
+    def charge(
+        self, start: int, end: int, *, num_tokens: int, is_prompt: bool, samples: bool
+    ) -> None:
         """Deducts a span's time, and the `num_tokens` of it that count toward the token limit."""
         seconds = self.cost.span_seconds(start, end)
         self.seconds -= seconds
         self.step_seconds += seconds
         self.tokens -= num_tokens
-        self._has_chunk |= num_tokens > 0
+        self._has_chunk |= is_prompt and num_tokens > 0
         self._has_first_token |= samples

@@ -116,6 +116,19 @@ async def test_a_burst_computes_its_shared_prefix_once(kinds):
         assert computed(worker) == 301 + 6 * 20
 
 
+@each_mixture
+@simulated
+async def test_a_short_prompt_does_not_wait_for_a_long_one_with_the_same_opening(kinds):
+    async with new_cluster() as cluster:
+        (worker,) = await start(cluster, kinds, chunked_prefill_size=64)
+        long, short = (random_tokens(40, 31) + random_tokens(n, n) for n in (3000, 10))
+        running = asyncio.create_task(run_request(cluster, make_request(long, 1)))
+        await worker.engine.wait_until(lambda: computed(worker))
+        await run_request(cluster, make_request(short, 1))
+        assert computed(worker) < 1000
+        await running
+
+
 @simulated
 async def test_snapshots_cost_no_step_of_their_own():
     async with new_cluster() as cluster:

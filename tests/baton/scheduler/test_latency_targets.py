@@ -1,7 +1,7 @@
 """Chunk sizes and the order of prompts, on a scheduler whose steps take known times."""
 
 import logging
-from itertools import pairwise, permutations
+from itertools import pairwise, permutations, product
 from random import Random
 
 import pytest
@@ -9,6 +9,7 @@ import pytest
 from baton.engine.step_cost_fit import step_size
 from baton.scheduler.events import FirstTokenArrived, PullFinished, RequestArrived, StepMeasured
 from baton.scheduler.prefill_order import OLDEST_SHARE, _schedule_on_time
+from baton.scheduler.request import RequestStatus
 from baton_common.step_cost import EFFICIENT_PREFILL_SHARE, MIN_PREFILL_SHARE, StepCost
 from baton_proto.v1.worker_pb2 import Peer, TransferStats
 from tests.baton.scheduler.test_scheduler import SchedulerHarness, new_request, shapes
@@ -75,6 +76,26 @@ def test_without_streams_a_step_takes_half_the_ttft_target_up_to_the_ceiling(ttf
     harness = TimedHarness(ttft_target=ttft_target)
     harness.add_prompt("long", 2000)
     assert shapes(harness.step()) == [(0, length, False)]
+
+
+@pytest.mark.parametrize("ttft_target", [0.001, 0.02])
+def test_a_ttft_target_that_no_step_can_meet_leaves_chunks_efficient(ttft_target):
+    harness = TimedHarness(ttft_target=ttft_target)
+    harness.start_streams(1)
+    harness.step()
+    harness.add_prompt("long", 2000)
+    harness.step()
+    without_prompt, with_prompt = harness.gaps("stream 0")[-2:]
+    assert 1 - without_prompt / with_prompt == pytest.approx(EFFICIENT_PREFILL_SHARE, abs=0.02)
+
+
+@pytest.mark.parametrize("targets", list(product([0.001, 3600], repeat=2)))
+def test_extreme_targets_finish_every_request(targets):
+    harness = TimedHarness(ttft_target=targets[0], itl_target=targets[1])
+    for index, length in enumerate([1, 2, 700, 30]):
+        harness.add_prompt(str(index), length, 5)
+    harness.drain()
+    assert [len(times) for times in harness.token_times.values()] == [5] * 4
 
 
 def test_a_worker_that_expects_streams_keeps_the_gap_target_without_any():
@@ -176,6 +197,63 @@ def test_short_prompts_that_never_end_leave_a_long_one_its_share():
         harness.step()
     assert long.num_prompt_tokens / harness.num_computed_tokens >= 0.9 * OLDEST_SHARE
     assert harness.token_times["long"]
+
+
+def run_beside_short_prompts(harness, num_steps, before_step=lambda: None):
+    """Runs steps for which there are always more short prompts than fit."""
+    for index in range(num_steps):
+        for each in range(3):
+            harness.add_prompt(f"short {index} {each}", 200)
+        before_step()
+        harness.step()
+
+
+def add_grammar_stream(harness):
+    """Starts a stream, and returns a function that appends tokens as jump-forward decoding does."""
+    stream = harness.add_prompt("stream", 4, 1000)
+    harness.run_until_first_token("stream")
+    return lambda: [stream.append(token) for token in (1, 2)]
+
+
+def test_a_prompt_for_whose_prefix_the_oldest_waits_is_not_starved():
+    harness = TimedHarness(tokens=65536)
+    shared = random_tokens(2000, 99)
+    oldest = harness.add("oldest", shared + random_tokens(100, 98))
+    harness.add("shorter", shared)
+    harness.step()
+    assert harness.admitted == ["shorter"]
+    run_beside_short_prompts(harness, 40)
+    assert oldest.status is RequestStatus.FINISHED
+
+
+def test_a_stream_with_forced_tokens_does_not_count_as_the_oldest_prompt():
+    harness = TimedHarness(tokens=65536)
+    force_tokens = add_grammar_stream(harness)
+    harness.add_prompt("long", 600)
+    run_beside_short_prompts(harness, 40, force_tokens)
+    assert harness.token_times["long"]
+
+
+def test_forced_tokens_do_not_stall_a_prompt_whose_context_fills_the_step():
+    harness = TimedHarness(StepCost(0.01, 0.0005, 0.001, 1e-4, 1e-9))
+    force_tokens = add_grammar_stream(harness)
+    harness.add_prompt("long", 1500)
+    for _ in range(60):
+        force_tokens()
+        harness.step()
+    assert harness.token_times["long"]
+
+
+def test_lower_priorities_do_not_make_a_prompt_late():
+    harness = TimedHarness(enable_priority_scheduling=True)
+    urgent = harness.add_prompt("urgent", 1600, priority=1)
+    for _ in range(2):
+        harness.step()
+    for index in range(4):
+        harness.add_prompt(f"unimportant {index}", 400)
+    harness.add_prompt("short", 400, priority=1)
+    harness.drain()
+    assert harness.ttft(urgent.id) <= 2
 
 
 def test_a_higher_priority_goes_before_a_shorter_prompt():

@@ -43,6 +43,8 @@ from baton_common.settings import EngineSettings
 MAX_OVERTAKES = 32
 # A shorter shared prefix than this is cheaper to compute twice than to wait a step for.
 MIN_SHARED_TOKENS = 16
+# Every step ranks the waiting prompts, but only this many of one call. The rest go behind them all.
+MAX_RANKED_PER_CALL = 8
 _PREEMPTED, _AGED, _NEW, _ALREADY_SERVED = range(4)  # the classes of rule 3, in order
 
 
@@ -123,13 +125,15 @@ class WaitingQueue:
         self._entries[request.id].was_blocked = True
 
     def prompts(self, num_admitted: Mapping[str, int]) -> Iterator[tuple[Request, int, int]]:
-        """Yields each request that has a prompt to compute, with its turn and its cached length."""
+        """Yields the prompts to rank: each request, with its turn and its cached length."""
         self._match_prefixes()
-        turns = dict(num_admitted)
+        num_ahead: dict[str, int] = {}
         for entry in self._entries.values():
             request = entry.request
-            turns[request.call_id] = (turn := turns.get(request.call_id, 0)) + 1
-            if entry.needs_prefill:
+            ahead = num_ahead.get(request.call_id, 0)
+            num_ahead[request.call_id] = ahead + 1
+            if ahead < MAX_RANKED_PER_CALL and entry.needs_prefill:
+                turn = num_admitted.get(request.call_id, 0) + ahead
                 yield request, turn, max(entry.num_cached_tokens, request.tier_match_lengths[-1])
 
     def candidates(
@@ -250,4 +254,6 @@ class WaitingQueue:
         # A served call has cached its own prompt. By prefix length, all its siblings would go next.
         if call.was_served:
             return priority, _ALREADY_SERVED, call.position, longest_first
-        return priority, _NEW, places.get(entry.request, -1), longest_first
+        if places and entry.needs_prefill:
+            return priority, _NEW, places.get(entry.request, len(places)), longest_first
+        return priority, _NEW, -1, longest_first

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from baton.scheduler.events import RequestArrived
-from baton.scheduler.queue import MAX_OVERTAKES
+from baton.scheduler.queue import MAX_OVERTAKES, MAX_RANKED_PER_CALL
 from baton.scheduler.request import Request
 from baton.scheduler.scheduler import PROTECTED_TOKENS
 from baton_proto.v1.worker_pb2 import Sampling, Submit
@@ -86,6 +86,16 @@ def test_prompts_that_end_at_once_alternate_with_other_calls(policy):
     add_call(harness, "b", [random_tokens(10, 10 + index) for index in range(3)], 1)
     harness.drain()
     assert "".join(id[0] for id in harness.admitted) == "abababa"
+
+
+def test_only_the_front_of_a_large_call_is_ranked_and_it_is_still_admitted_in_order():
+    harness = SchedulerHarness(chunk=100)
+    requests = add_call(harness, "a", [random_tokens(8, seed) for seed in range(30)], 1)
+    ranked = [request for request, *_ in harness.scheduler.waiting.prompts({})]
+    assert ranked == requests[:MAX_RANKED_PER_CALL]
+    assert harness.step().num_tokens == 100
+    harness.drain()
+    assert harness.admitted == [request.id for request in requests]
 
 
 # Under `deadline`, shorter prompts pass the call's first sample for four steps.

@@ -2,10 +2,11 @@
 
 A prompt's *deadline* is its arrival plus the TTFT target. Within a priority, the order is:
 
-1. The largest set of prompts that can all meet their deadlines. Among those, a shorter one goes
+1. Requests that are computed again in mid-output, whose clients' streams have stopped.
+2. The largest set of prompts that can all meet their deadlines. Among those, a shorter one goes
    first wherever that makes no other late.
-2. The prompts that will be late anyway, shortest first.
-3. The further prompts of API calls that already have a request admitted or ahead, by their turn.
+3. The prompts that will be late anyway, shortest first.
+4. The further prompts of API calls that already have a request admitted or ahead, by their turn.
 
 So that none starves, the oldest prompt goes first whenever it has had less than `OLDEST_SHARE` of
 the recent prompt tokens. If it cannot run then, as when it waits for a prefix that another prompt
@@ -48,8 +49,11 @@ class PrefillOrder:
         slacks = [each.request.arrival_time + self._ttft_target - now for each in first_turns]
         on_time = _schedule_on_time([prompt.seconds for prompt in first_turns], slacks)
         places = {first_turns[index].request: place for place, index in enumerate(on_time)}
+        for request, _, _ in foremost:
+            if request.num_tokens > request.num_prompt_tokens:
+                places[request] = -1
         if self.oldest and self._steps_owed >= 1:
-            places[self.oldest] = -1
+            places[self.oldest] = -2
 
         def sort_key(prompt: Prompt) -> tuple[int, int, int, float]:
             request, turn, seconds = prompt

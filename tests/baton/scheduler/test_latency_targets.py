@@ -256,6 +256,19 @@ def test_lower_priorities_do_not_make_a_prompt_late():
     assert harness.ttft(urgent.id) <= 2
 
 
+def test_a_preempted_stream_is_computed_again_before_new_prompts():
+    harness = TimedHarness(tokens=4096, disable_radix_cache=True, enable_priority_scheduling=True)
+    stream = harness.add_prompt("stream", 2000, max_tokens=5)
+    harness.run_until_first_token("stream")
+    harness.add_prompt("important", 3000, priority=1)
+    harness.run_until_first_token("important")
+    assert stream.num_preemptions == 1
+    num_before = len(harness.token_times["stream"])
+    harness.add_prompt("new", 1000)
+    harness.drain()
+    assert harness.token_times["stream"][num_before] < harness.token_times["new"][0]
+
+
 def test_a_higher_priority_goes_before_a_shorter_prompt():
     harness = TimedHarness(enable_priority_scheduling=True)
     harness.add_prompt("short", 20)

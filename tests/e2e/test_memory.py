@@ -44,11 +44,12 @@ async def test_the_late_bytes_of_a_cancelled_request_harm_nobody(cluster, tiny_o
     await until(cluster.data.holding.is_set)
     first.cancel()
     await asyncio.to_thread(cluster.wait_clean)
-    assert metric(decode, "baton_staging_slots_quarantined") == 1
+    num_held = metric(decode, "baton_staging_slots_quarantined")  # one for each chunk in flight
+    assert 1 <= num_held == metric(decode, "baton_staging_slots_in_use")
 
     prompt = words(900, 2)  # the pool has room for only one of the two
     second = asyncio.ensure_future(generate(cluster, prompt, 100))
-    await until(lambda: metric(decode, "baton_staging_slots_in_use") == 2)
+    await until(lambda: metric(decode, "baton_staging_slots_in_use") > num_held)
     cluster.data.flowing.set()
     assert check(tiny_oracle, prompt, await second)["kv_transfer"]["tokens"] == 900
 

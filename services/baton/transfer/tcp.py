@@ -49,7 +49,9 @@ class TcpTransport:
         self._listener = socket.create_server((host, 0), family=family)
         self._listener.settimeout(IDLE_SECONDS / 4)
         self.metadata = _PORT.pack(self._listener.getsockname()[1])
-        threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+        self._is_closed = threading.Event()
+        self._acceptor = threading.Thread(target=self._accept, name="tcp-accept", daemon=True)
+        self._acceptor.start()
 
     async def read(self, remote: RemoteRank, ranges: Sequence[ByteRange]) -> str:
         address = remote.host, _PORT.unpack(remote.metadata)[0]
@@ -67,10 +69,13 @@ class TcpTransport:
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
+        self._is_closed.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread in accept()
         self._listener.close()
         self._idle.close_older_than(0)
+        # A daemon thread that frees the staging tensor while Python exits aborts the process.
+        self._acceptor.join(1)
 
     def _read_range(self, address: Address, source: int, into: memoryview) -> None:
         request = _RANGE.pack(source, len(into))
@@ -89,14 +94,14 @@ class TcpTransport:
 
     def _accept(self) -> None:
         """Accepts readers' connections, and periodically closes this rank's idle outgoing ones."""
-        while self._listener.fileno() >= 0:
+        while not self._is_closed.is_set():
             self._idle.close_older_than(IDLE_SECONDS)
             try:
                 connection, _ = self._listener.accept()
             except TimeoutError:
                 continue
             except OSError:  # the listener has been closed, or no descriptor is free
-                time.sleep(0.1)
+                self._is_closed.wait(0.1)
                 continue
             if self._unauthenticated.acquire(blocking=False):
                 threading.Thread(target=self._serve, args=[connection], daemon=True).start()

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+import threading
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -120,3 +121,9 @@ async def test_a_stalled_peer_of_many_ranks_does_not_hold_up_reads_from_another(
     finally:
         relay.peers.flowing.set()
         await reads
+
+
+def test_a_closed_transport_leaves_no_thread_that_could_free_its_memory_at_exit(stack):
+    before = set(threading.enumerate())
+    opened(stack).close()
+    assert set(threading.enumerate()) <= before

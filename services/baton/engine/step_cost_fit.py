@@ -16,10 +16,11 @@ _SAMPLES_PER_GROUP = 4
 _HALF_WEIGHT_SECONDS, _MIN_WEIGHT = 4, 0.05
 # The expected distance of a cost from `TYPICAL_PROPORTIONS`, and the least assumed error of a
 # sample. Both are natural logarithms of a factor.
-_PRIOR_SPREAD, _MIN_NOISE = 0.7, 0.02
+_PRIOR_SPREAD, _MIN_NOISE = 0.9, 0.02
 _ITERATIONS = 8
-# A sample that is this far from the fit, as a fraction, counts half. It was probably disturbed.
-_OUTLIER_ERROR = 0.3
+# Beyond this multiple of the median error, a sample pulls the fit no harder, as in Huber's loss. It
+# may have been disturbed, but it may also be the only one of its size.
+_OUTLIER_FACTOR = 3
 # The fit is repeated after this many seconds of steps. A prediction with this error brings that
 # forward, but once the first steps are over, to no less than this many seconds.
 _REFIT_SECONDS, _REFIT_ERROR, _MIN_REFIT_SECONDS, _FIRST_STEPS = 3, 0.15, 0.25, 8
@@ -116,8 +117,8 @@ def _fit_multiples(rows: NDArray[np.float64], weights: NDArray[np.float64]) -> N
     for _ in range(_ITERATIONS):
         predicted = rows @ x
         errors, shares = np.log(predicted), rows * x / predicted[:, None]
-        weighted = shares.T * (weights / (1 + (errors / _OUTLIER_ERROR) ** 2))
         noise = max(_MIN_NOISE, np.median(abs(errors)))
+        weighted = shares.T * (weights / np.maximum(1, abs(errors) / (_OUTLIER_FACTOR * noise)))
         penalty = (noise / _PRIOR_SPREAD) ** 2 * _CENTERING
         step = np.linalg.solve(weighted @ shares + penalty, weighted @ errors + penalty @ np.log(x))
         x *= np.exp(-step / max(1, abs(step).max()))

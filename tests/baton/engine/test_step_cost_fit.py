@@ -82,6 +82,15 @@ def test_noisy_decode_steps_alone_do_not_make_prompts_look_free(seed):
     assert fit.cost.seconds(chunk) > cost.seconds(chunk) / 4
 
 
+def test_two_slow_chunks_among_noisy_decode_steps_are_not_taken_for_stalls():
+    fit, chunk = StepCostFit(lambda: 0), size_of(0, 0, 0, 300)
+    for _ in range(2):
+        fit.add(chunk, 0.3)
+        for seconds in (0.002, 0.003, 0.003, 0.006) * 2:
+            fit.add(size_of(1, 300), seconds)
+    assert fit.cost.seconds(chunk) == pytest.approx(0.3, rel=0.25)
+
+
 def test_a_first_step_that_compiles_kernels_is_soon_outweighed():
     fit, cost = StepCostFit(lambda: 0), MACHINES["GPU"]
     fit.add(size_of(0, 0, 0, 500), 30)

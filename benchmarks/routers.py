@@ -70,8 +70,8 @@ def compare(urls: Mapping[str, str], model: str, repeats: int) -> Iterator[Figur
 
 def policies(model: str, repeats: int) -> Iterator[Figure]:
     """Compares Baton's policies on four prefill workers, without prefix fetches from peers."""
-    flags = "--model", model, "--prefill", WORKERS, "--disable-peer-pulls", *EACH_WORKER
-    flags += "--disaggregate", "always"
+    layout = "--prefill", WORKERS, "--disaggregate", "always"
+    flags = "--model", model, *layout, "--disable-peer-pulls", *EACH_WORKER
     with ExitStack() as stack:
         urls = {
             policy: stack.enter_context(serve([*flags, "--router-policy", policy])).url

@@ -83,6 +83,12 @@ async def _check_output(request: GenerationRequest, generation: Generation) -> N
 async def check_no_leaks(cluster: SimCluster) -> None:
     """Asserts that an idle cluster holds no resources, and that the router's view is right."""
     await asyncio.sleep(cluster.fabric.stall_seconds + 1)
+    # A write to storage holds its host pages, and the simulated store may stall several in a row.
+    tiers = [worker.tiers.storage for worker in cluster.workers.values() if worker.tiers]
+    async with asyncio.timeout(100):
+        while writes := [write for storage in tiers if storage for write in storage.writes]:
+            await asyncio.wait(writes)
+            await asyncio.sleep(1)
     assert not cluster.fabric.overlaps, "a staging buffer was reused while a read still had it"
     assert len(cluster.worker_pool.handles) == len(cluster.workers)
     for handle in cluster.worker_pool.handles:

@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 from baton.engine.stats import LatencyEstimator
-from baton.engine.step_cost_fit import step_size
+from baton.engine.step_work import step_size
 from baton.scheduler.plan import Plan, StepResult
 from baton.transfer.agent import SMALL_TRANSFER_BYTES
 from baton_common.settings import Role, WorkerSettings

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from baton.engine.executor import Checksums, StagingExtent
-from baton.engine.step_cost_fit import step_size
+from baton.engine.step_work import step_size
 from baton.scheduler.plan import Plan, StepResult
 from baton_common.settings import Role, WorkerSettings
 from baton_common.step_cost import StepCost

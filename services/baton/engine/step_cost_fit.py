@@ -1,12 +1,11 @@
 """Fits a worker's `StepCost` to the steps that it has run."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.scheduler.plan import Span
 from baton_common.step_cost import TYPICAL_PROPORTIONS, StepCost, StepSize
 
 # Steps are grouped by size, and each group keeps its latest samples. Thousands of decode steps
@@ -33,14 +32,6 @@ _MIN_REPORTED_STEPS, _MAX_REPORTED_AGE_SECONDS = 3, 120
 _Sample = tuple[float, ...]  # the fields of a `StepSize`, the duration, and the `_busy_seconds`
 _NUM_FEATURES = len(StepSize._fields)
 _CENTERING = np.eye(_NUM_FEATURES) - 1 / _NUM_FEATURES  # subtracts a vector's mean from it
-
-
-def step_size(spans: Sequence[Span]) -> StepSize:
-    """Returns the amounts of work in a step."""
-    ends = [span.end for span in spans]
-    num_pairs = sum([span.end * span.end - span.start * span.start for span in spans]) / 2
-    num_tokens = sum(ends) - sum([span.start for span in spans])
-    return StepSize(1, len(spans), num_tokens, sum(ends), num_pairs)
 
 
 class StepCostFit:

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from baton.engine.step_cost_fit import step_size
 from baton.scheduler.plan import Span
 from baton_common.step_cost import StepSize
+
+
+def step_size(spans: Sequence[Span]) -> StepSize:
+    """Returns the amounts of work in a step."""
+    ends = [span.end for span in spans]
+    num_pairs = sum([span.end * span.end - span.start * span.start for span in spans]) / 2
+    num_tokens = sum(ends) - sum([span.start for span in spans])
+    return StepSize(1, len(spans), num_tokens, sum(ends), num_pairs)
 
 
 class StepWork(NamedTuple):

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from baton.engine.step_cost_fit import step_size
+from baton.engine.step_work import step_size
 from baton.scheduler.events import FirstTokenArrived, PullFinished, RequestArrived, StepMeasured
 from baton.scheduler.prefill_order import OLDEST_SHARE, _schedule_on_time
 from baton.scheduler.request import RequestStatus

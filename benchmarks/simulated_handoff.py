@@ -52,8 +52,7 @@ class _H100Device(CheckingDevice):
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
         seconds = H100_STEPS.seconds(step_size(plan.spans))
         self.chunks += [span.end - span.start for span in plan.spans]
-        spans = self._states.update(plan)
-        return self._steps.submit(seconds, lambda: self._step(plan, spans))
+        return self._steps.submit(seconds, lambda: self._step(plan))
 
     def _copy_seconds(self) -> float:
         return _COPY_SECONDS

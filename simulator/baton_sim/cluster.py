@@ -32,6 +32,7 @@ from baton_router.routing.connection import RETRY_SECONDS
 from baton_router.routing.worker_pool import WorkerPool
 from baton_sim import device, network
 from baton_sim.checked_tree import CheckedTree
+from baton_sim.drafters import create_proposer
 from baton_sim.grammar import ToyGrammarBackend
 from baton_sim.storage import MemoryStore
 
@@ -144,6 +145,7 @@ class SimCluster:
             chunk,
             host=tiers.host if tiers else None,
             expects_streams=info.role == "decode",
+            proposer=create_proposer(settings),
         )
         executor, grammars = device.SimExecutor(devices), ToyGrammarBackend(self._random)
         engine = Engine(scheduler, executor, stats=stats, grammar_backend=grammars)

@@ -8,7 +8,7 @@ import asyncio
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, TypeVar
 
@@ -22,7 +22,8 @@ from baton.cache.pool import Ints
 from baton.cache.spec import CacheSpec, FullAttentionSpec, KVCacheGroup
 from baton.engine.executor import Checksums, StagingExtent
 from baton.runner.request_states import InputSpan, RequestStates
-from baton.scheduler.plan import Plan, StepResult
+from baton.runner.verification import Verification
+from baton.scheduler.plan import GrammarMasks, PageCopy, Plan, StepResult
 from baton_proto.prefix import Hashes, prefix_hashes
 from baton_proto.v1.worker_pb2 import Logprobs, Sampling
 from baton_sim.network import PauseGate
@@ -61,6 +62,20 @@ def make_kv_group(
 def next_token(tokens: Ints, sampling: Sampling, mask: int = ANY_TOKEN) -> int:
     """Returns the token that the simulated model samples after `tokens`."""
     return _sample(int(prefix_hashes(tokens, "")[-1]), sampling, mask)
+
+
+def guess_tokens(tokens: Ints, sampling: Sampling, count: int) -> list[int]:
+    """Returns up to `count` drafts, of which about three in four equal the model's own samples.
+
+    They depend only on the arguments, so that all ranks of a worker have the same.
+    """
+    sequence = tokens.tolist()
+    for _ in range(count):
+        prefix_hash = int(prefix_hashes(np.array(sequence, np.int32), "")[-1])
+        if (luck := prefix_hash >> 8 & 15) == 15:
+            break
+        sequence.append((_sample(prefix_hash, sampling, ANY_TOKEN) + (luck < 3)) % VOCAB_SIZE)
+    return sequence[len(tokens) :]  # type: ignore[no-any-return]
 
 
 def prompt_logprobs(hashes: Hashes) -> list[Logprobs]:
@@ -130,11 +145,10 @@ class CheckingDevice:
         self._steps, self._copies = _Thread(gate), _Thread(gate)
 
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
-        rows = sum(span.end - span.start for span in plan.spans)
-        self.computed_tokens += rows
+        self.computed_tokens += (rows := plan.num_tokens)
+        rows += sum([span.drafts.max_tokens for span in plan.spans if span.drafts])
         seconds = (STEP_SECONDS + rows * TOKEN_SECONDS) * self._random.uniform(0.5, 1.5)
-        spans = self._states.update(plan)
-        return self._steps.submit(seconds, lambda: self._step(plan, spans), plan.masks)
+        return self._steps.submit(seconds, lambda: self._step(plan), plan.masks)
 
     def gather(self, extents: Sequence[StagingExtent]) -> asyncio.Future[Checksums]:
         """Copies KV from the pools to the staging buffer."""
@@ -171,17 +185,49 @@ class CheckingDevice:
         """Returns a copy's duration. Some outlast a step, so that both orders get tested."""
         return COPY_SECONDS * self._random.lognormvariate(0, 1.2)
 
-    def _step(self, plan: Plan, spans: Sequence[InputSpan]) -> StepResult:
+    def _step(self, plan: Plan) -> StepResult:
+        spans = self._states.update(plan)
         # Apply each copy at the latest moment that a real step might, to expose ordering bugs.
         host_copies = plan.host_copies or HostCopyPlan()
         self._apply_host_copies(host_copies.write_backs)
-        for copy in plan.page_copies:
-            pool = self._pools[copy.kv_group]
-            pool[:, copy.target, : copy.num_rows] = pool[:, copy.source, : copy.num_rows]
+        self._copy_pages(plan.page_copies)
         self._apply_host_copies(host_copies.loads)
+        for span in spans:
+            if span.input_in_flight:
+                span.tokens[span.end - 1] = self._last_tokens[span.req_index]
+        if plan.has_drafts:
+            result = self._verify(plan, spans)
+        else:
+            tokens, logprobs = self._forward(spans, plan.masks.result() if plan.masks else None)
+            result = StepResult(tokens, [None] * len(tokens), logprobs)
+        self._apply_host_copies(host_copies.stores)
+        return replace(result, load_seconds=host_copies.num_loaded_tokens * LOAD_SECONDS)
+
+    def _verify(self, plan: Plan, spans: Sequence[InputSpan]) -> StepResult:
+        """Runs a step with drafts. Its draft model is `guess_tokens`, which may stop early."""
+        sampled = {
+            span.req_index: guess_tokens(span.tokens[: span.end], span.sampling, drafts.max_tokens)
+            for span in spans
+            if (drafts := span.drafts) and not drafts.tokens and span.sampling is not None
+        }
+        verification = Verification(spans, sampled, self._groups)
+        verification.request_masks(plan.draft_matchers)
+        masks = verification.masks(plan.masks.result()) if plan.masks else None
+        tokens, logprobs = self._forward(verification.forward_spans, masks)
+        verification.drop_unmasked(tokens)
+        acceptance = verification.accept(tokens)
+        self._states.on_verified(spans)
+        self._copy_pages(acceptance.page_copies)
+        tokens = [tokens[row] for row in acceptance.rows]
+        counts = acceptance.draft_counts
+        return StepResult(tokens, [None] * len(tokens), logprobs, draft_counts=counts)
+
+    def _forward(
+        self, spans: Sequence[InputSpan], masks: GrammarMasks | None
+    ) -> tuple[list[int], list[Logprobs]]:
+        """Returns the sample of each logits row, and the prompt logprobs."""
         # All writes come before all reads, so two spans that wrongly share a page cannot both pass.
         written = [(span, self._write(span)) for span in spans]
-        masks = plan.masks and plan.masks.result()
         allowed = (
             dict(zip(masks.indices, map(np.ndarray.item, masks.bits), strict=True)) if masks else {}
         )
@@ -197,12 +243,16 @@ class CheckingDevice:
                 assert span.start <= wanted.start < wanted.stop <= span.end
                 logprobs += prompt_logprobs(hashes[wanted.start : wanted.stop])
             if span.sampling is not None:
-                mask = allowed.get(len(tokens), ANY_TOKEN)
-                tokens.append(_sample(int(hashes[-1]), span.sampling, mask))
+                for prefix_hash in hashes[-1 - span.num_drafts :].tolist():
+                    mask = allowed.get(len(tokens), ANY_TOKEN)
+                    tokens.append(_sample(prefix_hash, span.sampling, mask))
                 self._last_tokens[span.req_index] = tokens[-1]
-        self._apply_host_copies(host_copies.stores)
-        load_seconds = host_copies.num_loaded_tokens * LOAD_SECONDS
-        return StepResult(tokens, [None] * len(tokens), logprobs, load_seconds)
+        return tokens, logprobs
+
+    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        for copy in copies:
+            pool = self._pools[copy.kv_group]
+            pool[:, copy.target, : copy.num_rows] = pool[:, copy.source, : copy.num_rows]
 
     def _apply_host_copies(self, host_copies: Sequence[HostCopy]) -> None:
         for copy in host_copies:
@@ -219,10 +269,7 @@ class CheckingDevice:
 
     def _write(self, span: InputSpan) -> Hashes:
         """Writes a span's KV, and returns the hashes of all its request's prefixes."""
-        tokens = span.tokens[: span.end].copy()
-        if span.input_in_flight:
-            tokens[-1] = self._last_tokens[span.req_index]
-        hashes = prefix_hashes(tokens, "")
+        hashes = prefix_hashes(span.tokens[: span.end], "")
         for index, (group, pool) in enumerate(zip(self._groups, self._pools, strict=True)):
             pages, skipped, start = span.pages[index], span.num_skipped_pages[index], span.start
             if group.spec.is_recurrent:

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from random import Random
 
@@ -49,6 +50,20 @@ class _ToyMatcher:
 
     def mask(self) -> Ints:
         return np.array([allowed_tokens(self.output)], np.uint32).view(np.int32)
+
+    def mask_drafts(self, drafts: Sequence[int]) -> Future[Sequence[Ints]]:
+        """Sometimes it ends early, as if the masks had been late."""
+        output, masks = list(self.output), []
+        for token in drafts:
+            if not allowed_tokens(output) >> token & 1 or zlib.crc32(bytes(output)) % 8 == 0:
+                break
+            output.append(token)
+            if (allowed := allowed_tokens(output)).bit_count() == 1 and self.jump_forward:
+                break
+            masks.append(np.array([allowed], np.uint32).view(np.int32))
+        future: Future[Sequence[Ints]] = Future()
+        future.set_result(masks)
+        return future
 
     def accept_tokens(self, output: Ints) -> None:
         for token in output[len(self.output) :].tolist():

@@ -172,6 +172,7 @@ class _Run:
                 # late write into a reused staging buffer.
                 assert worker.transfer_agent.counts["damaged"] <= cluster.fabric.faults["flips"]
                 self._counts.update(worker.transfer_agent.counts)
+                self._counts.update(worker.engine.scheduler.stats)
                 self._counts["preemptions"] += worker.engine.scheduler.num_preemptions
                 assert isinstance(worker.engine.grammar_backend, ToyGrammarBackend)
                 self._counts["late masks"] += worker.engine.grammar_backend.late
@@ -208,6 +209,9 @@ class _Run:
                 handoff_lease=random.choice([0.01, 30]),
                 state_memory_ratio=random.choice([None, 0.001, 0.02, 0.5]),
                 session_pool_share=random.choice([0.3, 1]),
+                speculative_algorithm=random.choice(["none", "NGRAM", "NEXTN"]),
+                speculative_num_draft_tokens=random.choice([1, 4, 12]),
+                disable_adaptive_speculation=random.random() < 0.5,
                 **self._targets,
                 **({} if is_uncached else random_tiers(random)),
             )

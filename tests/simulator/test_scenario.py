@@ -10,6 +10,8 @@ from baton.cache.host.tier import HostTier
 from baton.cache.pool import Lease
 from baton.cache.radix_tree import RadixTree
 from baton.cache.tree_node import StateSnapshot
+from baton.runner.request_states import RequestStates
+from baton.runner.verification import Verification
 from baton.scheduler.batch_builder import BatchBuilder, ScheduledBatch
 from baton.transfer.staging import StagingBuffer
 from baton.transfer.wire import KVChunk
@@ -36,8 +38,10 @@ def test_every_output_is_right_and_nothing_leaks(seeds):
         "storage",
         "takeovers",
         "served by decode",
+        "spec_accepted_tokens",
     ):
         assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
+    assert counts["spec_draft_tokens"] > counts["spec_accepted_tokens"] + 20
 
 
 def test_a_seed_gives_the_same_run():
@@ -56,6 +60,10 @@ def trim_early(self, n, trim=BlockTable.trim):
     trim(self, n + 20)
 
 
+def keep_first_state(self, tokens, accept=Verification.accept):
+    return replace(accept(self, tokens), page_copies=[])
+
+
 def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
     return track_copy(StagingBuffer(self.offset, self.id), copy)
 
@@ -72,6 +80,9 @@ def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
         pytest.param(
             KVChunk, "find_checksum_mismatch", lambda *_, **__: None, marks=pytest.mark.full
         ),
+        (Verification, "drop_unmasked", lambda *_: None),
+        (Verification, "accept", keep_first_state),
+        (RequestStates, "on_verified", lambda *_: None),
         (Lease, "release", lambda self: None),
         (StateSnapshot, "truncated", lambda self, n: replace(self, end=n, earliest=0)),
         (RadixTree, "_prune", lambda self, node: None),

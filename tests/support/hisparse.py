@@ -21,7 +21,7 @@ from baton.kernels.params import (
 )
 from baton.kernels.reference import rowwise
 from baton.kernels.reference.kv_quantization import dequantize_kv
-from baton.runner.model_runner import stack_block_tables
+from baton.runner.forward_batch import stack_block_tables
 from baton.runner.request_states import InputSpan
 from tests.support.cpu import rope
 

@@ -206,6 +206,17 @@ def _parse_quantization(given: object) -> object:
     return None if given in CHECKPOINT_FORMATS else given
 
 
+def _parse_algorithm(given: object) -> object:
+    """Accepts the name of a speculative algorithm in any case."""
+    if not isinstance(given, str):
+        return given
+    return given.lower() if given.lower() in ("auto", "none") else given.upper()
+
+
+SpeculativeAlgorithm = Annotated[
+    Literal["auto", "none", "NGRAM", "STANDALONE", "NEXTN", "EAGLE3"],
+    BeforeValidator(_parse_algorithm),
+]
 Quantization = Annotated[
     Literal["fp8", "int8", "int4"] | None, BeforeValidator(_parse_quantization)
 ]

@@ -17,10 +17,14 @@ from baton_common.settings.field_types import (
     Role,
     Seconds,
     Size,
+    SpeculativeAlgorithm,
     TokenCount,
     is_address,
 )
 from baton_common.settings.process import ProcessSettings, SettingsModel
+
+# A worker with a low `--max-running-requests` gets up to this many logits rows, for its drafts.
+_ROWS_WITH_DRAFTS = 256
 
 
 class ParallelSettings(SettingsModel):
@@ -141,6 +145,18 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     (default: twice `top_k`). `host_to_device_ratio` is the host pool's size as a multiple of
     `--max-total-tokens` (default 8). `dense_layers` is the number of layers that stay on the device
     in a model without an indexer (default 2)."""
+    speculative_algorithm: SpeculativeAlgorithm = "none"
+    """The drafter for speculative decoding, which never changes an answer. `NGRAM` finds drafts in
+    earlier text, `STANDALONE` runs a smaller model, `NEXTN` uses the checkpoint's own MTP layer,
+    and `EAGLE3` a published head. `auto` uses the draft model if one is given, else `NEXTN` if the
+    checkpoint has it, and else `NGRAM`."""
+    speculative_draft_model_path: str | None = Field(None, min_length=1)
+    """The draft model or head: a folder, or a repository on the hub."""
+    speculative_num_draft_tokens: Count = Field(16, le=64)
+    """The most draft tokens that one request has in a step. A worker uses fewer, or none, when that
+    is faster."""
+    disable_adaptive_speculation: bool = False
+    """Verify all the drafts that are allowed, even where that is slower."""
     transport: Literal["auto", "ucx", "rdma", "tcp"] = "auto"
     """The KV transfer transport. `auto` uses UCX if NIXL is installed, but Baton's own TCP for any
     peer that UCX can reach only over TCP. `ucx` and `tcp` use only that transport. `rdma` is UCX
@@ -156,6 +172,16 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     when the prompt is computed and the decode worker has admitted the request."""
     cpu_threads: Count | None = None
     """The maximum number of CPU kernel threads. Default: the usable cores."""
+
+    @property
+    def max_logits_rows(self) -> int:
+        """The most rows of logits in one step. Drafts use those that the requests leave."""
+        running = self.max_running_requests
+        if self.speculative_algorithm == "none":
+            return running
+        return max(
+            running, min(_ROWS_WITH_DRAFTS, running * (1 + self.speculative_num_draft_tokens))
+        )
 
     def max_prefill_tokens(self, *, on_gpu: bool) -> int:
         """Returns the prefill token budget of one step: `--chunked-prefill-size` or its default."""
@@ -186,6 +212,19 @@ class EngineSettings(ParallelSettings, ProcessSettings):
             raise ValueError(
                 f"--max-total-tokens {self.max_total_tokens} is less than one page "
                 f"(--page-size {self.page_size})"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        if algorithm in ("STANDALONE", "EAGLE3") and not path:
+            raise ValueError(
+                f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path"
+            )
+        if algorithm == "NGRAM" and path:
+            raise ValueError(
+                "--speculative-algorithm NGRAM takes no --speculative-draft-model-path"
             )
         return self
 

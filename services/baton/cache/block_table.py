@@ -74,6 +74,13 @@ class BlockTable(Lease):
             table.trim(n)
         self._refresh()
 
+    def truncate(self, n: int) -> None:
+        """Frees the bounded groups' pages beyond position `n`, which rejected drafts had taken."""
+        if self._bounded:  # Accepted drafts may have moved past the span that last took pages.
+            self.last_bounded_end = max(self.last_bounded_end, n)
+        if sum([table.truncate(n) for table in self._bounded]):
+            self._refresh()
+
     def page_ranges(self, n: int) -> list[PageRange]:
         """Returns what each group still holds for resuming at `n`, or up to a margin before it."""
         return [table.page_range(n) for table in self._tables]
@@ -143,6 +150,14 @@ class _PagedTable:
             self.pages, self.first_page = self.pages[first - self.first_page :], first
             self._start = max(self._start, first * self.page_size)
 
+    def truncate(self, n: int) -> int:
+        """Returns the number of pages that it has freed."""
+        num_kept = self.pool.group.pages_for(n) - self.first_page
+        self.pages, unused = self.pages[:num_kept], self.pages[num_kept:]
+        if len(unused):
+            self.pool.unlease(unused)
+        return len(unused)
+
     def page_range(self, n: int) -> PageRange:
         everything = PageRange(range(self._start, self.capacity), self.pages, self.page_size)
         return everything.intersect(range(self._first_needed_page(n) * self.page_size, n))
@@ -193,6 +208,10 @@ class _RecurrentTable:
     def trim(self, n: int) -> None:
         for old in [position for position in self._frozen if position < n]:
             self.pool.unlease(self._frozen.pop(old))
+
+    def truncate(self, n: int) -> int:
+        """Frees nothing, because the states after drafts are never in the table."""
+        return 0
 
     def page_range(self, n: int) -> PageRange:
         if n in self._frozen:

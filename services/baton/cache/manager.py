@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from operator import add, le
 
 from baton.cache.block_table import BlockTable
 from baton.cache.eviction import EvictionPolicy
@@ -52,6 +53,7 @@ class KVCacheManager:
         self.pools = [PagePool(group, count) for group, count in zip(groups, sizes, strict=True)]
         self.tree = RadixTree(self.pools, policy, on_evict)
         self._alignment = math.lcm(*(group.page_size for group in groups))
+        self._is_recurrent = [group.spec.is_recurrent for group in groups]
 
     def reserve(
         self,
@@ -117,6 +119,31 @@ class KVCacheManager:
             self._extend(table, start, [end] * len(self.groups), ())
         return end
 
+    def allocate_for_drafts(
+        self, table: BlockTable, start: int, end: int, spare_pages: Sequence[int]
+    ) -> tuple[int, Lease | None]:
+        """Makes room for drafts from `start` to `end`, and returns for how many there is room.
+
+        `spare_pages` stay available in each group. A recurrent group needs a page for the state
+        after each draft. Those are not added to `table`, but returned as a lease for one step.
+        """
+        if end <= table.capacity and not any(self._is_recurrent):
+            return end - start, None
+        room = [max(0, p.num_available - n) for p, n in zip(self.pools, spare_pages, strict=True)]
+        for count in range(end - start, 0, -1):
+            ends = [0 if is_recurrent else start + count for is_recurrent in self._is_recurrent]
+            num_states = [count * is_recurrent for is_recurrent in self._is_recurrent]
+            num_missing = table.num_missing_pages(ends)
+            if all(map(le, map(add, num_missing, num_states), room)):
+                break
+        else:
+            return 0, None
+        if any(num_missing):
+            self._extend(table, 0, ends, ())
+        if not any(num_states):
+            return count, None
+        return count, Lease(self.pools, self._allocate(num_states))
+
     def usage(self) -> tuple[int, int, int]:
         """Returns the free, cached and in-use tokens of the fullest pool, scaled to `capacity`."""
         pool = max(self.pools, key=lambda p: (p.num_in_use / p.num_pages, p.group.is_full_attn))
@@ -168,7 +195,11 @@ class KVCacheManager:
         for (pool, count), spare in zip(missing, spares or repeat(0), strict=False):
             if count + spare * pool.group.is_full_attn > pool.num_available:
                 return False
-        for index, (_, count) in enumerate(missing):
-            self.tree.evict(index, count)
-        table.extend(start, ends, [pool.allocate(count) for pool, count in missing])
+        table.extend(start, ends, self._allocate([count for _, count in missing]))
         return True
+
+    def _allocate(self, counts: Sequence[int]) -> list[Ints]:
+        """Takes so many pages from each group's pool, evicting as needed."""
+        for index, count in enumerate(counts):
+            self.tree.evict(index, count)
+        return [pool.allocate(count) for pool, count in zip(self.pools, counts, strict=True)]

@@ -116,6 +116,9 @@ class KVCacheGroup:
     parts: tuple[str, ...] = ("k", "v")
     tokens_per_row: int = 1
     codec_id: str = ""  # `str(KVCodec)` if rows are quantized, and `width` then counts bytes
+    # Identifies the draft model whose KV this is, and is empty for the target model's own groups.
+    # A drafter's groups come last and keep every position. No answer depends on their contents.
+    drafter_id: str = ""
 
     def __post_init__(self) -> None:
         assert self.page_size % self.tokens_per_row == 0

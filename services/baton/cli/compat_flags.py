@@ -136,7 +136,7 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "false": Unsupported("A request's `tool_choice` may always be `auto`. Remove it."),
     },
     # Flags that have no equivalent. They are accepted when they are switched off.
-    "speculative-* num-speculative-tokens enable-multi-layer-eagle": Unsupported(
+    "speculative-config* speculative-num-steps num-speculative-tokens": Unsupported(
         "Baton has no speculative decoding. Remove it: the answers stay the same."
     ),
     "enable-lora* lora-* max-lora* max-*-loras": Unsupported(

@@ -16,7 +16,7 @@ from baton.models.config import read_model_config
 from baton.models.loading.eos import read_eos_token_ids
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
-from baton.startup import load, memory_plan
+from baton.startup import load, memory_plan, weights
 from baton.transfer.select import choose_transport
 from baton_common import logs
 from baton_common.errors import StartupError
@@ -43,7 +43,7 @@ def check_workers(settings: ServeSettings, folder: Path) -> None:
         model = family, config, RandomTensorSource(), shard
         free_bytes = load.free_device_bytes(worker, device)
         profile = memory_plan.profile_model(worker, device, *model, free_bytes=free_bytes)
-        load.check_fits(profile, shared=worker.weight_cache_mode != "off", resident=True)
+        weights.check_fits(profile, shared=worker.weight_cache_mode != "off", resident=True)
 
 
 def _check_cluster(settings: ServeSettings) -> None:

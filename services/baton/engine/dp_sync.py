@@ -53,7 +53,7 @@ class DPStepSync:
         if self.observe(self._num_started):
             self._announce(self._num_started)
         self._has_streams = has_streams
-        return replace(plan, shared_values=(int(has_streams), *StepWork.of(plan.spans)))
+        return replace(plan, shared_values=(int(has_streams), *StepWork.of(plan)))
 
     def finish_step(self, result: StepResult) -> StepWork:
         """Updates `others`, and returns the work of the joint step."""

@@ -188,14 +188,14 @@ class Engine:
 
     def _measure(self, plan: Plan, result: StepResult) -> None:
         """Records the step that has just ended, and tells the scheduler what follows from it."""
-        work, seconds = StepWork.of(plan.spans), self._last_step_seconds
+        work, seconds = StepWork.of(plan, result), self._last_step_seconds
         if plan.spans:
             self.stats.work.add_step(work, seconds)
         if self._dp_sync:
             work = self._dp_sync.finish_step(result)
             self.scheduler.handle(self._dp_sync.others)
         if any(work):
-            self.stats.step_cost.add(work.size, seconds)
+            self.stats.step_cost.add(work.size, seconds - result.draft_seconds)
             if cost := self.stats.step_cost.cautious_cost:
                 self.scheduler.handle(StepMeasured(seconds, cost))
 

@@ -1,6 +1,6 @@
 """Serializes plans as msgpack, for a tensor-parallel leader to send to its followers.
 
-The contents of grammar masks are not sent. A follower gets empty masks, and receives the tokens of
+Grammar masks and matchers are not sent. A follower gets empty masks, and receives the tokens of
 such a step from the leader's broadcast.
 """
 
@@ -9,6 +9,7 @@ from typing import Any, get_origin
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from baton.scheduler.plan import GrammarMasks, Plan
 from baton_proto.v1.worker_pb2 import Sampling
@@ -33,5 +34,9 @@ def _decode_field(field_type: type, data: Any) -> Any:
     return Sampling.FromString(data) if field_type is Sampling else np.frombuffer(data, np.int32)
 
 
-encode_plan = msgspec.msgpack.Encoder(enc_hook=_encode_field).encode
+def encode_plan(plan: Plan) -> bytes:
+    return _encode(replace(plan, draft_matchers={}) if plan.draft_matchers else plan)
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_encode_field).encode
 decode_plan = msgspec.msgpack.Decoder(Plan, dec_hook=_decode_field).decode

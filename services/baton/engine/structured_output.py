@@ -13,6 +13,7 @@ import asyncio
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -326,6 +327,11 @@ class _Matcher:
     def close(self) -> None:
         self.is_closed = True
         self._on_close(self)
+
+    def mask_drafts(self, drafts: Sequence[int]) -> Future[Sequence[Ints]]:
+        future: Future[Sequence[Ints]] = Future()
+        future.set_result(())
+        return future
 
     def set_output(self, output: Ints, max_forced_tokens: int) -> None:
         """Sets the output for which to compute the next result. Call it only between tasks."""

@@ -384,6 +384,12 @@ class Ops(Protocol):
         The operations that follow must use neither positions nor a pool.
         """
 
+    def write_rows(self, x: Tensor, buffer: Tensor) -> None:
+        """Copies `x` to the first rows of a buffer from `KernelBackend.create_row_buffer`."""
+
+    def read_rows(self, buffer: Tensor) -> Tensor:
+        """Returns a copy of such a buffer's first rows, one for each token of the batch."""
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` over the TP ranks, and may overwrite it."""
 
@@ -450,6 +456,9 @@ class KernelBackend(Protocol):
 
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> KVPool:
         """Allocates the memory of one KV cache group on the device."""
+
+    def create_row_buffer(self, num_rows: int, features: int) -> Tensor:
+        """Allocates zeros in the activations' dtype, to carry activations between two models."""
 
     def create_hisparse_pool(
         self, group: KVCacheGroup, num_pages: int, config: HiSparseConfig, max_num_spans: int

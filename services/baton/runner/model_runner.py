@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 from baton.cache.head_sharding import rank_heads
 from baton.cache.host.copies import HostCopy, HostCopyPlan
 from baton.cache.host.pool import HostPool
-from baton.cache.pool import Ints
 from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.engine.executor import Checksums, StagingExtent
@@ -21,14 +21,22 @@ from baton.kernels.interface import (
     HostCopier,
     KernelBackend,
     KVPool,
-    Ops,
 )
 from baton.kernels.sampling import Sampler, SamplerOutput, SamplingMetadata
 from baton.kernels.streams import DeviceStream, upload
+from baton.runner.draft_model import DraftContext, DraftModel, DraftModelFactory, SampledDrafts
+from baton.runner.forward_batch import build_forward_batch
 from baton.runner.hooks import RunnerHook
 from baton.runner.request_states import InputSpan, RequestStates
-from baton.runner.sampling import SamplingState, download, queue_prompt_logprobs, to_step_result
-from baton.scheduler.plan import Plan, StepResult
+from baton.runner.sampling import (
+    PendingLogprobs,
+    SamplingState,
+    download,
+    queue_prompt_logprobs,
+    to_step_result,
+)
+from baton.runner.verification import Verification
+from baton.scheduler.plan import GrammarMasks, PageCopy, Plan, StepResult
 
 
 class ModelRunner:
@@ -36,12 +44,12 @@ class ModelRunner:
 
     Steps go to one stream and staging copies to another. On a GPU, `launch` queues the work, and
     the function that it returns waits for the device. `launch` itself blocks only in a step with
-    grammar masks, or after an error. On a CPU, `launch` runs the whole step.
+    grammar masks or drafts, or after an error. On a CPU, `launch` runs the whole step.
     """
 
     def __init__(
         self,
-        forward: Callable[[Ops, Sequence[KVPool]], Tensor],
+        forward: Callable[..., Tensor],
         backend: KernelBackend,
         sampler: Sampler,
         *,
@@ -54,15 +62,18 @@ class ModelRunner:
         num_pages: Sequence[int] = (),
         host: HostPool | None = None,
         hooks: Sequence[RunnerHook] = (),
+        create_draft_model: DraftModelFactory | None = None,
     ) -> None:
         """Allocates a KV pool for each of `groups`, and has the backend prepare `forward`.
 
-        `num_pages` gives the number of pages in each pool. By default, each holds `pool_tokens`.
+        `forward` is like `DecoderModel.forward`. `num_pages` gives the number of pages in each
+        pool. By default, each holds `pool_tokens`.
         """
         pages = num_pages or [group.pages_for(pool_tokens) for group in groups]
         self._backend = backend
         self._device = backend.device
         self._groups = groups
+        self._target_groups = [group for group in groups if not group.drafter_id]
         self._staging = staging
         self._sampler = sampler
         self._collectives = collectives
@@ -75,11 +86,28 @@ class ModelRunner:
         self._copy_stream = DeviceStream(self._device, for_copies=True)
         with self._step_stream.current():
             self._pools = pools = [self._create_pool(*each) for each in enumerate(pages)]
-            self._forward = backend.compile(lambda ops: forward(ops, pools), limits, collectives)
             # The last token that each request sampled, for spans with `input_in_flight`.
             self._last_sampled = torch.zeros(
                 limits.max_num_spans, dtype=torch.int32, device=self._device
             )
+            num_own = len(self._target_groups)
+            self._draft_model: DraftModel | None = None
+            if create_draft_model:
+                context = DraftContext(
+                    backend=backend,
+                    limits=limits,
+                    collectives=collectives,
+                    vocab_size=vocab_size,
+                    groups=groups[num_own:],
+                    pools=pools[num_own:],
+                    sampling_state=self._sampling_state,
+                    sampler=sampler,
+                    last_sampled=self._last_sampled,
+                )
+                self._draft_model = create_draft_model(context)
+                forward = partial(forward, tap=self._draft_model.tap)
+            own = pools[:num_own]
+            self._forward = backend.compile(lambda ops: forward(ops, own), limits, collectives)
         self._step_stream.synchronize()  # the copy stream must find the pools ready
         self._host_copier = self._create_host_copier(host) if host else None
 
@@ -97,8 +125,8 @@ class ModelRunner:
                 if copy.is_load:
                     hook.on_pages_written(copy.group, copy.device_pages)
         # A prefill can start on the first layer while later ones are still loading. A decode graph
-        # needs all layers at once, and so may a hook.
-        by_layer = plan.num_tokens > len(spans) and not self._hooks
+        # needs all layers at once, and so may a hook or a draft model.
+        by_layer = plan.num_tokens > len(spans) and not (self._hooks or self._draft_model)
         wait_for_copies = self._host_copier.begin(copies, by_layer=by_layer)
         try:
             wait_for_step = self._launch_step(plan, spans)
@@ -161,9 +189,9 @@ class ModelRunner:
 
     def _launch_step(self, plan: Plan, spans: Sequence[InputSpan]) -> Callable[[], StepResult]:
         with self._step_stream.current():
-            for copy in plan.page_copies:
-                self._pools[copy.kv_group].copy(copy.source, copy.target, copy.num_rows)
-            read_result = self._run_model(plan, spans) if spans else self._run_idle(plan)
+            self._copy_pages(plan.page_copies)
+            run = self._run_with_drafts if plan.has_drafts else self._run_model
+            read_result = run(plan, spans) if spans else self._run_idle(plan)
         wait = self._step_stream.record_for_host()
         dispatcher = self._moe_dispatcher if plan.shared_values else None
         shared = dispatcher.step_shape.shared_values if dispatcher else ()
@@ -179,28 +207,24 @@ class ModelRunner:
         if dispatcher := self._moe_dispatcher:
             shape = dispatcher.sync_step_shape(0, 0, True, plan.shared_values)
             if any(shape.num_tokens):
-                self._forward(ForwardBatch.empty(self._device, len(self._groups)))
+                self._forward(ForwardBatch.empty(self._device, len(self._target_groups)))
         return lambda: StepResult((), ())
 
     def _run_model(self, plan: Plan, spans: Sequence[InputSpan]) -> Callable[[], StepResult]:
         """Queues the forward pass and the sampling, and returns a function to read their result."""
-        batch = self._prepare_inputs(spans)
-        for hook in self._hooks:
-            batch = hook.before_forward(batch, spans)
-        if self._moe_dispatcher:
-            self._moe_dispatcher.sync_step_shape(
-                len(batch.input_ids), len(batch.logits_indices), batch.is_decode, plan.shared_values
-            )
-        logits = self._forward(batch)  # [sampling spans + prompt logprob positions, vocab]
-
         sampling_spans = [span for span in spans if span.sampling is not None]
-        read_prompt_logprobs = None
-        if len(batch.logits_indices) > (num_samples := len(sampling_spans)):
-            logits, prompt_logits = logits[:num_samples], logits[num_samples:]
-            if not (self._collectives and self._collectives.rank):  # only the leader reports them
-                read_prompt_logprobs = queue_prompt_logprobs(prompt_logits, spans)
-        sampled = self._sample(plan, batch, sampling_spans, logits) if sampling_spans else None
+        batch, logits, read_prompt_logprobs = self._run_forward(plan, spans, len(sampling_spans))
+        sampled = None
+        if sampling_spans:
+            masks = plan.masks.result() if plan.masks else None  # This thread waits for them.
+            metadata, output = self._sample(batch, sampling_spans, logits, masks)
+            if masks and self._collectives:  # only the leader has the masks
+                self._collectives.broadcast(output.tokens)
+            self._set_last_sampled(sampling_spans, output.tokens)
+            sampled = metadata, download(metadata, output)
         pending_stats = [hook.after_forward(spans) for hook in self._hooks]
+        if self._draft_model:
+            self._draft_model.after_step(spans, batch.query_start_loc[:-1].tolist())
 
         def read_result() -> StepResult:
             result = to_step_result(*sampled) if sampled else StepResult((), ())
@@ -212,50 +236,109 @@ class ModelRunner:
 
         return read_result
 
-    def _prepare_inputs(self, spans: Sequence[InputSpan]) -> ForwardBatch:
-        """Flattens the spans into one batch, with a row for each token."""
-        query_start_loc = [0, *accumulate(span.end - span.start for span in spans)]
-        known_ids = np.zeros(query_start_loc[-1], np.int32)
-        inflight_rows, inflight_req_indices, sample_rows = [], [], []
-        prompt_logprob_rows: list[int] = []
-        for span, row, end_row in zip(spans, query_start_loc, query_start_loc[1:], strict=False):
-            if span.input_in_flight:
-                inflight_rows.append(end_row - 1)
-                inflight_req_indices.append(span.req_index)
-            if num_known := end_row - row - span.input_in_flight:
-                known_ids[row : row + num_known] = span.tokens[span.start : span.start + num_known]
-            if span.sampling is not None:
-                sample_rows.append(end_row - 1)
-            if positions := span.prompt_logprob_positions:
-                prompt_logprob_rows += (position - span.start + row for position in positions)
-        inflight = np.array([inflight_rows, inflight_req_indices], np.int64)
-        input_ids, rows, req_indices = upload([known_ids, *inflight], self._device)
-        if inflight_rows:
-            input_ids.index_copy_(0, rows, self._last_sampled.index_select(0, req_indices))
-        tables = [stack_block_tables(spans, *each) for each in enumerate(self._groups)]
-        return ForwardBatch(
-            input_ids=input_ids,
-            query_start_loc=np.array(query_start_loc, np.int32),
-            seq_lens=np.array([span.end for span in spans], np.int32),
-            block_tables=[table for table, _ in tables],
-            logits_indices=np.array(sample_rows + prompt_logprob_rows, np.int32),
-            num_skipped_rows=[num_skipped for _, num_skipped in tables],
+    def _run_with_drafts(self, plan: Plan, spans: Sequence[InputSpan]) -> Callable[[], StepResult]:
+        """Runs a step that verifies drafts, and waits for its tokens.
+
+        The next step's positions depend on them, so it could not be launched any earlier.
+        """
+        self._download_inflight_tokens(spans)
+        start_time = perf_counter()
+        drafts = self._draft_model.sample_drafts(spans) if self._draft_model else SampledDrafts({})
+        draft_seconds = perf_counter() - start_time if drafts.num_passes else 0
+        verification = Verification(spans, drafts.tokens, self._target_groups)
+        verification.request_masks(plan.draft_matchers)
+        forward_spans, rows = verification.forward_spans, verification.sample_spans
+        batch, logits, read_prompt_logprobs = self._run_forward(plan, forward_spans, len(rows))
+        masks = verification.masks(plan.masks.result()) if plan.masks else None
+        metadata, output = self._sample(batch, rows, logits, masks)
+        output = download(metadata, output)
+        pending_stats = [hook.after_forward(forward_spans) for hook in self._hooks]
+        self._step_stream.synchronize()
+
+        sampled = to_step_result(metadata, output)
+        tokens = list(sampled.tokens)
+        if masks:
+            verification.drop_unmasked(tokens)
+            tokens = self._leaders_tokens(tokens)
+        acceptance = verification.accept(tokens)
+        self._states.on_verified(spans)
+        self._copy_pages(acceptance.page_copies)
+        first_spans = verification.first_forward_spans
+        if self._draft_model:
+            sampling = [span for span in spans if span.sampling is not None]
+            last_tokens = np.array([span.tokens[span.end] for span in sampling], np.int32)
+            self._set_last_sampled(sampling, upload([last_tokens], self._device)[0])
+            self._draft_model.after_step(spans, batch.query_start_loc[first_spans].tolist())
+        result = StepResult(
+            tokens=[tokens[row] for row in acceptance.rows],
+            logprobs=[sampled.logprobs[row] for row in acceptance.rows],
+            prompt_logprobs=read_prompt_logprobs() if read_prompt_logprobs else (),
+            stats={
+                name: np.add.reduceat(values, first_spans).tolist()
+                for read_stats in pending_stats
+                for name, values in read_stats().items()
+            },
+            draft_counts=acceptance.draft_counts,
+            num_draft_passes=drafts.num_passes,
+            draft_seconds=draft_seconds,
         )
+        return lambda: result
+
+    def _run_forward(
+        self, plan: Plan, spans: Sequence[InputSpan], num_samples: int
+    ) -> tuple[ForwardBatch, Tensor, PendingLogprobs | None]:
+        """Queues the target model. Returns its batch, the samples' logits, and prompt logprobs."""
+        batch = build_forward_batch(spans, self._target_groups, self._last_sampled)
+        for hook in self._hooks:
+            batch = hook.before_forward(batch, spans)
+        if self._moe_dispatcher:
+            self._moe_dispatcher.sync_step_shape(
+                len(batch.input_ids), len(batch.logits_indices), batch.is_decode, plan.shared_values
+            )
+        logits = self._forward(batch)  # [samples + prompt logprob positions, vocab]
+        if len(batch.logits_indices) == num_samples:
+            return batch, logits, None
+        if self._collectives and self._collectives.rank:  # only the leader reports prompt logprobs
+            return batch, logits[:num_samples], None
+        return batch, logits[:num_samples], queue_prompt_logprobs(logits[num_samples:], spans)
 
     def _sample(
-        self, plan: Plan, batch: ForwardBatch, spans: Sequence[InputSpan], logits: Tensor
+        self,
+        batch: ForwardBatch,
+        spans: Sequence[InputSpan],
+        logits: Tensor,
+        masks: GrammarMasks | None,
     ) -> tuple[SamplingMetadata, SamplerOutput]:
-        """Queues the sampler. If the plan has grammar masks, this thread first waits for them."""
-        indices = np.array([span.req_index for span in spans], np.int64)
-        rows, req_indices = upload([batch.logits_indices[: len(spans)], indices], self._device)
+        """Queues the sampler, for one span in each row of `logits`."""
+        (rows,) = upload([batch.logits_indices[: len(spans)]], self._device)
         metadata = self._sampling_state.build_metadata(spans, batch.input_ids.index_select(0, rows))
-        if plan.masks and (masks := plan.masks.result()).indices:
+        if masks and masks.indices:
             metadata.masked_rows, metadata.masks = masks.indices, np.array(masks.bits)
-        output = self._sampler(logits, metadata)
-        if plan.masks and self._collectives:  # only the leader has the masks
-            self._collectives.broadcast(output.tokens)
-        self._last_sampled.index_copy_(0, req_indices, output.tokens)
-        return metadata, output if self._device.type == "cpu" else download(metadata, output)
+        return metadata, self._sampler(logits, metadata)
+
+    def _set_last_sampled(self, spans: Sequence[InputSpan], tokens: Tensor) -> None:
+        (req_indices,) = upload([np.array([s.req_index for s in spans], np.int64)], self._device)
+        self._last_sampled.index_copy_(0, req_indices, tokens)
+
+    def _download_inflight_tokens(self, spans: Sequence[InputSpan]) -> None:
+        """Waits for the input tokens that the previous step is sampling, if there are any."""
+        if in_flight := [span for span in spans if span.input_in_flight]:
+            last_sampled = self._last_sampled.tolist()
+            for span in in_flight:
+                span.tokens[span.end - 1] = last_sampled[span.req_index]
+                span.input_in_flight = False
+
+    def _leaders_tokens(self, tokens: list[int]) -> list[int]:
+        """Returns the `tokens` of the TP leader, which alone has the grammar masks."""
+        if not (self._collectives and self._collectives.size > 1):
+            return tokens
+        shared = torch.tensor(tokens, dtype=torch.int32, device=self._device)
+        self._collectives.broadcast(shared)
+        return shared.tolist()
+
+    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        for copy in copies:
+            self._pools[copy.kv_group].copy(copy.source, copy.target, copy.num_rows)
 
     def _checksums(self, extents: Sequence[StagingExtent]) -> Checksums:
         """Computes the checksums of staged extents. It waits for the copy stream only."""
@@ -270,21 +353,3 @@ class ModelRunner:
         data = self._staging.narrow(0, extent.offset, num_rows * group.row_bytes)
         shape = group.num_heads, group.num_layers, len(group.parts), num_rows, group.width
         return data.view(getattr(torch, group.dtype)).view(shape)
-
-
-def stack_block_tables(
-    spans: Sequence[InputSpan], index: int, group: KVCacheGroup
-) -> tuple[Ints, Ints]:
-    """Returns the spans' pages in KV cache group `index`, and the cache rows that each skips.
-
-    The first is `[spans, pages]`, padded with page 0. The second is `[spans]`.
-    """
-    if group.spec.is_recurrent:
-        return np.array([span.pages[index] for span in spans]), np.zeros(len(spans), np.int32)
-    page_size = group.page_size
-    skipped = [span.num_skipped_pages[index] if span.num_skipped_pages else 0 for span in spans]
-    counts = [-(-span.end // page_size) - n for span, n in zip(spans, skipped, strict=True)]
-    table = np.zeros((len(spans), max(counts)), np.int32)
-    for span_pages, span, count in zip(table, spans, counts, strict=True):
-        span_pages[:count] = span.pages[index][:count]
-    return table, np.array(skipped, np.int32) * group.page_rows

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from baton.cache.host.copies import HostCopyPlan
 from baton.cache.pool import Ints
-from baton.scheduler.plan import NewRequest, PageCopy, Plan, Span
+from baton.scheduler.plan import Drafts, NewRequest, PageCopy, Plan, Span
 from baton_proto.v1.worker_pb2 import Sampling
 
 
@@ -27,6 +27,8 @@ class InputSpan(Struct, gc=False):
     prompt_logprob_positions: range = range(0)
     num_top_logprobs: int = 0  # the alternatives to report with each prompt logprob
     is_first: bool = False
+    drafts: Drafts | None = None
+    num_drafts: int = 0  # how many of its last tokens are drafts, each of which samples too
 
 
 @dataclass(slots=True)
@@ -39,6 +41,8 @@ class _RequestState:
     sampling: Sampling
     pages: Sequence[Ints] = ()
     num_skipped_pages: Sequence[int] = ()
+    # The request's length after its latest step if that step had drafts, and otherwise 0.
+    verified_length: int = 0
 
 
 class RequestStates:
@@ -50,7 +54,7 @@ class RequestStates:
     def update(self, plan: Plan) -> list[InputSpan]:
         """Applies the plan's changes, and returns its spans. Later plans leave those valid."""
         for new in plan.new_requests:
-            tokens = np.empty(new.max_num_tokens, np.int32)
+            tokens = np.zeros(new.max_num_tokens + 1, np.int32)  # every position has a next token
             tokens[: len(new.tokens)] = new.tokens
             self._requests[new.req_index] = _RequestState(
                 tokens, len(new.tokens), new.output_start, new.sampling
@@ -63,13 +67,18 @@ class RequestStates:
                 request.num_tokens += 1
             if span.pages is not None:
                 request.pages, request.num_skipped_pages = span.pages, span.num_skipped_pages
+            start, end, input_in_flight = span.start, span.end, span.input_in_flight
+            if length := request.verified_length:
+                request.verified_length = 0
+                if input_in_flight:
+                    start, end, input_in_flight = length - 1, length, False
             positions = span.prompt_logprob_positions
             input_span = InputSpan(
                 req_index=span.req_index,
-                start=span.start,
-                end=span.end,
+                start=start,
+                end=end,
                 tokens=request.tokens,
-                input_in_flight=span.input_in_flight,
+                input_in_flight=input_in_flight,
                 output_start=request.output_start,
                 pages=request.pages,
                 sampling=request.sampling if span.samples_token else None,
@@ -77,9 +86,16 @@ class RequestStates:
                 prompt_logprob_positions=positions,
                 num_top_logprobs=request.sampling.top_logprobs if positions else 0,
                 is_first=span.is_first,
+                drafts=span.drafts,
             )
             spans.append(input_span)
         return spans
+
+    def on_verified(self, spans: Sequence[InputSpan]) -> None:
+        """Takes a step's spans after `Verification.accept`, so that the next can follow them."""
+        for span in spans:
+            if span.sampling is not None:
+                self._requests[span.req_index].verified_length = span.end + 1
 
 
 def plan_from_spans(
@@ -113,9 +129,11 @@ def plan_from_spans(
                 num_skipped_pages=span.num_skipped_pages,
                 prompt_logprob_positions=span.prompt_logprob_positions,
                 is_first=span.is_first,
+                drafts=span.drafts,
             )
             for span in spans
         ],
         page_copies=page_copies,
         host_copies=host_copies,
+        has_drafts=any(span.drafts for span in spans),
     )

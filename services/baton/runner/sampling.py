@@ -91,6 +91,8 @@ class SamplingState:
 
 def download(metadata: SamplingMetadata, output: SamplerOutput) -> SamplerOutput:
     """Queues copies to the host of what `to_step_result` reads. They are valid after the step."""
+    if output.tokens.is_cpu:
+        return output
     if metadata.params["top_logprobs"].max() < 0:
         return replace(output, tokens=_to_host(output.tokens))
     tensors = output.tokens, output.logprobs, output.top_tokens, output.top_logprobs

@@ -9,8 +9,17 @@ from baton.cache.block_table import BlockTable
 from baton.cache.host.tier import HostCopyBatch
 from baton.cache.manager import KVCacheManager, Reservation
 from baton.cache.pool import Lease
+from baton.scheduler.draft_budget import DraftCosts
 from baton.scheduler.limits import StepResource
-from baton.scheduler.plan import GrammarMasks, NewRequest, PageCopy, Plan, Span
+from baton.scheduler.plan import (
+    DraftMatcher,
+    Drafts,
+    GrammarMasks,
+    NewRequest,
+    PageCopy,
+    Plan,
+    Span,
+)
 from baton.scheduler.request import Request, RequestStatus
 from baton.scheduler.step_budget import StepBudget
 
@@ -35,7 +44,15 @@ class ScheduledBatch:
     # Pulls that must wait until this step has copied evicted pages to the host tier.
     deferred_pulls: list[Request] = field(default_factory=list)
     predicted_seconds: float = 0
-    is_too_long_to_overlap: bool = False
+    needs_commit: bool = False  # whether the next step must not be planned ahead
+    # Speculative decoding. `draft_costs` is set if any span has drafts.
+    draft_costs: DraftCosts | None = None
+    draft_seconds: float = 0  # that the drafts are predicted to add
+    min_expected_tokens: float = 1  # that the step yields for any of its streams
+    draft_matchers: dict[int, DraftMatcher] = field(default_factory=dict)
+    is_worth_awaiting: bool | None = None  # for the next step's drafts; None until that is asked
+    # By how much a request's span starts too late, because the step before it rejected drafts.
+    num_rolled_back: dict[Request, int] = field(default_factory=dict)
 
     def to_plan(self) -> Plan:
         return Plan(
@@ -44,6 +61,8 @@ class ScheduledBatch:
             page_copies=self.page_copies,
             host_copies=self.host_copies.copies if self.host_copies else None,
             masks=self.masks,
+            draft_matchers=self.draft_matchers,
+            has_drafts=self.draft_costs is not None,
         )
 
     def requests_to_mask(self) -> dict[int, Request]:
@@ -64,8 +83,8 @@ class ScheduledBatch:
     def disables_overlap(self) -> bool:
         """Whether the next step should be planned only after this one has been committed.
 
-        Usually the next step is planned while this one runs. A very long step is one reason to
-        wait, and grammars give two more:
+        Usually the next step is planned while this one runs. A very long step is a reason to
+        wait, and so are drafts that depend on its tokens. Grammars give two more:
 
         - A request that cannot be rewound (see `Request.can_rewind`) needs its mask before it is
           scheduled. The mask depends on this step's token, so a step planned ahead would omit it.
@@ -73,8 +92,8 @@ class ScheduledBatch:
           has sampled, so a step planned ahead cannot include them. Waiting for them is faster if
           the batch is small and every request in it uses jump-forward.
         """
-        if self.is_too_long_to_overlap or not self.masks:
-            return self.is_too_long_to_overlap
+        if self.needs_commit or not self.masks:
+            return self.needs_commit
         if any(
             request.matcher and not request.can_rewind and request.is_worth_waiting_for_mask
             for request in self.requests
@@ -120,6 +139,34 @@ class BatchBuilder:
             else:
                 self.add(request, None)
         return prefills
+
+    def add_drafts(self, index: int, drafts: Drafts, spare_pages: Sequence[int]) -> int:
+        """Gives the decode span at `index` as many of the drafts as fit, and returns their number.
+
+        `spare_pages` must stay available in each KV cache group.
+        """
+        batch = self.batch
+        request, span = batch.requests[index], batch.spans[index]
+        table = request.block_table
+        assert table
+        end = span.end + drafts.max_tokens
+        costs = self._resource_costs(span.start, end, is_decode=False, is_continuation=False)
+        if any(map(gt, costs, self._resources_left)):
+            return 0
+        count, states = self._cache.allocate_for_drafts(table, span.end, end, spare_pages)
+        if not count:
+            return 0
+        self._resources_left = list(map(sub, self._resources_left, costs))
+        span.drafts = Drafts(count, drafts.tokens[:count], drafts.min_chance)
+        if states:
+            span.drafts.state_pages = states.pages
+            batch.leases.append(states)
+        self._update_pages(request, table, span)
+        request.scheduled_end += count
+        request.num_inflight_tokens += count
+        if request.matcher:
+            batch.draft_matchers[request.req_index] = request.matcher
+        return count
 
     def add_solo(self, requests: Iterable[Request], budget: StepBudget) -> bool:
         """Adds one solo request to the empty batch, and returns whether one could run."""
@@ -180,10 +227,9 @@ class BatchBuilder:
         # Unlike `ForwardBatch.is_decode`, this is false for a single token of the prompt.
         is_decode = sample_at - start <= 1 and start >= request.output_start
         is_continuation = bool(batch.requests) and batch.requests[-1] is request
-        costs = [
-            resource.cost(start, end, is_decode=is_decode, is_continuation=is_continuation)
-            for resource in self._resources
-        ]
+        costs = self._resource_costs(
+            start, end, is_decode=is_decode, is_continuation=is_continuation
+        )
         if any(map(gt, costs, self._resources_left)):
             return
         if end > table.capacity:
@@ -218,6 +264,14 @@ class BatchBuilder:
                 self.spare_logits_rows -= 1
                 self.add(request, budget)
 
+    def _resource_costs(
+        self, start: int, end: int, *, is_decode: bool, is_continuation: bool
+    ) -> list[int]:
+        return [
+            resource.cost(start, end, is_decode=is_decode, is_continuation=is_continuation)
+            for resource in self._resources
+        ]
+
     def _limit_span(self, request: Request, end: int) -> int:
         """Ends a span early at the next snapshot, or when its prompt logprobs fill the batch."""
         if positions := request.prompt_logprob_positions:
@@ -250,9 +304,7 @@ class BatchBuilder:
             new_tokens=request.unsent_tokens,
         )
         request.unsent_tokens = []
-        if request.sent_table_version != table.version:
-            request.sent_table_version = table.version
-            span.pages, span.num_skipped_pages = table.pages, table.num_skipped_pages
+        self._update_pages(request, table, span)
         request.scheduled_end = end
         request.num_inflight_tokens += samples
         batch = self.batch
@@ -260,3 +312,9 @@ class BatchBuilder:
         batch.requests.append(request)
         batch.leases.append(table.retain())
         return span
+
+    def _update_pages(self, request: Request, table: BlockTable, span: Span) -> None:
+        """Gives the span the request's block table, unless the runner has it already."""
+        if request.sent_table_version != table.version:
+            request.sent_table_version = table.version
+            span.pages, span.num_skipped_pages = table.pages, table.num_skipped_pages

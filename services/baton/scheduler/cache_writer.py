@@ -3,7 +3,7 @@
 A *snapshot* is the saved state of a sliding-window or recurrent model at one position.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from baton.cache.block_table import BlockTable
 from baton.cache.host.tier import HostTier
@@ -78,21 +78,27 @@ class PrefixCacheWriter:
         """Inserts all that the request has computed, now or after its step in flight."""
         table = request.block_table
         assert table
-        table.freeze_state(request.scheduled_end)
+        if not is_in_flight:  # otherwise the end is not known yet, since drafts may be rejected
+            table.freeze_state(request.scheduled_end)
         if self._insert(request, table, request.committed_end):
             self._pin_for_session(request, request.committed_end)
         elif is_in_flight and self._enabled:
             self.awaiting_insert[request] = table
 
-    def on_late_result(self, request: Request, end: int, token: int | None) -> None:
-        """Takes a span's result for a request that stopped running while the step was running."""
+    def on_late_result(self, request: Request, end: int, tokens: Sequence[int]) -> None:
+        """Takes a span's result for a request that stopped running while the step was running.
+
+        `tokens` are the span's accepted drafts and its sample, and `end` includes those drafts.
+        """
         if request not in self.awaiting_insert:
             return
-        if token is not None and request.num_tokens == end:
-            request.append(token)  # the next step in flight has used it as its input
-        is_last_span = end == request.scheduled_end
-        if is_last_span and self._insert(request, self.awaiting_insert.pop(request), end):
-            self._pin_for_session(request, end)
+        if request.num_tokens + len(tokens) == end + 1:
+            for token in tokens:
+                request.append(token)  # the steps in flight have used it as their input
+        if end == request.scheduled_end:
+            (table := self.awaiting_insert.pop(request)).freeze_state(end)
+            if self._insert(request, table, end):
+                self._pin_for_session(request, end)
 
     def close_sessions(
         self, router_id: int, name: str | None, requests: Collection[Request]

@@ -8,6 +8,7 @@ its `RequestStates`, so it must see every plan, in order. Neither plans nor resu
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -26,6 +27,21 @@ class NewRequest(Struct, array_like=True):
     sampling: Sampling
 
 
+class Drafts(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Guesses of the tokens after a decode span, which its step verifies.
+
+    The span then yields the drafts that were accepted, and one more token. Its pages have room for
+    all of them.
+    """
+
+    max_tokens: int
+    tokens: Sequence[int] = ()  # empty if the runner's draft model samples them
+    # The draft model stops once a further draft is less likely than this to be accepted.
+    min_chance: float = 0
+    # For each KV cache group, if any is recurrent: a page for the state after each draft.
+    state_pages: Sequence[Ints] = ()
+
+
 class Span(Struct, array_like=True, omit_defaults=True, gc=False):
     """Consecutive tokens of one request that a step computes: positions `start` to `end`.
 
@@ -39,7 +55,8 @@ class Span(Struct, array_like=True, omit_defaults=True, gc=False):
     start: int
     end: int
     # Whether the previous step is still sampling the token at `end - 1`. The runner then takes that
-    # token from the device, which lets the scheduler plan one step ahead.
+    # token from the device, which lets the scheduler plan one step ahead. If that step has drafts,
+    # `start` and `end` assume that all are accepted, and the runner corrects them.
     input_in_flight: bool
     samples_token: bool  # whether to sample the token at position `end`
     new_tokens: Sequence[int]  # appended to the request since its previous span
@@ -53,6 +70,7 @@ class Span(Struct, array_like=True, omit_defaults=True, gc=False):
     # Whether it is the request's first span since its admission, or since a late grammar mask made
     # it compute a position again.
     is_first: bool = False
+    drafts: Drafts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +91,17 @@ class GrammarMasks:
     bits: Sequence[Ints]  # the bitmask of each of those spans
 
 
+class DraftMatcher(Protocol):
+    """The part of a request's grammar matcher that the runner uses. Any thread may call it."""
+
+    def mask_drafts(self, drafts: Sequence[int]) -> Future[Sequence[Ints]]:
+        """Starts computing the mask after each draft, and leaves the matcher where it is.
+
+        The result ends before the first draft that the grammar forbids, and before the first after
+        which the matcher would jump forward. It may end earlier, and is never an exception.
+        """
+
+
 class Plan(Struct, array_like=True, frozen=True, kw_only=True):
     """One step, like vLLM's `SchedulerOutput`: page copies, then a forward pass over the spans.
 
@@ -88,6 +117,9 @@ class Plan(Struct, array_like=True, frozen=True, kw_only=True):
     # pass. The future resolves by a deadline, without the masks that are late. The tokens that
     # were sampled without their masks are discarded.
     masks: Future[GrammarMasks] | None = None
+    # The `DraftMatcher` of each span that has drafts and a grammar, by `req_index`.
+    draft_matchers: Mapping[int, Any] = {}
+    has_drafts: bool = False
     # Numbers for the other engines that take part in this step. All must give equally many.
     shared_values: Sequence[int] = ()
 
@@ -100,10 +132,14 @@ class Plan(Struct, array_like=True, frozen=True, kw_only=True):
 class StepResult:
     """The output of one step, in the order of the plan's spans."""
 
-    tokens: Sequence[int]  # one for each span that samples
+    tokens: Sequence[int]  # for each span that samples: its accepted drafts, and one more token
     logprobs: Sequence[Logprobs | None]  # one for each of `tokens`
     prompt_logprobs: Sequence[Logprobs] = ()  # one for each of the `prompt_logprob_positions`
     load_seconds: float = 0  # spent loading KV from the host tier
     # Named counters from the runner's hooks, each with one value for every span.
     stats: Mapping[str, Sequence[int]] = field(default_factory=dict)
     shared_values: Sequence[Sequence[int]] = ()  # from the plan of each engine in the step
+    # For each span with `drafts`: how many were verified, and how many of those were accepted.
+    draft_counts: Sequence[tuple[int, int]] = ()
+    num_draft_passes: int = 0  # the draft model's forward passes
+    draft_seconds: float = 0  # spent in those

@@ -9,11 +9,12 @@ from bisect import insort
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 
+from baton.scheduler.batch_builder import ScheduledBatch
 from baton.scheduler.events import PeerLoad
 from baton.scheduler.plan import Span
 from baton.scheduler.prefill_order import PrefillOrder, Prompt
 from baton.scheduler.request import Request
-from baton.scheduler.step_budget import StepBudget
+from baton.scheduler.step_budget import StepBudget, StepTargets
 from baton_common.settings import EngineSettings
 from baton_common.step_cost import STEP_SHARE_OF_TTFT, TYPICAL_PROPORTIONS, StepCost
 
@@ -79,15 +80,23 @@ class PrefillPolicy:
         """Returns whether this scheduler's own requests need its steps to keep the gap target."""
         return self.expects_streams or any(each.is_streaming for each in running)
 
-    def budget(self, decodes: Sequence[Span], running: Iterable[Request]) -> StepBudget:
-        """Returns the budget of a step that has the one-token spans `decodes` so far."""
-        batch_size = max(len(decodes), self.peers.batch_size)
-        context_tokens = max(sum([span.end for span in decodes]), self.peers.context_tokens)
+    def decode_seconds(self, batch_size: int, context_tokens: int) -> float:
+        """Returns the duration of a step that has only these decode spans, without drafts."""
+        peers = self.peers
+        return self.cost.decode_seconds(
+            max(batch_size, peers.batch_size), max(context_tokens, peers.context_tokens)
+        )
+
+    def budget(self, batch: ScheduledBatch, running: Iterable[Request]) -> StepBudget:
+        """Returns the budget of a step that has only decode spans and their drafts so far."""
+        decodes, settings = batch.spans, self._settings
+        plain_seconds = self.decode_seconds(len(decodes), sum([span.end for span in decodes]))
         return StepBudget(
             self.cost,
-            self._settings,
+            # The gap target is for each token, so a step that yields several may take longer.
+            StepTargets(settings.ttft_target, settings.itl_target * batch.min_expected_tokens),
             max_tokens=self.max_tokens,
-            decode_seconds=self.cost.decode_seconds(batch_size, context_tokens),
+            decode_seconds=plain_seconds + batch.draft_seconds,
             # A request no longer counts as streaming once its last token is in `decodes`.
             has_streams=bool(decodes) or self.peers.has_streams or self.has_streams(running),
         )
@@ -119,7 +128,7 @@ class PrefillPolicy:
     ) -> None:
         """Takes the spent budget, the spans that the step's lineup got, and the request of each."""
         if chunks and budget.has_streams and self._steps_over_target < _STEPS_OVER_TARGET_TO_WARN:
-            is_over = budget.step_seconds > self._settings.itl_target
+            is_over = budget.step_seconds > budget.targets.itl_target
             self._steps_over_target = self._steps_over_target + 1 if is_over else 0
             if self._steps_over_target == _STEPS_OVER_TARGET_TO_WARN:
                 log.warning(

@@ -11,6 +11,7 @@ from baton.cache.block_table import BlockTable
 from baton.cache.manager import Reservation
 from baton.cache.pool import Ints
 from baton.cache.sessions import SessionKey
+from baton.scheduler.plan import DraftMatcher
 from baton_common.step_cost import StepCost
 from baton_proto.prefix import Hashes, prefix_hashes
 from baton_proto.v1.worker_pb2 import Peer, Sampling, Submit
@@ -48,7 +49,7 @@ TRANSITIONS = {
 }
 
 
-class GrammarMatcher(Protocol):
+class GrammarMatcher(DraftMatcher, Protocol):
     """Tracks one request's position in its grammar, which depends only on the output tokens."""
 
     jump_forward: bool  # whether tokens that the grammar forces are appended without sampling
@@ -104,9 +105,9 @@ class Request:
     # Progress.
     status: RequestStatus = RequestStatus.NEW
     num_tokens: int = field(init=False)  # the known tokens: the prompt and the output so far
-    num_inflight_tokens: int = 0  # tokens that the steps in flight are sampling
-    # The position up to which it will have KV once those steps are done. This is what vLLM calls
-    # `num_computed_tokens`.
+    num_inflight_tokens: int = 0  # the most tokens that the steps in flight may yield
+    # The position up to which it will have KV once those steps are done, if they accept all their
+    # drafts. This is what vLLM calls `num_computed_tokens`.
     scheduled_end: int = 0
     # The position up to which it has committed KV. Positions that were pulled, or copied from a
     # cached page, count only after the request's next commit.

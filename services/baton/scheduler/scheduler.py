@@ -45,8 +45,10 @@ from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
 from baton.scheduler.plan import Plan, StepResult
 from baton.scheduler.preemption import choose_victim, precedence, surplus_requests
 from baton.scheduler.prefill_policy import PrefillPolicy, PromptLineup
+from baton.scheduler.proposer import Proposer
 from baton.scheduler.queue import WaitingQueue
 from baton.scheduler.request import Request, RequestStatus
+from baton.scheduler.speculator import STATS, Speculator
 from baton.scheduler.step_budget import StepBudget
 from baton_common.settings import EngineSettings
 from baton_proto.v1 import worker_pb2 as pb
@@ -62,6 +64,8 @@ MIN_NEW_TOKEN_RATIO, NEW_TOKEN_RATIO_DECAY = 0.25, 1 / 2000
 # The ratio applies to at most this many tokens of each request, like SGLang's CLIP_MAX_NEW_TOKENS.
 # At a ratio of 0.25, a request that may generate 10,000 more tokens thus has 512 kept free for it.
 MAX_HEADROOM_TOKENS = 2048
+
+_Sample = tuple[int, pb.Logprobs | None]
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,13 @@ class Scheduler:
         host: HostTier | None = None,
         limits: SchedulerLimits = NO_LIMITS,
         expects_streams: bool = False,
+        proposer: Proposer | None = None,
     ) -> None:
         """`max_prefill_tokens` is the most prompt tokens that one step may compute.
 
         It comes from `--chunked-prefill-size`, and is not SGLang's `--max-prefill-tokens`.
         `expects_streams` is for a decode worker, to which a stream may be handed at any moment.
+        A `proposer` turns on speculative decoding.
         """
         self.cache = cache
         self.host_tier = host
@@ -121,8 +127,9 @@ class Scheduler:
         self._new_token_ratio = MIN_NEW_TOKEN_RATIO
         self._masks = MaskTracker(self._in_flight, self._actions)
         self._cache_writer = PrefixCacheWriter(cache, host, settings)
+        self._speculator = proposer and Speculator(proposer, cache, self.prefill, settings)
         self.num_preemptions = 0
-        self.stats: Counter[str] = Counter()  # the totals of `StepResult.stats`, over output tokens
+        self.stats: Counter[str] = Counter()  # the totals of the outputs' `stats`
 
     # The methods that the engine drives.
 
@@ -132,6 +139,8 @@ class Scheduler:
             case events.StepMeasured(seconds, cost):
                 self.prefill.now += seconds
                 self.prefill.cost = cost
+                if self._speculator:
+                    self._speculator.last_step_seconds = seconds
             case events.PeerLoad():
                 self.prefill.peers = event
             case events.RequestArrived(request):
@@ -158,13 +167,15 @@ class Scheduler:
                 self.host_tier.load(self.cache, tokens, salt, headroom)
             case events.FlushCommand(namespace):
                 self._cache_writer.flush(namespace)
+                if self._speculator:
+                    self._speculator.proposer.flush(namespace)
 
     def plan(self) -> Plan | None:
         """Returns the next step, or None if nothing can run before an event or a commit.
 
         Every plan must be run, in order, and then passed to `commit` or `fail`.
         """
-        if self.awaits_masks or (self._in_flight and self._in_flight[-1].disables_overlap):
+        if self.awaits_masks or (self._in_flight and self._must_await(self._in_flight[-1])):
             return None
         while not (batch := self._build_batch()):
             if not (self._drop_held_request() or self._unpin_session()):
@@ -177,6 +188,8 @@ class Scheduler:
         """Applies the result of the oldest step in flight."""
         batch = self._in_flight.popleft()
         self._update_from_output(batch, result)
+        if self._speculator:
+            self._speculator.record_step(batch, result)
         pulls = batch.deferred_pulls
         self._actions.pulls += [each for each in pulls if each.status is RequestStatus.PULLING]
         self._release_batch(batch, has_failed=False)
@@ -269,6 +282,8 @@ class Scheduler:
         del self.requests[request.id]
         if request.matcher:
             request.matcher.close()
+        if self._speculator:
+            self._speculator.proposer.on_finished(request)
         if previous is RequestStatus.WAITING:
             self.waiting.remove(request, admitted=False)
             return
@@ -297,8 +312,17 @@ class Scheduler:
 
     # Planning a step.
 
+    def _must_await(self, batch: ScheduledBatch) -> bool:
+        """Returns whether the next step is planned only after this one has been committed."""
+        if batch.disables_overlap:
+            return True
+        if self._speculator and batch.is_worth_awaiting is None:
+            running, spare_rows = self.running.values(), self._max_running - len(self.running)
+            batch.is_worth_awaiting = self._speculator.is_worth_waiting(running, spare_rows)
+        return bool(batch.is_worth_awaiting)
+
     def _build_batch(self) -> ScheduledBatch | None:
-        """Preempts if necessary, adds the decoding requests, and then the prompts."""
+        """Preempts if necessary, adds the decoding requests and their drafts, then the prompts."""
         if not self._preempt_for_blocked():
             return None
         num_preemptions = self.num_preemptions
@@ -313,6 +337,9 @@ class Scheduler:
         is_solo = not self._last_step_was_solo and self._add_solo(builder)
         if not is_solo:
             prefills = builder.add_decodes(running)
+            if self._speculator:
+                has_prompts = bool(prefills or (self.waiting and self._free_req_indices))
+                self._speculator.add_drafts(builder, has_prompts=has_prompts)
             if prefills or self.waiting:
                 has_pages = self.num_preemptions == num_preemptions  # they have not just run out
                 self._add_prompts(builder, prefills, may_admit=has_pages)
@@ -328,14 +355,14 @@ class Scheduler:
     def _add_solo(self, builder: BatchBuilder) -> bool:
         running = self.running.values()
         solos = [request for request in running if request.solo_tokens]
-        return bool(solos) and builder.add_solo(solos, self.prefill.budget((), running))
+        return bool(solos) and builder.add_solo(solos, self.prefill.budget(builder.batch, running))
 
     def _add_prompts(
         self, builder: BatchBuilder, prefills: Sequence[Request], *, may_admit: bool
     ) -> None:
         """Admits the waiting requests that would get some of the budget, and then spends it."""
         batch = builder.batch
-        budget = self.prefill.budget(batch.spans, self.running.values())
+        budget = self.prefill.budget(batch, self.running.values())
         if batch.new_requests:  # A handed-off stream has spent a part of its first gap elsewhere.
             budget.shrink_to_min_share()
         may_preempt = self._has_priorities or self._has_multi_request_call
@@ -356,7 +383,7 @@ class Scheduler:
                 budget.end_within(self.prefill.seconds_to_deadline(request) - seconds_in_flight)
         self.prefill.record_step(budget, batch.requests[first:], batch.spans[first:])
         batch.predicted_seconds = budget.step_seconds
-        batch.is_too_long_to_overlap = self.prefill.is_too_long_to_overlap(budget)
+        batch.needs_commit |= self.prefill.is_too_long_to_overlap(budget)
 
     # Admission.
 
@@ -622,34 +649,55 @@ class Scheduler:
         cache_writer, discarded = self._cache_writer, batch.discarded
         running = RequestStatus.RUNNING  # looking up an enum member is slow for this loop
         samples = zip(result.tokens, result.logprobs, strict=True)
-        unread_logprobs = iter(result.prompt_logprobs)
+        unread_logprobs, draft_counts = iter(result.prompt_logprobs), iter(result.draft_counts)
+        rolled_back = batch.num_rolled_back
+        next_batch = self._in_flight[0] if self._in_flight else None
+        accepted: Sequence[_Sample]
         for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True)):
+            end = span.end - rolled_back.get(request, 0) if rolled_back else span.end
+            accepted, counts = (), None
+            if span.drafts:
+                assert self._speculator
+                counts = next(draft_counts)
+                self._speculator.roll_back(request, span, counts, next_batch)
+                accepted, end = list(islice(samples, counts[1])), end + counts[1]
             token, logprobs = next(samples) if span.samples_token else (None, None)
             positions = span.prompt_logprob_positions
             prompt_logprobs = list(islice(unread_logprobs, len(positions))) if positions else None
             if discarded and request in discarded:
                 continue
             if request.status is not running:  # it left `running` while the step was in flight
-                cache_writer.on_late_result(request, span.end, token)
+                tokens = [] if token is None else [*(draft for draft, _ in accepted), token]
+                cache_writer.on_late_result(request, end, tokens)
                 continue
-            cache_writer.on_computed(request, span.end)
+            for draft, _ in accepted:  # None is a stop token, or the request's last token.
+                request.append(draft)
+                request.mask = None  # The runner has checked the later positions' masks.
+            cache_writer.on_computed(request, end)
             if prompt_logprobs:
                 self._actions.emit(request, prompt_logprobs=prompt_logprobs)
             # If the request has grown past the span, its grammar has forced the next tokens
             # (jump-forward decoding), and the sampled token is dropped.
-            if token is not None and span.end == request.num_tokens:
-                output = self._append_token(request, token, logprobs)
+            if token is not None and end == request.num_tokens:
+                output = self._append_token(request, token, logprobs, accepted)
                 if result.stats and output:
-                    for name, values in result.stats.items():
-                        output.stats[name] = values[index]
-                        self.stats[name] += values[index]
-            elif not request.max_tokens and span.end == request.max_kv_len:
+                    self._add_stats(output, [(name, n[index]) for name, n in result.stats.items()])
+                if counts and counts[0] and output:
+                    self._add_stats(output, zip(STATS, (1, *counts), strict=True))
+            elif not request.max_tokens and end == request.max_kv_len:
                 self._on_last_token(request, self._actions.emit(request), pb.FINISH_LENGTH)
 
     def _append_token(
-        self, request: Request, token: int, logprobs: pb.Logprobs | None
+        self,
+        request: Request,
+        token: int,
+        logprobs: pb.Logprobs | None,
+        accepted: Sequence[_Sample],
     ) -> pb.RequestOutput | None:
-        """Appends and emits a sampled token. Returns None if the request's grammar forbids it."""
+        """Appends a sampled token, and emits it behind the drafts that its span has `accepted`.
+
+        Returns None if the request's grammar forbids the token.
+        """
         request.num_inflight_tokens -= 1
         if request.solo_tokens:
             request.solo_tokens -= 1
@@ -657,9 +705,10 @@ class Scheduler:
         if request.mask is not None and not request.mask.item(token >> 5) >> (token & 31) & 1:
             self._fail_grammar(request, "the sampling parameters forbid every token that it allows")
             return None
-        output = self._actions.emit(request, tokens=(token,))
+        tokens = [*(draft for draft, _ in accepted), token] if accepted else (token,)
+        output = self._actions.emit(request, tokens=tokens)
         if logprobs is not None:
-            output.logprobs.append(logprobs)
+            output.logprobs.extend([*(each for _, each in accepted if each is not None), logprobs])
         if token in request.stop_tokens:
             self._on_last_token(request, output, pb.FINISH_STOP)
         elif request.num_tokens == len(request.token_buffer):
@@ -667,6 +716,11 @@ class Scheduler:
         elif request.matcher:
             self._masks.request_mask(request)
         return output
+
+    def _add_stats(self, output: pb.RequestOutput, stats: Iterable[tuple[str, int]]) -> None:
+        for name, value in stats:
+            output.stats[name] = value
+            self.stats[name] += value
 
     def _release_batch(self, batch: ScheduledBatch, *, has_failed: bool) -> None:
         for lease in batch.leases:

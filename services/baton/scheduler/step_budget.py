@@ -1,6 +1,15 @@
 """The time and the tokens that one step may spend on prompts."""
 
-from baton_common.step_cost import MIN_PREFILL_SHARE, HasLatencyTargets, StepCost, prefill_budget
+from typing import NamedTuple
+
+from baton_common.step_cost import MIN_PREFILL_SHARE, StepCost, prefill_budget
+
+
+class StepTargets(NamedTuple):
+    """The latency targets as they apply to one step, in seconds."""
+
+    ttft_target: float
+    itl_target: float
 
 
 class StepBudget:
@@ -9,14 +18,14 @@ class StepBudget:
     def __init__(
         self,
         cost: StepCost,
-        targets: HasLatencyTargets,
+        targets: StepTargets,
         *,
         max_tokens: int,
         decode_seconds: float,
         has_streams: bool,
     ) -> None:
         """`decode_seconds` is the step's predicted duration without prompts."""
-        self.cost = cost
+        self.cost, self.targets = cost, targets
         self.has_streams = has_streams
         self.tokens = max_tokens
         self.seconds = prefill_budget(cost, targets, decode_seconds, has_streams=has_streams)

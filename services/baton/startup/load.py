@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 
 from baton.cache.host.pool import HostPool
@@ -22,27 +21,24 @@ from baton.distributed.collectives import Collectives
 from baton.distributed.dist_init import SINGLE_RANK, DistInitInfo
 from baton.engine.executor import StagingMemory
 from baton.extension import Extension
-from baton.kernels.interface import KernelBackend
 from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
 from baton.kernels.streams import DeviceStream
-from baton.models.config import ModelConfig, read_model_config
-from baton.models.families import ModelFamily
-from baton.models.layers.decoder import DecoderModel
+from baton.models.config import read_model_config
 from baton.models.loading import hashing
 from baton.models.loading.eos import read_eos_token_ids
-from baton.models.loading.loader import WeightLoader
 from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, TensorSource
 from baton.models.shard import Shard
 from baton.runner import warmup
 from baton.runner.model_runner import ModelRunner
+from baton.scheduler.proposer import Proposer
+from baton.speculative.drafters import TargetCheckpoint, find_drafter
 from baton.startup import free_memory, memory_plan
-from baton.startup.memory_plan import MemoryPlan, MemoryProfile, PoolSizes
-from baton.startup.progress import progress
+from baton.startup.drafter import DraftCheckpoint, choose_algorithm, find_draft_checkpoint
+from baton.startup.memory_plan import MemoryProfile, PoolSizes
 from baton.startup.staging import allocate_staging
-from baton.weight_cache import client, manifest, protocol
-from baton.weight_cache.key import gpu_uuid, weights_key
-from baton.weight_cache.protocol import GetWeights, WeightCacheError
+from baton.startup.weights import check_fits, load_weights, uses_weight_cache
 from baton_common.checkpoint import locate_checkpoint, revision_of
+from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.model_identity import identify_model
 from baton_common.parallel_config import ParallelConfig
@@ -73,6 +69,15 @@ class LoadedModel:
     dtype: str
     step_bytes: int  # the weights that this rank reads in one decode step
     folder: Path  # has the config and the tokenizer
+    speculative_algorithm: str  # never `auto`
+    draft_model_share: float  # as in `DraftProfile`, or 0 without a draft model
+
+    def create_proposer(self, settings: WorkerSettings) -> Proposer | None:
+        """Returns the scheduler's part of the drafter, if there is one."""
+        if self.speculative_algorithm == "none":
+            return None
+        drafter = find_drafter(self.speculative_algorithm)
+        return drafter.create_proposer(settings, self.draft_model_share)
 
 
 def load_model(settings: WorkerSettings, dist_init: DistInitInfo = SINGLE_RANK) -> LoadedModel:
@@ -94,17 +99,21 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     on_gpu, parallel = device.type != "cpu", settings.parallel_config
     shard = Shard.for_rank(parallel, dist_init.rank)
     folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
-    family, config = memory_plan.resolve_model(settings, read_model_config(folder))
+    family, config = memory_plan.resolve_model(settings, raw_config := read_model_config(folder))
     shard.check_tp_size(config)
     overrides = settings.json_model_override_args
     eos_tokens = read_eos_token_ids(folder, family.DEFAULTS, config.vocab_size, overrides)
     reserved_before = _reserved_gpu_bytes(device) if on_gpu else 0
 
-    def profile_and_check(tensors: TensorSource) -> MemoryProfile:
+    def profile_and_check(
+        tensors: TensorSource, draft: DraftCheckpoint | None = None
+    ) -> MemoryProfile:
         model, free_bytes = (family, config, tensors, shard), free_device_bytes(settings, device)
-        profile = memory_plan.profile_model(settings, device, *model, free_bytes=free_bytes)
+        profile = memory_plan.profile_model(
+            settings, device, *model, free_bytes=free_bytes, draft=draft
+        )
         # Until the weight cache has been asked, assume the best case: that it has the weights.
-        check_fits(profile, shared=_uses_weight_cache(settings), resident=True)
+        check_fits(profile, shared=uses_weight_cache(settings), resident=True)
         return profile
 
     # The first check uses the config alone, so that a model that is too large is not downloaded.
@@ -114,7 +123,16 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         revision = revision_of(folder)
         checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)
         tensors = SafetensorsSource(checkpoint, config.tensor_renames)
-        profile = profile_and_check(tensors)
+    target = TargetCheckpoint(
+        folder=folder,
+        raw_config=apply_overrides(raw_config, overrides),
+        config=config,
+        tensors=tensors,
+    )
+    algorithm = choose_algorithm(settings, target)
+    draft = find_draft_checkpoint(algorithm, settings, target, shard)
+    if checkpoint or draft:
+        profile = profile_and_check(tensors, draft)
     identity = identify_model(
         settings.model_name, folder, is_random=checkpoint is None, overrides=overrides
     )
@@ -132,17 +150,21 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     logger.info(
         "loading %.1fM parameters of %s as %s", profile.num_parameters / 1e6, origin, held_as
     )
-    source = _WeightSource(family, config, checkpoint, tensors, shard, backend, profile)
-    weights = source.load(settings)
+    weights = load_weights(settings, family, target, checkpoint, draft, shard, backend, profile)
     logger.info("had its weights after %.2f s", time.monotonic() - started)
     torch.set_num_threads(torch_threads(settings))
 
     # Size the KV pools, and allocate them in the model runner.
-    plan = weights.plan
+    plan, kv_groups, create_draft_model = weights.plan, profile.kv_groups, None
+    if draft and (loaded := weights.draft):
+        create_draft_model = partial(draft.spec.create, loaded.model)
+        draft_hash = _combine_hashes(parallel, all_gather(loaded.partial_hash))
+        id = hashing.weights_id(draft.spec.config, draft_hash)
+        kv_groups = tuple(replace(g, drafter_id=id) if g.drafter_id else g for g in kv_groups)
     staging_tensor, staging = allocate_staging(plan.staging_bytes, device)
     make_runner = partial(
         ModelRunner,
-        weights.model.forward,
+        weights.target.model.forward,
         backend,
         select_sampler(settings),
         groups=plan.kv_groups,
@@ -150,6 +172,7 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         collectives=collectives,
         limits=limits,
         vocab_size=config.vocab_size,
+        create_draft_model=create_draft_model,
     )
     if on_gpu:
         # Measure the working memory with a separate runner whose pools have one page each. It
@@ -165,14 +188,14 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         logger.info("steps, graphs and workspaces take %.2f GiB", working_bytes / 2**30)
     # A page has the same number on every rank, so all ranks take the smallest size.
     pools = plan.pool_sizes(min(all_gather(plan.max_total_tokens())))
-    host = create_host_pool(settings, profile.kv_groups, pools)
+    host = create_host_pool(settings, kv_groups, pools)
     all_gather(0)  # a barrier: no rank commits host memory before all have measured what is free
     hooks = pools.extension.runner_hooks(limits)
     runner = make_runner(pool_tokens=pools.tokens, num_pages=pools.pages, host=host, hooks=hooks)
 
     # Identify the weights, and warm up.
-    weights_hash = _combine_hashes(parallel, all_gather(weights.partial_hash))
-    kv_scales_hash = _combine_hashes(parallel, all_gather(weights.kv_scales_hash))
+    weights_hash = _combine_hashes(parallel, all_gather(weights.target.partial_hash))
+    kv_scales_hash = _combine_hashes(parallel, all_gather(weights.target.kv_scales_hash))
     identity.weights = f"{(weights_hash - kv_scales_hash) % 2**64:016x}"
     max_prefill_tokens = settings.max_prefill_tokens(on_gpu=on_gpu)
     longest_span = min(max_prefill_tokens, limits.context_length)
@@ -185,7 +208,7 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     )
     return LoadedModel(
         runner=runner,
-        kv_groups=profile.kv_groups,
+        kv_groups=kv_groups,
         pool_tokens=pools.tokens,
         pool_pages=pools.pages,
         host_pool=host,
@@ -201,103 +224,9 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         dtype=dtype,
         step_bytes=profile.step_bytes,
         folder=folder,
+        speculative_algorithm=algorithm,
+        draft_model_share=profile.draft.model_share if profile.draft else 0,
     )
-
-
-def _uses_weight_cache(settings: WorkerSettings) -> bool:
-    return settings.weight_cache_mode in ("daemon", "client")
-
-
-def check_fits(profile: MemoryProfile, *, shared: bool, resident: bool = False) -> MemoryPlan:
-    """Returns the memory plan for private or shared weights, or raises if the model does not fit.
-
-    Workers divide the cost of `shared` weights. `resident` says that the weights are in memory
-    already, so that the free memory as measured now excludes them.
-    """
-    plan, settings = profile.plan, profile.plan.settings
-    free_bytes, resident_bytes = plan.free_bytes, resident * profile.packed_bytes
-    # A launcher that starts the daemon itself has measured the host's memory before any was taken.
-    # Otherwise measure again, since the daemon may hold these weights or may have evicted others.
-    is_known = not plan.on_gpu and settings.host_memory and settings.weight_cache_mode != "client"
-    if _uses_weight_cache(settings) and not is_known:
-        if plan.on_gpu:
-            free_now, total = torch.cuda.mem_get_info(plan.device)
-        else:
-            free_now, total = free_memory.available_host_bytes(), psutil.virtual_memory().total
-            resident_bytes *= settings.parallel_config.ranks_per_node
-        free_bytes = max(free_bytes, min(free_now + resident_bytes, total))
-    packed_bytes = profile.packed_bytes // (settings.weight_sharers if shared else 1)
-    plan = replace(plan, free_bytes=free_bytes, weight_bytes=packed_bytes + profile.rope_bytes)
-    plan.max_total_tokens()
-    return plan
-
-
-@dataclass(frozen=True)
-class _LoadedWeights:
-    """A model with its weights, and the memory plan that accounts for how they were loaded."""
-
-    model: DecoderModel
-    partial_hash: int  # this rank's term of the sum that identifies the weights
-    kv_scales_hash: int  # the part of that term for KV scales, which only an FP8 cache reads
-    private_bytes: int  # the weights that this process allocated itself
-    plan: MemoryPlan
-
-
-@dataclass(frozen=True)
-class _WeightSource:
-    """Everything that determines one rank's weights."""
-
-    family: ModelFamily
-    config: ModelConfig
-    checkpoint: Path | None  # None for random weights
-    tensors: TensorSource
-    shard: Shard
-    backend: KernelBackend
-    profile: MemoryProfile
-
-    def load(self, settings: WorkerSettings) -> _LoadedWeights:
-        """Builds the model from the weight cache if possible, and otherwise from a private copy."""
-        if _uses_weight_cache(settings):
-            try:
-                return self._load_shared(settings)
-            except WeightCacheError as error:
-                logger.warning("loading a private copy, without the weight cache: %s", error)
-        plan, nbytes = check_fits(self.profile, shared=False), self.profile.weight_bytes
-        with progress("loading weights", self.profile.num_parameters) as advance:
-            loader = self._make_loader(advance)
-            model = self.family.build(self.config, loader)
-        return _LoadedWeights(model, loader.partial_hash, loader.kv_scales_hash, nbytes, plan)
-
-    def _load_shared(self, settings: WorkerSettings) -> _LoadedWeights:
-        backend, profile, shard = self.backend, self.profile, self.shard
-        build = partial(self.family.build, self.config)
-        overrides = settings.json_model_override_args
-        current_key = partial(weights_key, self.checkpoint, self.config, shard, backend, overrides)
-        label = f"{settings.model_path}, rank {shard.tp_rank} of {shard.tp_size}"
-        if shard.ep_size > 1:
-            label += f", experts {shard.ep_rank} of {shard.ep_size}"
-        request = GetWeights(current_key(), label, profile.packed_bytes, gpu_uuid(backend))
-
-        def fill_cache(store: Callable[[memoryview], int]) -> bytes:
-            check_fits(profile, shared=True)
-            with progress("loading weights", profile.num_parameters) as advance:
-                recorded = manifest.record(build, self._make_loader(advance), backend, store)
-            if current_key() != request.key:
-                raise WeightCacheError("the checkpoint changed while it was read")
-            return recorded
-
-        socket_name = settings.weight_cache_socket or protocol.default_socket_name()
-        shared = client.get_or_load(socket_name, request, fill_cache, backend.device)
-        loader = self._make_loader(lambda _: None)
-        model = manifest.replay(build, loader, backend, shared.manifest, shared.memory)
-        filled, mapped = "put %d MiB into the weight cache", "mapped %d MiB from the weight cache"
-        logger.info(filled if shared.packed_here else mapped, len(shared.memory) >> 20)
-        plan, nbytes = check_fits(profile, shared=True, resident=True), profile.rope_bytes
-        return _LoadedWeights(model, loader.partial_hash, loader.kv_scales_hash, nbytes, plan)
-
-    def _make_loader(self, advance: Callable[[int], None]) -> WeightLoader:
-        length = self.profile.limits.context_length
-        return WeightLoader(self.tensors, self.config, self.shard, self.backend, length, advance)
 
 
 def free_device_bytes(settings: WorkerSettings, device: torch.device) -> int:

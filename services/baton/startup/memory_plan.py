@@ -24,6 +24,7 @@ from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import TensorSource
 from baton.models.shard import Shard
 from baton.startup import free_memory
+from baton.startup.drafter import DraftCheckpoint, naming_the_drafter
 from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
@@ -173,18 +174,28 @@ class MemoryPlan:
         return candidates[: bisect_right(candidates, pool_budget, key=host_bytes)]
 
 
+@dataclass(frozen=True)
+class DraftProfile:
+    """The sizes of one rank's part of a draft model."""
+
+    num_parameters: int
+    packed_bytes: int
+    model_share: float  # the weights that one pass reads, relative to the target model's step
+
+
 @dataclass(frozen=True, kw_only=True)
 class MemoryProfile:
     """The sizes of one rank's part of a model, found without reading any weight."""
 
     num_parameters: int
-    packed_bytes: int  # the weights in the backend's layout, which workers can share
+    packed_bytes: int  # the weights in the backend's layout, with the draft model's
     rope_bytes: int  # the RoPE tables, which each worker has for itself
     step_bytes: int  # the weights that one decode step reads
     kv_groups: tuple[KVCacheGroup, ...]  # with the heads of all ranks
     limits: BatchLimits
     local_experts: range | None  # this rank's experts, if the model has any
     plan: MemoryPlan  # for a private copy of the weights
+    draft: DraftProfile | None = None
 
     @property
     def weight_bytes(self) -> int:
@@ -222,6 +233,7 @@ def profile_model(
     shard: Shard,
     *,
     free_bytes: int = 0,
+    draft: DraftCheckpoint | None = None,
 ) -> MemoryProfile:
     """Checks the name, type and shape of every tensor, and adds up their sizes.
 
@@ -242,9 +254,24 @@ def profile_model(
     if shard.ep_size > 1 and not dry_run.local_experts:
         raise StartupError(f"an EP size of {shard.ep_size} needs experts, and this model has none")
     kv_groups = model.kv_groups(dtype, settings.page_size)
-    rope_values = context_length * sum(rope.rotary_dim(size) for rope, size in dry_run.rope_tables)
-    packed_bytes, rope_bytes = dry_run.packed_bytes(dtype), rope_values * DTYPE_BYTES["float32"]
-    max_num_spans = settings.max_running_requests
+    step_bytes = dry_run.decode_step_bytes(dtype, model.num_lookup_parameters)
+    rope_tables, draft_profile = list(dry_run.rope_tables), None
+    if draft:
+        draft_run = DryRunLoader(draft.tensors, draft.spec.config, shard)
+        with naming_the_drafter(settings):
+            draft.spec.build(draft_run, model)
+            kv_groups += tuple(draft.kv_groups(dtype, settings.page_size))
+        rope_tables += draft_run.rope_tables
+        head_values = draft.spec.shares_lm_head * len(model.vocab_range.local) * config.hidden_size
+        pass_bytes = draft_run.decode_step_bytes(dtype, 0) + head_values * DTYPE_BYTES[dtype]
+        sizes = draft_run.num_parameters, draft_run.packed_bytes(dtype)
+        draft_profile = DraftProfile(*sizes, model_share=pass_bytes / step_bytes)
+    rope_values = context_length * sum(rope.rotary_dim(size) for rope, size in rope_tables)
+    rope_bytes = rope_values * DTYPE_BYTES["float32"]
+    packed_bytes = dry_run.packed_bytes(dtype) + (
+        draft_profile.packed_bytes if draft_profile else 0
+    )
+    max_num_spans = settings.max_logits_rows
     max_num_tokens = settings.max_prefill_tokens(on_gpu=device.type != "cpu") + max_num_spans
     limits = BatchLimits(max_num_tokens, max_num_spans, context_length)
     plan = MemoryPlan(
@@ -262,11 +289,12 @@ def profile_model(
         num_parameters=dry_run.num_parameters,
         packed_bytes=packed_bytes,
         rope_bytes=rope_bytes,
-        step_bytes=dry_run.decode_step_bytes(dtype, model.num_lookup_parameters),
+        step_bytes=step_bytes,
         kv_groups=kv_groups,
         limits=limits,
         local_experts=dry_run.local_experts,
         plan=plan,
+        draft=draft_profile,
     )
 
 

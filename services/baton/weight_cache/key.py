@@ -18,7 +18,7 @@ from baton_common.config_overrides import Overrides
 def code_digest(package: Path) -> str:
     """Hashes torch's version and the source files in `package` that load or pack weights."""
     digest = hashlib.sha256(torch.__version__.encode())
-    for part in ("kernels", "models", "weight_cache"):
+    for part in ("kernels", "models", "speculative", "weight_cache"):
         for source in sorted((package / part).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()
@@ -34,11 +34,13 @@ def weights_key(
     shard: Shard,
     backend: KernelBackend,
     overrides: Overrides = None,
+    *,
+    is_draft: bool = False,
 ) -> str:
     """Returns the key for one shard of the checkpoint in `folder`, or of random weights if None."""
     kernels = backend.weight_layout, backend.dtype, gpu_uuid(backend)
     files = _file_versions(folder) if folder else None
-    parts = (_CODE_DIGEST, files, overrides or None, kv_key_json(config), shard, kernels)
+    parts = (_CODE_DIGEST, files, overrides or None, kv_key_json(config), shard, kernels, is_draft)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

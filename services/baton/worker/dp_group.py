@@ -243,6 +243,7 @@ def _build_engine(
         host=host,
         limits=limits,
         expects_streams=settings.role == "decode",
+        proposer=loaded.create_proposer(settings),
     )
     num_threads = _GPU_MASK_THREADS if on_gpu else 1
     grammars = LLGuidanceBackend(loaded.folder, loaded.vocab_size, loaded.eos_tokens, num_threads)

@@ -116,6 +116,9 @@ class CpuBackend:
             return AttentionPool(self._library, group, num_pages)
         return RowPool(group, num_pages)
 
+    def create_row_buffer(self, num_rows: int, features: int) -> Tensor:
+        return self._arena.zeros(num_rows, features)
+
     def create_hisparse_pool(
         self, group: KVCacheGroup, num_pages: int, config: HiSparseConfig, max_num_spans: int
     ) -> CpuHiSparsePool:

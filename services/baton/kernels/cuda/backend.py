@@ -92,6 +92,9 @@ class CudaBackend:
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> CudaPool:
         return CudaPool(group, num_pages, self.device)
 
+    def create_row_buffer(self, num_rows: int, features: int) -> Tensor:
+        return torch.zeros(num_rows, features, dtype=self.dtype, device=self.device)
+
     def create_hisparse_pool(
         self, group: KVCacheGroup, num_pages: int, config: HiSparseConfig, max_num_spans: int
     ) -> CudaHiSparsePool:

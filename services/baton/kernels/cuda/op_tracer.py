@@ -50,6 +50,7 @@ class OpTracer:
     embed = linear = linear_float32 = gate_up_glu = per_head_linear = moe = _ignore
     concat = rms_norm = layer_norm = scale = activate = gate = soft_cap = apply_rope = _ignore
     hyper_read = hyper_write = keep_logits_rows = all_reduce = all_gather = _ignore
+    write_rows = read_rows = _ignore
 
     def split(self, x: None, widths: Sequence[int], *, heads: int = 1) -> list[None]:
         return [None] * len(widths)

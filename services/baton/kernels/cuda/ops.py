@@ -238,6 +238,12 @@ class CudaOps:
         indices = self.metadata.logits_indices
         return x if indices is None else x.index_select(0, indices)
 
+    def write_rows(self, x: Tensor, buffer: Tensor) -> None:
+        buffer[: len(x)].copy_(x)
+
+    def read_rows(self, buffer: Tensor) -> Tensor:
+        return buffer[: len(self.input_ids)].clone()
+
     def all_reduce(self, x: Tensor) -> Tensor:
         assert self.collectives
         return self.collectives.all_reduce(x)

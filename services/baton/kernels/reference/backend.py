@@ -69,6 +69,9 @@ class ReferenceBackend:
     def create_pool(self, group: KVCacheGroup, num_pages: int) -> ReferencePool:
         return ReferencePool(group, num_pages, self.device)
 
+    def create_row_buffer(self, num_rows: int, features: int) -> Tensor:
+        return torch.zeros(num_rows, features, device=self.device)
+
     def create_hisparse_pool(
         self, group: KVCacheGroup, num_pages: int, config: HiSparseConfig, max_num_spans: int
     ) -> HiSparsePool:

@@ -264,6 +264,12 @@ class ReferenceOps:
     def keep_logits_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._to_device(self._batch.logits_indices))
 
+    def write_rows(self, x: Tensor, buffer: Tensor) -> None:
+        buffer[: len(x)].copy_(x)
+
+    def read_rows(self, buffer: Tensor) -> Tensor:
+        return buffer[: len(self._batch.input_ids)].clone()
+
     def all_reduce(self, x: Tensor) -> Tensor:
         assert self._collectives
         return self._collectives.all_reduce(x)

@@ -40,6 +40,15 @@ class TokenMixer(Protocol):
 
 
 @dataclass(frozen=True)
+class HiddenStateTap:
+    """Hands some of a model's hidden states to a draft head, with a row for every token."""
+
+    # The layers whose inputs are wanted, ascending. The number of layers means the last's output.
+    layers: Sequence[int]
+    receive: Callable[[Ops, Sequence[Tensor]], None]
+
+
+@dataclass(frozen=True)
 class DecoderModel:
     """One rank's part of a loaded model: a stack of layers, each a token mixer and an MLP."""
 
@@ -56,7 +65,9 @@ class DecoderModel:
     soft_cap: float | None = None  # applied to the logits
     per_layer_embeddings: PerLayerEmbeddings | None = None
 
-    def forward(self, ops: Ops, pools: Sequence[KVPool]) -> Tensor:
+    def forward(
+        self, ops: Ops, pools: Sequence[KVPool], tap: HiddenStateTap | None = None
+    ) -> Tensor:
         """Runs a batch, and returns the logits of the requested rows.
 
         `pools` has one pool for each of `kv_groups`.
@@ -66,8 +77,16 @@ class DecoderModel:
         x = self.after_embedding(ops, x) if self.after_embedding else x
         if self.per_layer_embeddings:
             pools.per_layer_inputs = self.per_layer_embeddings(ops, x)
-        for index, (mixer, mlp) in enumerate(self.layers, start=1):
-            x = mlp(ops, mixer(ops, x, pools, is_last=index == len(self.layers)))
+        tapped_layers, states = tap.layers if tap else (), []
+        keeps_all_rows = len(self.layers) in tapped_layers
+        for index, (mixer, mlp) in enumerate(self.layers):
+            if index in tapped_layers:
+                states.append(ops.scale(x, 1))  # a copy, because the layer overwrites `x`
+            is_last = index == len(self.layers) - 1 and not keeps_all_rows
+            x = mlp(ops, mixer(ops, x, pools, is_last=is_last))
+        if tap:
+            tap.receive(ops, [*states, x] if keeps_all_rows else states)
+        x = ops.keep_logits_rows(x) if keeps_all_rows else x
         x = self.before_final_norm(ops, x) if self.before_final_norm else x
         logits = self.shard.logits(ops, x, self.lm_head, self.norm, self.vocab_range)
         return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits

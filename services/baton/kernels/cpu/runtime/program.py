@@ -26,6 +26,8 @@ class CpuOps(Tape):
     gate_up_glu = linear_ops.gate_up_glu
     per_head_linear = linear_ops.per_head_linear
     keep_logits_rows = linear_ops.keep_logits_rows
+    write_rows = rowwise_ops.write_rows
+    read_rows = rowwise_ops.read_rows
     split = rowwise_ops.split
     concat = rowwise_ops.concat
     rms_norm = rowwise_ops.rms_norm

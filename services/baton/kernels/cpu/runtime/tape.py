@@ -92,6 +92,14 @@ class Tape:
         weakref.finalize(activation, free.append, buffer)
         return activation
 
+    def wrap(self, buffer: Tensor, count: BatchCount) -> Tensor:
+        """Returns an activation in a buffer that the tape does not own, and that has no padding."""
+        if buffer.dtype != torch.float32 or len(buffer) < count.capacity or buffer.stride(1) != 1:
+            raise ValueError(f"expected a float32 buffer of at least {count.capacity} rows")
+        self._keep_alive.append(activation := buffer.detach())
+        self._row_counts[id(activation)] = count
+        return activation
+
     def activation_like(self, x: Tensor) -> Tensor:
         return self.activation(self.row_count(x), x.shape[1])
 

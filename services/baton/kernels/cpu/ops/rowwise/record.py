@@ -41,6 +41,15 @@ def concat(tape: Tape, parts: Sequence[Tensor], *, heads: int = 1) -> Tensor:
     return out
 
 
+def write_rows(tape: Tape, x: Tensor, buffer: Tensor) -> None:
+    tape.check_shape(x, buffer.shape[1], tape.row_count(x))
+    _copy_features(tape, x, tape.wrap(buffer, tape.row_count(x)), heads=1)
+
+
+def read_rows(tape: Tape, buffer: Tensor) -> Tensor:
+    return slice_heads(tape, tape.wrap(buffer, tape.inputs.num_rows), 1, 0, buffer.shape[1])
+
+
 def _copy_features(
     tape: Tape, x: Tensor, out: Tensor, heads: int, x_offset: int = 0, out_offset: int = 0
 ) -> None:

@@ -1,0 +1,93 @@
+"""Decides how many of each request's proposed drafts are worth verifying in a step.
+
+The aim is the lowest mean time per output token. A step of T seconds, in which a request expects E
+tokens, gives that request T / E. A long chain for one request therefore has to make up for the time
+that it adds for all the others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+# A step has drafts only if they are expected to lower the time per token by this share, because
+# both their costs and their chances are estimates.
+MIN_GAIN = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class DraftCosts:
+    """The predicted seconds of a decode step, and of what drafts add to it."""
+
+    batch_size: int
+    plain_step: float
+    per_draft: float  # verifying one draft
+    per_pass: float  # one forward pass of the draft model, which extends every chain by one
+
+    @property
+    def min_chance(self) -> float:
+        """The chance below which a draft costs more than a plain step spends on a token."""
+        return self.per_draft * self.batch_size / self.plain_step
+
+
+@dataclass(frozen=True, slots=True)
+class DraftChoice:
+    """The drafts of one step, and what they are predicted to cost and to yield."""
+
+    lengths: Sequence[int]  # for each proposal
+    seconds: float  # added to the step
+    expected_tokens: Sequence[float]  # for each proposal, including the token that needs no draft
+
+    def min_expected_tokens(self, batch_size: int) -> float:
+        """Returns the expected tokens of the batch's slowest request."""
+        return min(self.expected_tokens) if len(self.lengths) >= batch_size else 1
+
+
+def choose_drafts(
+    chances: Sequence[Sequence[float]], costs: DraftCosts, max_drafts: int, max_seconds: float = inf
+) -> DraftChoice:
+    """Returns the best lengths for chains with these chances, within the two limits.
+
+    Each draft gains less than the one before it in its chain. Taking drafts in the order of their
+    gains therefore keeps the chains whole, and the best choice is a prefix of that order.
+    """
+    min_chance, drafts = costs.min_chance, []
+    for index, chain in enumerate(chances):
+        expected = 1.0
+        for depth, chance in enumerate(chain, 1):
+            if chance <= min_chance:
+                break
+            # The first value is the change in the steps that the request needs for a token.
+            drafts.append((1 / (expected + chance) - 1 / expected, depth, index))
+            expected += chance
+    drafts.sort()
+
+    steps_per_token, num_passes, best_count = float(costs.batch_size), 0, 0
+    best = costs.plain_step * steps_per_token * (1 - MIN_GAIN)
+    for count, (change, depth, _) in enumerate(drafts[:max_drafts], 1):
+        steps_per_token += change
+        num_passes = max(num_passes, depth)
+        if (seconds := count * costs.per_draft + num_passes * costs.per_pass) > max_seconds:
+            break
+        if (total := (costs.plain_step + seconds) * steps_per_token) < best:
+            best, best_count = total, count
+    lengths = [0] * len(chances)
+    for _, depth, index in drafts[:best_count]:
+        lengths[index] = depth
+    return _describe(lengths, chances, costs)
+
+
+def all_drafts(
+    chances: Sequence[Sequence[float]], costs: DraftCosts, max_drafts: int
+) -> DraftChoice:
+    """Returns as many drafts as the limit allows, whatever they cost, shared out evenly."""
+    each, remainder = divmod(max_drafts, len(chances))
+    lengths = [min(len(chain), each + (i < remainder)) for i, chain in enumerate(chances)]
+    return _describe(lengths, chances, costs)
+
+
+def _describe(
+    lengths: Sequence[int], chances: Sequence[Sequence[float]], costs: DraftCosts
+) -> DraftChoice:
+    seconds = sum(lengths) * costs.per_draft + max(lengths) * costs.per_pass
+    expected = [1 + sum(chain[:n]) for chain, n in zip(chances, lengths, strict=True)]
+    return DraftChoice(lengths, seconds, expected)

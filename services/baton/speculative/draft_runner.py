@@ -1,0 +1,154 @@
+"""What all draft models share: their forward passes, and the sampling of chains of drafts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Ops
+from baton.kernels.streams import upload
+from baton.runner.draft_model import DraftContext, SampledDrafts
+from baton.runner.forward_batch import build_forward_batch
+from baton.runner.request_states import InputSpan
+
+_CONFIDENCE_CLASSES = 10
+_CALIBRATION_DECAY = 0.99  # for each draft of the same class
+
+
+@dataclass(slots=True)
+class Chain:
+    """The drafts of one request in one step."""
+
+    span: InputSpan  # the target model's, which has `drafts`
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)  # the draft model's own probabilities
+    chance: float = 1  # that all of `tokens` are accepted
+    start: int = 0  # the position of the first draft
+
+    @property
+    def end(self) -> int:
+        """The position of the next draft."""
+        return self.start + len(self.tokens)
+
+
+# Runs the draft model so far that it has logits for the next draft of each chain.
+ExtendChains = Callable[[Sequence[Chain]], Tensor]
+
+
+class DraftRunner:
+    """Runs a draft model on its own KV cache groups, and samples from it as the target model does.
+
+    The two use the same noise, so they agree more often than two independent samples would.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[Ops], Tensor],
+        context: DraftContext,
+        *,
+        vocab_size: int,
+        target_ids: Tensor | None = None,
+    ) -> None:
+        """`vocab_size` is that of the draft model's embedding.
+
+        If its logits are for a reduced vocabulary, `target_ids` has the token of each column.
+        """
+        self._context = context
+        self._forward = context.backend.compile(forward, context.limits, context.collectives)
+        self._vocab_size, self._target_ids = vocab_size, target_ids
+        self._calibration = _Calibration()
+        self._chains: Sequence[Chain] = ()  # of the step that is running
+
+    def run(self, spans: Sequence[InputSpan]) -> Tensor:
+        """Queues a forward pass over spans from `own_span`. Returns the samples' logits."""
+        context = self._context
+        batch = build_forward_batch(spans, context.groups, context.last_sampled)
+        if self._vocab_size < context.vocab_size:
+            batch = replace(batch, input_ids=batch.input_ids.clamp(max=self._vocab_size - 1))
+        return self._forward(batch)
+
+    def own_span(self, span: InputSpan, start: int, end: int, *, samples: bool) -> InputSpan:
+        """Returns a span of the same request over the draft model's KV cache groups."""
+        return InputSpan(
+            req_index=span.req_index,
+            start=start,
+            end=end,
+            tokens=span.tokens,
+            input_in_flight=False,
+            output_start=span.output_start,
+            pages=span.pages[-len(self._context.groups) :],
+            sampling=span.sampling if samples else None,
+        )
+
+    def sample_chains(self, spans: Sequence[InputSpan], extend: ExtendChains) -> SampledDrafts:
+        """Samples drafts after each of the spans, until a chain is full or unlikely to grow."""
+        self._chains = chains = [Chain(span, start=span.end) for span in spans]
+        num_passes = 0
+        while chains:
+            self._sample(chains, self._to_target_vocabulary(extend(chains)))
+            rate, num_passes = self._calibration.mean_rate, num_passes + 1
+            chains = [
+                chain
+                for chain in chains
+                if (drafts := chain.span.drafts)
+                and num_passes < drafts.max_tokens
+                and chain.chance * rate >= drafts.min_chance
+            ]
+        tokens = {chain.span.req_index: chain.tokens for chain in self._chains}
+        return SampledDrafts(tokens, num_passes)
+
+    def after_step(self) -> None:
+        """Learns from the step's chains, whose spans now end after their accepted drafts."""
+        for chain in self._chains:
+            self._calibration.add(chain.confidences, chain.span.end - chain.start)
+        self._chains = ()
+
+    def _sample(self, chains: Sequence[Chain], logits: Tensor) -> None:
+        """Appends a draft to each chain, and to its request's tokens. This waits for the device."""
+        rows = [self.own_span(each.span, each.end - 1, each.end, samples=True) for each in chains]
+        last_tokens = np.array([row.tokens[row.start] for row in rows], np.int32)
+        (on_device,) = upload([last_tokens], logits.device)
+        metadata = self._context.sampling_state.build_metadata(rows, on_device)
+        metadata.params["top_logprobs"] = 0
+        output = self._context.sampler(logits, metadata)
+        samples = zip(chains, output.tokens.tolist(), output.logprobs.exp().tolist(), strict=True)
+        for chain, token, confidence in samples:
+            chain.span.tokens[chain.end] = token
+            chain.tokens.append(token)
+            chain.confidences.append(confidence)
+            chain.chance *= self._calibration.rate(confidence)
+
+    def _to_target_vocabulary(self, logits: Tensor) -> Tensor:
+        """Puts each logit in its token's column, because the noise depends on the token's id."""
+        shape = len(logits), self._context.vocab_size
+        if self._target_ids is not None:
+            return logits.new_full(shape, -torch.inf).index_copy_(1, self._target_ids, logits)
+        if padding := shape[1] - logits.shape[1]:  # a negative padding removes columns
+            return torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
+        return logits
+
+
+class _Calibration:
+    """How often a draft is accepted, given the probability that the draft model gave it."""
+
+    def __init__(self) -> None:
+        self._counts = [2.0] * _CONFIDENCE_CLASSES
+        self._accepted = [(2 * i + 1) / _CONFIDENCE_CLASSES for i in range(_CONFIDENCE_CLASSES)]
+        self.mean_rate = 0.75
+
+    def rate(self, confidence: float) -> float:
+        index = _confidence_class(confidence)
+        return self._accepted[index] / self._counts[index]
+
+    def add(self, confidences: Sequence[float], num_accepted: int) -> None:
+        for depth, confidence in enumerate(confidences[: num_accepted + 1]):
+            index, is_accepted = _confidence_class(confidence), depth < num_accepted
+            self._counts[index] = _CALIBRATION_DECAY * self._counts[index] + 1
+            self._accepted[index] = _CALIBRATION_DECAY * self._accepted[index] + is_accepted
+            self.mean_rate += (1 - _CALIBRATION_DECAY) * (is_accepted - self.mean_rate)
+
+
+def _confidence_class(confidence: float) -> int:
+    return min(int(confidence * _CONFIDENCE_CLASSES), _CONFIDENCE_CLASSES - 1)

@@ -1,0 +1,59 @@
+"""Each module here is named for a `--speculative-algorithm`, and implements `Drafter`."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar, cast
+
+from baton.models.config import Json, ModelConfig
+from baton.models.layers.decoder import DecoderModel
+from baton.models.loading.tensors import TensorSource
+from baton.models.loading.weights import Weights
+from baton.runner.draft_model import DraftContext, DraftModel
+from baton.scheduler.proposer import Proposer
+from baton_common.settings import WorkerSettings
+
+M = TypeVar("M")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetCheckpoint:
+    """What is known of the target model before its weights are read."""
+
+    folder: Path
+    raw_config: Json  # with the overrides applied
+    config: ModelConfig
+    tensors: TensorSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftModelSpec(Generic[M]):
+    """Says where a draft model's weights are, and how to build it. `M` is the built model."""
+
+    folder: Path  # has its config; if this is a copy from the hub, the weights may be missing
+    model_path: str  # for downloading the weights
+    config: ModelConfig  # gives its KV cache groups, its quantization and its tensors' names
+    # Builds it on the given weights. It may use parts of the target model, such as the embedding.
+    build: Callable[[Weights, DecoderModel], M]
+    create: Callable[[M, DraftContext], DraftModel]
+    shares_lm_head: bool = False  # whether each pass also reads the target model's LM head
+
+
+class Drafter(Protocol):
+    """The functions that a drafter's module must define."""
+
+    def find_model(
+        self, settings: WorkerSettings, target: TargetCheckpoint
+    ) -> DraftModelSpec[object] | None:
+        """Returns its draft model, or None if it needs none. It reads no weights.
+
+        It raises `StartupError` if the drafter cannot work with the target model.
+        """
+
+    def create_proposer(self, settings: WorkerSettings, model_share: float) -> Proposer:
+        """Returns the scheduler's part. `model_share` is for `Proposer.model_share`."""
+
+
+def find_drafter(algorithm: str) -> Drafter:
+    return cast(Drafter, importlib.import_module(f"{__name__}.{algorithm.lower()}"))

@@ -118,7 +118,7 @@ class HiSparseExtension(Extension):
     def scheduler_limits(self) -> SchedulerLimits:
         """Limits a batch to one request per hot buffer, and its prefills to the scratch memory."""
         scratch = _PrefillScratch(self.config.prefill_scratch_tokens)
-        return SchedulerLimits(self.config.num_buffers, [scratch])
+        return SchedulerLimits(self.config.num_buffers, [scratch], allows_drafts=False)
 
     def runner_hooks(self, limits: BatchLimits) -> list[RunnerHook]:
         return [HotBufferManager(self.config, limits.max_num_spans)]
@@ -141,6 +141,7 @@ class HiSparseExtension(Extension):
             "HiSparse keeps %d layers of %s on the host, with %d hot buffers of %d rows",
             *(group.num_layers, group.name, config.num_buffers, config.buffer_rows),
         )
+        logger.info("HiSparse turns speculative decoding off")
         if not config.is_exact:
             message = "HiSparse is lossy for this model: a token attends to at most %d others"
             logger.warning(message, config.top_k_items * config.item_rows)

@@ -26,6 +26,7 @@ class SchedulerLimits:
 
     max_batch_size: int | None = None  # at most `--max-running-requests`, which is the default
     resources: Sequence[StepResource] = ()
+    allows_drafts: bool = True
 
 
 NO_LIMITS = SchedulerLimits()

@@ -152,6 +152,10 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     checkpoint has it, and else `NGRAM`."""
     speculative_draft_model_path: str | None = Field(None, min_length=1)
     """The draft model or head: a folder, or a repository on the hub."""
+    # This is `--speculative-draft-model-path` as the user gave it, before it became a folder.
+    given_draft_model_path: SkipJsonSchema[str | None] = None
+    speculative_draft_model_revision: str | None = Field(None, min_length=1)
+    """The draft model's branch, tag or commit on the hub. Default: `main`."""
     speculative_num_draft_tokens: Count = Field(16, le=64)
     """The most draft tokens that one request has in a step. A worker uses fewer, or none, when that
     is faster."""
@@ -172,6 +176,11 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     when the prompt is computed and the decode worker has admitted the request."""
     cpu_threads: Count | None = None
     """The maximum number of CPU kernel threads. Default: the usable cores."""
+
+    @property
+    def draft_model_name(self) -> str | None:
+        """The draft model's name on the hub, or its folder, as the user gave it."""
+        return self.given_draft_model_path or self.speculative_draft_model_path
 
     @property
     def max_logits_rows(self) -> int:
@@ -222,9 +231,14 @@ class EngineSettings(ParallelSettings, ProcessSettings):
             raise ValueError(
                 f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path"
             )
-        if algorithm == "NGRAM" and path:
+        if algorithm in ("none", "NGRAM") and path:
             raise ValueError(
-                "--speculative-algorithm NGRAM takes no --speculative-draft-model-path"
+                f"--speculative-algorithm {algorithm} would not use "
+                "--speculative-draft-model-path: remove one of them"
+            )
+        if self.speculative_draft_model_revision and not path:
+            raise ValueError(
+                "--speculative-draft-model-revision needs --speculative-draft-model-path"
             )
         return self
 

@@ -41,6 +41,8 @@ _KERNELS = Ignored("Baton chooses its own kernels.")
 _SCHEDULER = Ignored("Baton's scheduler and caches need no such tuning.")
 _LOADING = Ignored("Baton has one way to load a checkpoint, and runs no code from it.")
 _DEFAULT = Ignored("Baton does this by default.")
+_DRAFTING = Ignored("Baton's drafters need no such tuning.")
+_EXACT_DRAFTS = Unsupported("Baton accepts only drafts that leave the answer the same. Remove it.")
 _NO_SPLIT = Unsupported(
     "Baton has no pipeline or context parallelism. Remove it, and give the GPUs to --tp-size."
 )
@@ -78,7 +80,8 @@ SHORT_FLAGS = {
 # These flags take no value, so a word after one of them is the model.
 SWITCHES = (
     "enable-* disable-* no-* enforce-* skip-* trust-remote* async-scheduling language-model-only "
-    "log-requests constrained-json-disable-any-whitespace"
+    "log-requests constrained-json-disable-any-whitespace speculative-adaptive speculative-use-* "
+    "speculative-skip-*"
 )
 
 FLAGS: dict[str, Rule | dict[str, Rule]] = {
@@ -117,7 +120,20 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "fcfs": Equivalent("schedule-policy", "fcfs"),
         "*": Unsupported("Use --enable-priority-scheduling, where a higher `priority` goes first."),
     },
+    # vLLM's `--speculative-config` is split into a flag `--speculative-config-KEY` for each key.
+    "speculative-config speculative-config.* speculative-config-method speculative-algo": (
+        Equivalent("speculative-algorithm")
+    ),
+    "speculative-config-model speculative-model speculative-draft-model speculative-draft": (
+        Equivalent("speculative-draft-model-path")
+    ),
+    "speculative-config-revision": Equivalent("speculative-draft-model-revision"),
+    "*num-speculative-tokens": Equivalent("speculative-num-draft-tokens"),
     # Flags that are accepted with some values.
+    "speculative-eagle-topk": {"1": _DEFAULT, "*": Ignored("Baton drafts chains, and no trees.")},
+    "speculative-accept-threshold-*": {"1 1.0": _DEFAULT, "*": _EXACT_DRAFTS},
+    "speculative-config-rejection-sample-method": {"synthetic": _EXACT_DRAFTS, "*": _DRAFTING},
+    "speculative-config-synthetic-*": _EXACT_DRAFTS,
     "pipeline-parallel-size pp-size pp *-context-parallel-size dcp-size attn-cp-size": {
         "1": _DEFAULT,
         "*": _NO_SPLIT,
@@ -136,8 +152,8 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "false": Unsupported("A request's `tool_choice` may always be `auto`. Remove it."),
     },
     # Flags that have no equivalent. They are accepted when they are switched off.
-    "speculative-config* speculative-num-steps num-speculative-tokens": Unsupported(
-        "Baton has no speculative decoding. Remove it: the answers stay the same."
+    "speculative-*parallel-drafting decoupled-spec-* uno-*": Unsupported(
+        "Baton drafts one token at a time, in the worker. Remove it: the answers stay the same."
     ),
     "enable-lora* lora-* max-lora* max-*-loras": Unsupported(
         "Baton serves no LoRA adapters. Merge the adapter into the checkpoint."
@@ -193,6 +209,17 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "Baton exports only `/metrics` and logs. Remove it."
     ),
     # Flags that change no answer.
+    "speculative-*adaptive* speculative-*-by-batch-size speculative-*-per-batch-size": Ignored(
+        "Baton chooses the number of drafts in each step."
+    ),
+    "speculative-ngram-* *prompt-lookup-m?? speculative-config-suffix-decoding-* "
+    "speculative-*backend speculative-*quantization speculative-*tensor-parallel-size "
+    "speculative-*max-model-len speculative-*token-tree speculative-*load-* speculative-token-map "
+    "speculative-attention-mode speculative-draft-kv-cache-dtype speculative-draft-window-size "
+    "speculative-dflash-* speculative-dspark-* speculative-skip-* speculative-use-* "
+    "speculative-config-use-* speculative-config-disable-* speculative-config-enforce-eager "
+    "speculative-config-code-revision speculative-config-draft-sample-method "
+    "enable-multi-layer-eagle": _DRAFTING,
     "enable-chunked-prefill enable-mixed-chunk async-scheduling enable-cache-report "
     "enable-prompt-tokens-details enable-request-id-headers enable-streaming-session "
     "enable-session-radix-cache constrained-json-disable-any-whitespace": _DEFAULT,
@@ -255,6 +282,11 @@ VALUES: dict[str, dict[str, str | Ignored]] = {
     "context-length": {"auto -1": _DEFAULT},
     "chunked-prefill-size": {"-1": _SCHEDULER},
     "schedule-policy": {"dfs-weight lof random": _SCHEDULER},
+    "speculative-algorithm": {
+        "ngram_gpu suffix": "NGRAM",
+        "draft_model": "STANDALONE",
+        "mtp *_mtp": "NEXTN",
+    },
     "reasoning-parser": {"nano_v3 super_v3": "nemotron_v3"},
     "log-level": {"warn": "warning", "critical": "error"},
 }

@@ -6,6 +6,7 @@ line as the user wrote it.
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,11 @@ from baton.cli.options import (
     options_of,
 )
 from baton.cli.parallel_flags import PARALLEL_OPTIONS, convert_parallel_flags
+from baton.cli.speculative_flags import (
+    SPECULATIVE_OPTIONS,
+    convert_speculative_flags,
+    split_speculative_config,
+)
 from baton_common.errors import StartupError
 from baton_common.settings import PlannerSettings, RouterSettings, ServeSettings, WorkerSettings
 
@@ -62,6 +68,8 @@ class SettingsResolver:
         in_file = self._translate(read_config_file(config) if config else (), self._options)
         self.given = in_file | self._translate(self._variables(environ), self._options) | {**flags}
         self._notes += convert_parallel_flags(self.given)
+        with self._collecting_problem():
+            self._notes += convert_speculative_flags(self.given)
 
     def validate(self, settings: type[S]) -> S:
         """Returns the `settings` that `given` has, or raises with every problem found so far."""
@@ -127,16 +135,27 @@ class SettingsResolver:
     ) -> dict[str, Argument]:
         """Returns the arguments of one origin under Baton's names, and records all the others."""
         found: dict[str, Argument] = {}
-        for written in arguments:
-            try:
+        for written in self._split(arguments):
+            with self._collecting_problem():
                 if argument := self._rename(written, options):
                     option = options[_base_name(argument.name)]
                     if argument := self._convert_value(argument, option):
                         earlier = found.get(option.name)
                         found[option.name] = _combine(earlier, argument, option)
-            except StartupError as problem:
-                self._problems.append(str(problem))
         return found
+
+    def _split(self, arguments: Iterable[Argument]) -> Iterator[Argument]:
+        for argument in arguments:
+            with self._collecting_problem():
+                yield from split_speculative_config(argument)
+
+    @contextmanager
+    def _collecting_problem(self) -> Iterator[None]:
+        """Keeps the message of a `StartupError` for `validate`, which reports them all at once."""
+        try:
+            yield
+        except StartupError as problem:
+            self._problems.append(str(problem))
 
     def _rename(self, argument: Argument, options: Mapping[str, SettingOption]) -> Argument | None:
         """Returns the argument under the name of one of `options`, or None if it sets nothing."""
@@ -225,8 +244,9 @@ def _spellings(options: Iterable[SettingOption]) -> dict[str, SettingOption]:
 
 
 def _by_spelling(settings: type[BaseModel]) -> dict[str, SettingOption]:
-    parallel = PARALLEL_OPTIONS if "tp_size" in settings.model_fields else ()
-    return _spellings((*options_of(settings), *parallel))
+    has_workers = "tp_size" in settings.model_fields
+    converted = (*PARALLEL_OPTIONS, *SPECULATIVE_OPTIONS) if has_workers else ()
+    return _spellings((*options_of(settings), *converted))
 
 
 def _base_name(name: str) -> str:

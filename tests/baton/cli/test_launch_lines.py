@@ -16,6 +16,18 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 TOOLS = "--enable-auto-tool-choice --tool-call-parser"
 DEP8 = {"dp_size": 8, "ep_size": 8}
 FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
+STEPS = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+
+
+def drafter(algorithm, num_tokens=16, path=None, revision=None):
+    names = "algorithm", "num_draft_tokens", "draft_model_path", "draft_model_revision"
+    values = algorithm, num_tokens, path, revision
+    return {f"speculative_{name}": value for name, value in zip(names, values, strict=True)}
+
+
+def speculative_config(**keys):
+    return f"m --speculative-config '{json.dumps(keys)}'"
+
 
 # Each line has the settings in which it differs from `baton serve m`.
 WORKING = {
@@ -67,7 +79,31 @@ WORKING = {
         "default_chat_template_kwargs": {"enable_thinking": False}},
     "--trust-remote-code m --port 8000": {"port": 8000},
     "--max-model-len 4096 m": {"context_length": 4096},
+    speculative_config(method="qwen3_next_mtp", num_speculative_tokens=2): drafter("NEXTN", 2),
+    speculative_config(method="ngram", num_speculative_tokens=5, prompt_lookup_max=4, model=None):
+        drafter("NGRAM", 5),
+    speculative_config(model="[ngram]", prompt_lookup_min=2): drafter("NGRAM"),
+    speculative_config(method="suffix", suffix_decoding_max_spec_factor=2.0): drafter("NGRAM"),
+    speculative_config(method="eagle3", model="d", revision="v2", draft_tensor_parallel_size=1):
+        drafter("EAGLE3", 16, "d", "v2"),
+    speculative_config(method="draft_model", model="d", parallel_drafting=False):
+        drafter("STANDALONE", 16, "d"),
+    "--speculative_config.method mtp m -sc.num_speculative_tokens=1": drafter("NEXTN", 1),
+    "m --speculative-model [ngram] --num-speculative-tokens 5 --ngram-prompt-lookup-max 4":
+        drafter("NGRAM", 5),
     # SGLang
+    f"--model m --speculative-algo EAGLE {STEPS} --speculative-adaptive": drafter("NEXTN", 3),
+    f"--model m --speculative-algorithm NEXTN {STEPS} --speculative-draft-model-path m "
+    "--speculative-attention-mode decode --speculative-moe-runner-backend triton":
+        drafter("NEXTN", 3),
+    "--model m --speculative-algorithm EAGLE --speculative-draft-model lmsys/DeepSeek-R1-NextN":
+        drafter("NEXTN", 16, "lmsys/DeepSeek-R1-NextN"),
+    "--model m --speculative-algorithm eagle3 --speculative-draft-model-path d "
+    "--speculative-num-steps 5 --speculative-eagle-topk 8 --speculative-num-draft-tokens 128 "
+    "--speculative-draft-model-revision v2 --speculative-accept-threshold-acc 1.0":
+        drafter("EAGLE3", 5, "d", "v2"),
+    "--model m --speculative-algorithm NGRAM --speculative-num-draft-tokens 12 "
+    "--speculative-ngram-max-bfs-breadth 10": drafter("NGRAM", 12),
     "--model m --tp 8 --dp 8 --enable-dp-attention": DEP8,
     "--model-path m --tp 8 --attn-dp-size 4 --ep 8 --enable-dp-lm-head --moe-dense-tp-size 1": {
         "tp_size": 2, "dp_size": 4, "ep_size": 8},
@@ -100,10 +136,21 @@ WORKING = {
 
 # Each line has what its one message must say.
 REFUSED = {
-    "--model m --tp 2 --speculative-algorithm NEXTN --speculative-num-steps 3": [
-        "--speculative-algorithm, --speculative-num-steps: Baton has no speculative decoding"],
-    """m --speculative_config.method mtp -pp 2 --enable-lora --lora-modules a=b c=d""": [
-        "3 problems", "--speculative_config.method:", "-pp: Baton has no pipeline",
+    f"m --speculative-algorithm EAGLE --speculative-draft-model-path d {STEPS}": [
+        "--speculative-algorithm EAGLE: Baton has no EAGLE-1 or EAGLE-2 heads. Use EAGLE3"],
+    "m --speculative-algorithm DFLASH --speculative-dflash-block-size 16": [
+        "--speculative-algorithm DFLASH: Baton has no such drafter"],
+    "m --speculative-accept-threshold-single 0.5 --speculative-num-steps 0": [
+        "-single: Baton accepts only drafts that", "--speculative-num-steps '0'"],
+    "m --speculative-algorithm none --speculative-draft-model-path d": ["remove one of them"],
+    "m --speculative-draft-model-revision v2": ["needs --speculative-draft-model-path"],
+    "m --speculative-config {method:ngram}": ["--speculative-config takes a JSON object"],
+    speculative_config(method="ngram", depth=3, model=["a"], rejection_sample_method="synthetic"): [
+        "3 problems", "--speculative-config.depth is not", "--speculative-config.model takes a"],
+    speculative_config(method="mtp") + " --speculative-algorithm NGRAM": [
+        "--speculative-algorithm contradicts --speculative-config.method"],
+    """m --speculative_config.method medusa -pp 2 --enable-lora --lora-modules a=b c=d""": [
+        "3 problems", "--speculative_config.method medusa:", "-pp: Baton has no pipeline",
         "--enable-lora, --lora-modules: Baton serves no LoRA"],
     "m --kv-cache-dtype turboquant_k8v4 --download-dir /x --max-num-seqs 0 --frobnicate 3": [
         "4 problems", "HF_HUB_CACHE", "--frobnicate is not a setting", "'turboquant'",
@@ -174,6 +221,16 @@ def test_a_config_file_and_variables_take_the_same_names(tmp_path):
     expected |= {"context_length": 2000, "max_running_requests": 3}
     expected |= {"hf_overrides": {"text_config": {"rope_parameters": rope}}}
     assert dict(found) == dict(ServeSettings(model="m", **expected))
+
+
+def test_the_speculative_config_may_be_in_a_file_or_a_variable_and_a_flag_overrides_it(tmp_path):
+    config = tmp_path / "vllm.yaml"
+    config.write_text("speculative_config:\n  method: mtp\n  num-speculative-tokens: 2\n")
+    environ = {"BATON_SPECULATIVE_CONFIG": '{"method": "mtp", "num_speculative_tokens": 2}'}
+    for origin in ({"config": config}, {"environ": environ}):
+        found, _ = resolve("m --speculative-num-draft-tokens 4", **origin)
+        assert dict(found) == dict(ServeSettings(model="m", **drafter("NEXTN", 4)))
+    assert resolve("m --discovery static://a:1", RouterSettings, environ)[0].model_path == "m"
 
 
 def test_the_problems_of_a_file_join_those_of_the_flags(tmp_path):

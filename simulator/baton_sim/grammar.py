@@ -40,6 +40,8 @@ def maybe_add_grammar(request: GenerationRequest, random: Random) -> GenerationR
 class _ToyMatcher:
     """The `GrammarMatcher` of the toy grammar."""
 
+    can_mask_drafts = True
+
     def __init__(self, jump_forward: bool, stops: Container[int]) -> None:
         self.jump_forward = jump_forward
         self.output: list[int] = []
@@ -58,9 +60,7 @@ class _ToyMatcher:
             if not allowed_tokens(output) >> token & 1 or zlib.crc32(bytes(output)) % 8 == 0:
                 break
             output.append(token)
-            if (allowed := allowed_tokens(output)).bit_count() == 1 and self.jump_forward:
-                break
-            masks.append(np.array([allowed], np.uint32).view(np.int32))
+            masks.append(np.array([allowed_tokens(output)], np.uint32).view(np.int32))
         future: Future[Sequence[Ints]] = Future()
         future.set_result(masks)
         return future

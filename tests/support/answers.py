@@ -59,7 +59,7 @@ class Stream:
 
     def __init__(self, cluster, prompt, length, sampling=None, api_key=None, **fields):
         self.prompt, self.tokens, self.meta = prompt, [], None
-        self._length, self._logprobs, self._times, self._error = length, [], [], None
+        self._length, self.logprobs, self._times, self._error = length, [], [], None
         self._sampling = {"temperature": 0, "ignore_eos": True, "max_tokens": length}
         self._sampling |= sampling or {}
         self._channel = grpc.insecure_channel(cluster.grpc_address, [("grpc.enable_http_proxy", 0)])
@@ -98,7 +98,7 @@ class Stream:
         """Returns the last `meta_info` of an answer that matches transformers."""
         self.end()
         greedy = not self._sampling["temperature"]
-        oracle.assert_matches(self.prompt, self.tokens, self._logprobs, greedy=greedy)
+        oracle.assert_matches(self.prompt, self.tokens, self.logprobs, greedy=greedy)
         return self.meta
 
     def _read(self):
@@ -107,7 +107,7 @@ class Stream:
                 for reply in self._call:
                     self.meta = reply.meta_info
                     self._times.append(time.monotonic())
-                    self._logprobs += [entry.logprob for entry in reply.logprobs]
+                    self.logprobs += [entry.logprob for entry in reply.logprobs]
                     self.tokens += reply.output_ids
             except grpc.RpcError as error:
                 self._error = error

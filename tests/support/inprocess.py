@@ -43,8 +43,9 @@ class InProcess:
             self._thread.join()
             self._loop.close()
 
-    def generate(self, input_ids, max_new_tokens):
-        sampling = Sampling(top_p=1, repetition_penalty=1, top_logprobs=0)
+    def generate(self, input_ids, max_new_tokens, **sampling):
+        """`sampling` has fields of `Sampling`, which by default is greedy."""
+        sampling = Sampling(**{"top_p": 1, "repetition_penalty": 1, "top_logprobs": 0} | sampling)
         job = GenerationRequest(np.array(input_ids, np.int32), sampling, max_new_tokens)
         return asyncio.run_coroutine_threadsafe(self._answer(job), self._loop).result(120)
 
@@ -82,7 +83,8 @@ class InProcess:
             "kv_transfer": transfer | {"bytes": stats.transfer.bytes},
             "num_retractions": stats.num_preemptions,
         }
-        if stats.counters:
+        meta["counters"] = stats.counters
+        if "hisparse_hits" in stats.counters:
             meta["hisparse"] = {
                 "hits": stats.counters["hisparse_hits"],
                 "misses": stats.counters["hisparse_misses"],

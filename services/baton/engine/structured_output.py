@@ -34,6 +34,7 @@ from baton.engine.grammar_threads import (
     GrammarThreadPool,
 )
 from baton.scheduler.events import MaskRequest, MaskResult, MasksReady
+from baton.scheduler.plan import is_allowed
 from baton.scheduler.request import GrammarMatcher, Request
 from baton_common.grammar import (
     GrammarError,
@@ -49,6 +50,8 @@ log = logging.getLogger(__name__)
 # The CPU budget of one API call on one worker: an allowance for each token, and a reserve for the
 # tokens that take more. A JSON schema uses about a thousandth of it.
 BUDGET_SECONDS_PER_TOKEN, BUDGET_RESERVE_SECONDS = 0.05, 5.0
+# The reserve for the masks of a call's drafts, whose allowance for each token is `CHEAP_SECONDS`.
+_DRAFT_RESERVE_SECONDS = 0.1
 # No step waits for a grammar whose latest tokens each took more CPU time than this.
 _SLOW_SECONDS = 0.01
 # The cache of compiled grammars is measured in characters of source. A small grammar counts as
@@ -93,7 +96,7 @@ class LLGuidanceBackend:
     ) -> tuple[GrammarMatcher, Ints]:
         shared = self._get_shared_grammar(grammar)
         budget = self._budgets.setdefault(request.call_id, _CpuBudget())
-        matcher = _Matcher(shared, grammar, request, budget, self._on_matcher_closed)
+        matcher = _Matcher(shared, grammar, request, budget, self._threads, self._on_matcher_closed)
         loop = asyncio.get_running_loop()
         first_result: asyncio.Future[MaskResult] = loop.create_future()
 
@@ -201,6 +204,10 @@ class _SharedGrammar:
         # The compiled grammar, or a string that says why there is none.
         self._compiled: LLMatcher | str = "the grammar has not been compiled"
         self._consumes_slowly = False
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.tasks.cost <= CHEAP_SECONDS and not self._consumes_slowly
 
     @property
     def batch_size(self) -> int:
@@ -311,6 +318,7 @@ class _Matcher:
         options: Grammar,
         request: Request,
         budget: "_CpuBudget",
+        threads: GrammarThreadPool,
         on_close: Callable[["_Matcher"], None],
     ) -> None:
         self.grammar, self.budget = grammar, budget
@@ -320,6 +328,7 @@ class _Matcher:
         self._min_tokens = options.min_tokens
         self._stop_tokens, self._eos_tokens = request.stop_tokens, grammar.eos_tokens
         self._ignored_eos_tokens = grammar.eos_tokens if options.ignore_eos else ()
+        self._threads, self._loop = threads, asyncio.get_running_loop()
         self._on_close = on_close
         self._has_ll_matcher = False
         self.set_output(request.output_tokens, max_forced_tokens=0)
@@ -328,9 +337,27 @@ class _Matcher:
         self.is_closed = True
         self._on_close(self)
 
+    @property
+    def can_mask_drafts(self) -> bool:
+        return self.grammar.is_cheap and self.budget.draft_seconds_left > 0
+
     def mask_drafts(self, drafts: Sequence[int]) -> Future[Sequence[Ints]]:
+        assert self.result
+        mask = self.result.bits
+        assert mask is not None
         future: Future[Sequence[Ints]] = Future()
-        future.set_result(())
+
+        def task(thread: GrammarThread) -> bool:
+            masks: list[Ints] = []
+            if future.set_running_or_notify_cancel():
+                # An error ends the masks. If the output gets there, the matcher itself reports it.
+                with suppress(BaseException):
+                    self._append_draft_masks(masks, mask, drafts, thread)
+                self.budget.draft_seconds_left -= thread.cpu_seconds() - thread.task_start
+                future.set_result(masks)
+            return True
+
+        _call_on_loop(self._loop, partial(self._threads.submit, [(self.grammar.tasks, task, True)]))
         return future
 
     def set_output(self, output: Ints, max_forced_tokens: int) -> None:
@@ -379,13 +406,29 @@ class _Matcher:
             if self._forced_tokens:
                 self.num_accepted += len(self._forced_tokens)
                 return
-        self.result = MaskResult(self._without_early_stops(mask), self._forced_tokens)
+        self.result = MaskResult(
+            self._without_early_stops(mask, self.num_accepted), self._forced_tokens
+        )
 
-    def _without_early_stops(self, mask: Ints) -> Ints:
+    def _append_draft_masks(
+        self, masks: list[Ints], mask: Ints, drafts: Sequence[int], thread: GrammarThread
+    ) -> None:
+        """Feeds the drafts to a copy of the matcher, since some grammars cannot be rolled back."""
+        ll_matcher = self.ll_matcher.deep_copy()
+        for num_tokens, token in enumerate(drafts, self.num_accepted + 1):
+            is_overdue = thread.cpu_seconds() - thread.task_start > _BATCH_SECONDS
+            if is_overdue or token in self._eos_tokens or not is_allowed(mask, token):
+                return
+            ll_matcher.consume_token(token)
+            mask = np.frombuffer(ll_matcher.compute_bitmask(), np.int32, len(mask))
+            check_matcher(ll_matcher)
+            masks.append(mask := self._without_early_stops(mask, num_tokens))
+
+    def _without_early_stops(self, mask: Ints, num_output_tokens: int) -> Ints:
         """Applies `min_tokens` and `ignore_eos` to a mask, unless that would allow no token."""
-        is_early = self.num_accepted < self._min_tokens
+        is_early = num_output_tokens < self._min_tokens
         stops = self._stop_tokens if is_early else self._ignored_eos_tokens
-        if not (allowed := [token for token in stops if mask.item(token >> 5) >> (token & 31) & 1]):
+        if not (allowed := [token for token in stops if is_allowed(mask, token)]):
             return mask
         narrowed = mask.copy()
         for token in allowed:
@@ -398,10 +441,14 @@ class _CpuBudget:
 
     def __init__(self) -> None:
         self._seconds_left = BUDGET_RESERVE_SECONDS
+        # Drafts have a budget of their own, so that they never make a request fail.
+        self.draft_seconds_left = _DRAFT_RESERVE_SECONDS
 
     def spend(self, seconds: float, num_tokens: int) -> None:
         seconds_left = self._seconds_left + num_tokens * BUDGET_SECONDS_PER_TOKEN - seconds
         self._seconds_left = min(seconds_left, BUDGET_RESERVE_SECONDS)
+        draft_seconds = self.draft_seconds_left + num_tokens * CHEAP_SECONDS
+        self.draft_seconds_left = min(draft_seconds, _DRAFT_RESERVE_SECONDS)
 
     def check(self) -> None:
         if self._seconds_left < 0:

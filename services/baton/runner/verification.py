@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from baton.cache.pool import Ints
 from baton.cache.spec import KVCacheGroup
 from baton.runner.request_states import InputSpan
-from baton.scheduler.plan import DraftMatcher, GrammarMasks, PageCopy
+from baton.scheduler.plan import DraftMatcher, GrammarMasks, PageCopy, is_allowed
 
 # A step waits this long for the grammar masks of drafts. A draft without one yields no token.
 MASK_WAIT_SECONDS = 0.02
@@ -84,6 +84,7 @@ class Verification:
         wait(pending, MASK_WAIT_SECONDS)
         for future, chain in pending.items():
             chain.masks = future.result() if future.done() else ()
+            future.cancel()
             rows += range(chain.first_row + 1, chain.first_row + 1 + len(chain.masks))
             bits += chain.masks
         return GrammarMasks(rows, bits)
@@ -94,7 +95,7 @@ class Verification:
             for depth in range(len(chain.drafts)) if chain.pending_masks else ():
                 token = tokens[row := chain.first_row + 1 + depth]
                 has_mask = depth < len(chain.masks)
-                if not (has_mask and chain.masks[depth].item(token >> 5) >> (token & 31) & 1):
+                if not (has_mask and is_allowed(chain.masks[depth], token)):
                     tokens[row] = _NO_TOKEN
 
     def accept(self, tokens: Sequence[int]) -> Acceptance:

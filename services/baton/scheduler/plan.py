@@ -91,14 +91,23 @@ class GrammarMasks:
     bits: Sequence[Ints]  # the bitmask of each of those spans
 
 
+def is_allowed(mask: Ints, token: int) -> bool:
+    """Returns whether a row of `GrammarMasks` allows the token."""
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
 class DraftMatcher(Protocol):
-    """The part of a request's grammar matcher that the runner uses. Any thread may call it."""
+    """The part of a request's grammar matcher that serves drafts. Any thread may call it."""
+
+    @property
+    def can_mask_drafts(self) -> bool:
+        """Whether the grammar is fast enough for a step to wait for the masks of drafts."""
 
     def mask_drafts(self, drafts: Sequence[int]) -> Future[Sequence[Ints]]:
         """Starts computing the mask after each draft, and leaves the matcher where it is.
 
-        The result ends before the first draft that the grammar forbids, and before the first after
-        which the matcher would jump forward. It may end earlier, and is never an exception.
+        The result ends before the first draft that the grammar forbids, or earlier, and is never an
+        exception. The caller cancels the future if it stops waiting.
         """
 
 

@@ -42,7 +42,7 @@ from baton.scheduler.cache_writer import PrefixCacheWriter
 from baton.scheduler.grammar_masks import MaskTracker
 from baton.scheduler.kv_access import LeasedKV
 from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
-from baton.scheduler.plan import Plan, StepResult
+from baton.scheduler.plan import Plan, StepResult, is_allowed
 from baton.scheduler.preemption import choose_victim, precedence, surplus_requests
 from baton.scheduler.prefill_policy import PrefillPolicy, PromptLineup
 from baton.scheduler.proposer import Proposer
@@ -703,7 +703,7 @@ class Scheduler:
         if request.solo_tokens:
             request.solo_tokens -= 1
         request.append(token)
-        if request.mask is not None and not request.mask.item(token >> 5) >> (token & 31) & 1:
+        if request.mask is not None and not is_allowed(request.mask, token):
             self._fail_grammar(request, "the sampling parameters forbid every token that it allows")
             return None
         tokens = [*(draft for draft, _ in accepted), token] if accepted else (token,)

@@ -167,9 +167,10 @@ class Speculator:
 
     def _propose(self, request: Request, end: int) -> Proposal | None:
         max_tokens = min(self._max_tokens, request.max_kv_len - end)
-        if max_tokens <= 0 or (request.matcher and not request.is_worth_waiting_for_mask):
+        matcher = request.matcher
+        if matcher and not (matcher.can_mask_drafts and request.is_worth_waiting_for_mask):
             return None
-        return self.proposer.propose(request, max_tokens)
+        return self.proposer.propose(request, max_tokens) if max_tokens > 0 else None
 
     def _choose(
         self, proposals: Sequence[Proposal], costs: DraftCosts, max_drafts: int, *max_seconds: float

@@ -13,9 +13,9 @@ _OPTIMISTIC_RATE = 0.8
 # A request starts from a rate that is this much optimism, and otherwise the worker's own rate. It
 # therefore gets a trial even after other requests have had little success.
 _OPTIMISM = 0.25
-_PRIOR_TRIALS = 4  # the weight of that starting rate
+_PRIOR_TRIALS = 3  # the weight of that starting rate
 # Each trial multiplies the weight of the earlier ones by these factors.
-_REQUEST_DECAY, _WORKER_DECAY = 0.96, 0.995
+_REQUEST_DECAY, _WORKER_DECAY = 0.975, 0.995
 # So does each token of a request that has no drafts. Drafting is thus tried again after a while.
 _IDLE_DECAY = 0.99
 

@@ -286,3 +286,29 @@ async def test_a_mask_that_overruns_loses_its_priority_and_holds_up_no_other():
     expensive = await asyncio.to_thread(niceness.get)
     own = os.getpriority(os.PRIO_PROCESS, 0)
     assert (cheap, late, expensive) == (own, min(own + 10, 19), min(own + 10, 19))
+
+
+async def draft_masks(request, text):
+    masks = await asyncio.wrap_future(request.matcher.mask_drafts(encode(text)))
+    return [mask.tolist() for mask in masks]
+
+
+# llguidance cannot roll back a grammar that has `max_tokens`.
+@pytest.mark.parametrize("source", [regex("[ab]{2}[cd]{2}"), "start: a\na[max_tokens=4]: /[a-d]+/"])
+async def test_drafts_get_the_masks_of_real_tokens_and_leave_the_matcher_alone(backend, source):
+    request = await constrained_request(backend, source)
+    masks = await draft_masks(request, "abcd")
+    assert await draft_masks(request, "abxd") == masks[:2]
+    assert await draft_masks(request, "x") == []
+    assert masks == [(await next_mask(backend, request, each)).bits.tolist() for each in "abcd"]
+
+
+async def test_costly_drafts_end_the_drafts_of_their_call_and_not_its_output(backend, monkeypatch):
+    monkeypatch.setattr(module, "_DRAFT_RESERVE_SECONDS", 1e-9)
+    monkeypatch.setattr(module, "CHEAP_SECONDS", 1)
+    request = await constrained_request(backend, regex("[ab]*"))
+    other = await constrained_request(backend, regex("[ab]*"), call="other")
+    await draft_masks(request, "ab")
+    assert (request.matcher.can_mask_drafts, other.matcher.can_mask_drafts) == (False, True)
+    assert not (await next_mask(backend, request, "a")).error
+    assert request.matcher.can_mask_drafts

@@ -1,0 +1,206 @@
+"""How many drafts a step gets, on a scheduler whose steps take known times."""
+
+from collections import deque
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+import pytest
+
+from baton.cache.manager import KVCacheManager
+from baton.engine.step_work import StepWork
+from baton.scheduler.draft_budget import MIN_GAIN, DraftCosts, choose_drafts
+from baton.scheduler.events import StepMeasured
+from baton.scheduler.plan import StepResult
+from baton.scheduler.proposer import Proposal
+from baton.scheduler.scheduler import Scheduler
+from baton.speculative.acceptance import AcceptanceProposer
+from baton_common.step_cost import StepCost
+from baton_sim.device import make_kv_group
+from tests.baton.scheduler.test_scheduler import SAMPLED_TOKEN, SchedulerHarness
+from tests.support.simulation import random_tokens, settings
+
+COST = StepCost(0.05, 0.0005, 0.002, 1e-7, 1e-8)
+
+
+class DraftingHarness(SchedulerHarness):
+    """Accepts each request's drafts at its own rate, and plans ahead where the scheduler does."""
+
+    def __init__(self, proposer=None, pass_seconds=0.004, cost=COST, **changes):
+        super().__init__()
+        self.settings = settings(speculative_algorithm="NEXTN", **changes)
+        cache = KVCacheManager([make_kv_group("kv", 16)], 2**18)
+        self.scheduler = Scheduler(cache, self.settings, 512, proposer=proposer)
+        self.scheduler.handle(StepMeasured(0, cost))
+        self.cost, self.pass_seconds = cost, pass_seconds
+        self.rates, self.requests, self.steps, self.num_overlapped = [], [], [], 0
+        self._in_flight, self._random = deque(), Random(0)
+
+    def start(self, rates, max_tokens=400, prompt_length=4):
+        for rate in rates:
+            index = len(self.rates)
+            self.rates.append(rate)
+            self.requests.append(
+                self.add(str(index), random_tokens(prompt_length, index), max_tokens)
+            )
+        return self
+
+    def run(self, num_steps=10**6):
+        """Returns the seconds that the steps took."""
+        first = len(self.steps)
+        while self.scheduler.requests and len(self.steps) - first < num_steps:
+            while len(self._in_flight) < 2 and (plan := self.scheduler.plan()):
+                self.num_overlapped += len(self._in_flight)
+                self._in_flight.append(plan)
+            self._finish_step(self._in_flight.popleft())
+        return sum(seconds for _, seconds in self.steps[first:])
+
+    def num_drafts(self, index):
+        """Returns a request's drafts in each step."""
+        spans = [span for plan, _ in self.steps for span in plan.spans if span.req_index == index]
+        return [span.drafts.max_tokens if span.drafts else 0 for span in spans]
+
+    def _finish_step(self, plan):
+        counts = []
+        for span in (span for span in plan.spans if span.drafts):
+            rate, count = self.rates[span.req_index], 0
+            # Like a real draft model, it stops once its chain has become unlikely.
+            while count < span.drafts.max_tokens and rate ** (count + 1) >= span.drafts.min_chance:
+                count += 1
+            luck = [self._random.random() < rate for _ in range(max(1, count))]
+            counts.append((len(luck), [*luck, False].index(False)))
+        num_tokens = sum(span.samples_token for span in plan.spans) + sum(n for _, n in counts)
+        passes = max((count for count, _ in counts), default=0)
+        result = StepResult([SAMPLED_TOKEN] * num_tokens, [None] * num_tokens, draft_counts=counts)
+        result = replace(result, num_draft_passes=passes, draft_seconds=passes * self.pass_seconds)
+        seconds = self.cost.seconds(StepWork.of(plan, result).size) + result.draft_seconds
+        self.steps.append((plan, seconds))
+        self.scheduler.handle(StepMeasured(seconds, self.cost))
+        self.scheduler.commit(result)
+
+
+def with_model(**options):
+    return DraftingHarness(AcceptanceProposer(settings(), model_share=0.08), **options)
+
+
+class FixedProposer(AcceptanceProposer):
+    """Proposes tokens, as an n-gram drafter does, at a rate that the test sets."""
+
+    def __init__(self, rate):
+        super().__init__(settings(), model_share=0)
+        self.rate = rate
+
+    def propose(self, request, max_tokens):
+        chances = [self.rate**depth for depth in range(1, max_tokens + 1)]
+        return Proposal(chances, [SAMPLED_TOKEN] * max_tokens)
+
+
+def speedup(rates, **options):
+    return DraftingHarness().start(rates).run() / with_model(**options).start(rates).run()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_choice_is_the_best_of_all_lengths(seed):
+    random = Random(seed)
+    chains = [[rate**n for n in range(1, 5)] for rate in [random.random() for _ in range(3)]]
+    costs = DraftCosts(3, 1, random.uniform(0.005, 0.15), per_pass=0)
+
+    def time_per_token(lengths):
+        steps = sum(1 / (1 + sum(chain[:n])) for chain, n in zip(chains, lengths, strict=True))
+        return (1 + costs.per_draft * sum(lengths)) * steps / 3
+
+    worthwhile = [sum(chance > costs.min_chance for chance in chain) for chain in chains]
+    best = min(map(time_per_token, product(*(range(n + 1) for n in worthwhile))))
+    expected = best if best < 1 - MIN_GAIN else 1
+    assert time_per_token(choose_drafts(chains, costs, 99).lengths) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("rate", [0, 0.15])
+def test_a_poor_draft_model_costs_little(rate):
+    assert speedup([rate]) > 0.97
+
+
+@pytest.mark.parametrize("rate", [0.4, 0.6, 0.9])
+def test_a_good_draft_model_gains_nearly_as_much_as_its_best_fixed_length(rate):
+    def seconds(**options):
+        return with_model(**options).start([rate], max_tokens=3000).run()
+
+    forced = {"disable_adaptive_speculation": True}
+    best = min(seconds(speculative_num_draft_tokens=n, **forced) for n in (1, 2, 3, 5, 8, 12))
+    assert seconds() < 1.05 * best
+
+
+@pytest.mark.parametrize("rates", [[0.1] * 16, [0.5] * 16, [0.4] * 64, [0.95] + [0] * 15])
+def test_a_batch_is_never_much_slower(rates):
+    assert speedup(rates) > 0.97
+
+
+def test_a_draft_model_that_is_slower_than_its_size_suggests_is_soon_left_out():
+    assert speedup([0.6], pass_seconds=0.06) > 0.97
+
+
+def test_each_request_gets_drafts_by_its_own_acceptance():
+    harness = with_model().start([0.95, 0], max_tokens=2000)
+    harness.run(150)
+    assert sum(harness.num_drafts(0)[50:]) > 5 * sum(harness.num_drafts(1)[50:])
+
+
+def test_a_large_batch_has_no_drafts():
+    harness = with_model().start([0.7] * 128, max_tokens=40)
+    harness.run(30)
+    assert not any(plan.has_drafts for plan, _ in harness.steps[10:])
+
+
+def test_drafting_resumes_when_the_text_becomes_predictable():
+    harness = with_model().start([0], max_tokens=5000)
+    harness.run(300)
+    assert sum(map(bool, harness.num_drafts(0)[100:])) < 20
+    harness.rates[0] = 0.95
+    harness.run(200)
+    assert all(harness.num_drafts(0)[-20:])
+
+
+@pytest.mark.parametrize("running", [1, 256])
+def test_the_ceiling_holds_and_a_full_batch_of_one_still_has_drafts(running):
+    harness = with_model(speculative_num_draft_tokens=3, max_running_requests=running).start([1])
+    harness.run()
+    assert max(harness.num_drafts(0)) == 3
+    assert len(harness.requests[0].output_tokens) == 400
+
+
+def test_the_gap_target_bounds_the_time_for_each_accepted_token():
+    harness = DraftingHarness(FixedProposer(1), pass_seconds=0, speculative_num_draft_tokens=3)
+    harness.start([1], max_tokens=1000).run(5)
+    harness.start([1], max_tokens=1, prompt_length=3000).run(5)
+    assert harness.num_drafts(0)[-5:] == [3] * 5
+    assert all(0.38 < seconds <= 0.4 for _, seconds in harness.steps[-5:])
+
+
+def test_one_streams_drafts_do_not_take_the_prompts_time_while_another_has_none():
+    def prompt_tokens(proposer):
+        harness = DraftingHarness(proposer, pass_seconds=0).start([1, 0], max_tokens=1000)
+        harness.run(50)
+        harness.start([1], max_tokens=1, prompt_length=3000).run(20)
+        assert all(seconds <= 0.1 for _, seconds in harness.steps[-18:])
+        return sum(plan.num_tokens for plan, _ in harness.steps[-18:])
+
+    class OnlyFirst(FixedProposer):
+        def propose(self, request, max_tokens):
+            return super().propose(request, max_tokens) if request.id == "0" else None
+
+    assert prompt_tokens(OnlyFirst(1)) > 0.9 * prompt_tokens(None)
+
+
+def test_steps_with_a_draft_model_are_planned_ahead():
+    harness = with_model().start([0.7])
+    harness.run(50)
+    assert all(harness.num_drafts(0)[2:])
+    assert harness.num_overlapped == 50
+
+
+@pytest.mark.parametrize(("rate", "is_overlapped"), [(0.01, True), (0.9, False)])
+def test_short_steps_wait_for_the_last_token_only_if_drafts_are_likely(rate, is_overlapped):
+    harness = DraftingHarness(FixedProposer(rate), pass_seconds=0, cost=COST * 0.1).start([rate])
+    harness.run(20)
+    assert harness.num_overlapped == 20 if is_overlapped else harness.num_overlapped <= 1
+    assert any(harness.num_drafts(0)) != is_overlapped

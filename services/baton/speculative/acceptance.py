@@ -16,8 +16,9 @@ _OPTIMISM = 0.25
 _PRIOR_TRIALS = 3  # the weight of that starting rate
 # Each trial multiplies the weight of the earlier ones by these factors.
 _REQUEST_DECAY, _WORKER_DECAY = 0.975, 0.995
-# So does each token of a request that has no drafts. Drafting is thus tried again after a while.
-_IDLE_DECAY = 0.99
+# So does each token without drafts for its request, and each request without drafts for the worker.
+# Drafting is thus tried again after a while.
+_IDLE_DECAY, _WORKER_IDLE_DECAY = 0.995, 0.95
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class AcceptanceProposer:
 
     def on_finished(self, request: Request) -> None:
         if not self._requests.pop(request, None) and len(request.output_tokens) > 1:
-            self._worker.add(0, 0, _IDLE_DECAY)
+            self._worker.add(0, 0, _WORKER_IDLE_DECAY)
             self._update_starting_rate()
 
     def flush(self, namespace: str | None) -> None:

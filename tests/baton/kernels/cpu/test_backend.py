@@ -71,7 +71,7 @@ def test_matmuls_match_the_reference(backends, target, form, outputs, inputs):
         return backend.compile(forward, LIMITS)
 
     run, reference = map(compile_on, backends)
-    for rows in (300, *range(1, 10), 17, 32, 33):
+    for rows in (300, *range(1, 18), 32, 33):
         batch = batch_of([(7 * row + rows) % 50 for row in range(rows)])
         assert_close(run(batch), reference(batch), target.operand_dtype)
 

@@ -28,7 +28,7 @@ class RegisterTile:
     def __init__(self, code: CodeGen, rows: int, pack: int = PACK, num_vectors: int = 2) -> None:
         # With few rows, each multiply-add would wait for the previous one on the same accumulator.
         # So steps rotate through several copies of the accumulators, which `result` adds up.
-        num_copies = max(n for n in (1, 2, 4) if n * rows <= TILE_ROWS)
+        num_copies = max((n for n in (2, 4) if n * rows <= TILE_ROWS), default=1)
         self._code = code
         self._pack = pack
         self._copies = [zero_accumulators(code, rows, num_vectors) for _ in range(num_copies)]

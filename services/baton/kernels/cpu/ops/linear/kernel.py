@@ -16,6 +16,10 @@ from baton.kernels.cpu.ops.linear import args
 PREFETCHES = max(1, PACK * PANEL // LINE)  # the cache lines of weights that one k step consumes
 _BLOCK_OPERANDS = 256 * 1024 // (2 if BF16_DOT else 4)  # a block of rows stays in the L2 cache
 _MIN_BLOCK_ROWS = 2 * amx.ROWS if HAS_AMX else 4 * TILE_ROWS  # every block needs a whole tile
+# These two make the extra rows of a verification step nearly free on Zen 4 and Zen 5, which are
+# the processors that have bfloat16 dots but no AMX. A small batch is one tile that fills all 32
+# registers, and it prefetches this many elements ahead of its reads.
+_MAX_TILE_ROWS, _STREAM_LEAD = (14, 96 * LINE) if BF16_DOT and not HAS_AMX else (TILE_ROWS, 0)
 
 
 @jitted
@@ -66,6 +70,8 @@ def linear(op: args.LinearArgs, task: int, thread: int, num_threads: int) -> Non
     num_rows, num_blocks, panel_size = op.num_rows[0], count_row_blocks(op), op.depth * PANEL
     use_amx = HAS_AMX and op.depth % amx.DEPTH == 0
     num_tiles = ceil_div(num_rows, 2 * amx.ROWS if use_amx else TILE_ROWS)
+    if num_rows <= _MAX_TILE_ROWS:
+        num_tiles = 1
     first, end = num_tiles * block // num_blocks, num_tiles * (block + 1) // num_blocks
     weight = op.weight + panel * panel_size
 
@@ -81,9 +87,9 @@ def linear(op: args.LinearArgs, task: int, thread: int, num_threads: int) -> Non
     # this task's `end - first` tiles together cover one panel.
     prefetch_step = ceil_div(PACK * PANEL // PREFETCHES, end - first)
     if num_tiles == 1 and not use_amx:
-        # The weights are then one sequential stream, which the hardware prefetcher reads a third
-        # faster on its own.
-        ahead, prefetch_step = weight, 0
+        # The weights are then one sequential stream. Prefetching a whole panel ahead would make it
+        # two, which is slower. Without a lead, the stream is left to the hardware prefetcher.
+        ahead, prefetch_step = weight + _STREAM_LEAD, prefetch_step if _STREAM_LEAD else 0
 
     x = op.x.data + panel // op.panels_per_head * op.depth
     bias = op.bias + (panel * PANEL if not_null(op.bias) else 0)
@@ -125,8 +131,8 @@ def _matmul_tile(
     out: Pointer,
     out_stride: Value,
 ) -> None:
-    """Multiplies up to `TILE_ROWS` rows by one panel, and prefetches from `ahead` meanwhile."""
-    for rows in code.switch_on(num_rows, up_to=TILE_ROWS):
+    """Multiplies a tile of rows by one panel, and prefetches from `ahead` meanwhile."""
+    for rows in code.switch_on(num_rows, up_to=_MAX_TILE_ROWS):
         tile = RegisterTile(code, rows)
         prefetched = Variable(prefetch_step * 0)
         for k in tile.steps(depth):

@@ -20,19 +20,22 @@ from baton.runner.draft_model import DraftContext, SampledDrafts
 from baton.runner.request_states import InputSpan
 from baton.speculative.draft_runner import Chain, DraftRunner
 
+# Makes a head's input state from the target model's states, within the target's forward pass.
+Combine = Callable[[Ops, Sequence[Tensor]], Tensor]
+
 
 @dataclass(frozen=True, kw_only=True)
 class DraftHead:
     """One rank's part of a loaded head."""
 
     target_layers: Sequence[int]  # as in `HiddenStateTap`
-    # Makes the head's input state from those layers' states, within the target's forward pass.
-    combine: Callable[[Ops, Sequence[Tensor]], Tensor]
+    combine: Combine
     state_size: int
     # Takes the input states, and returns the output states and the logits of the logits rows.
     forward: Callable[[Ops, Sequence[KVPool], Tensor], tuple[Tensor, Tensor]]
     vocab_size: int  # of its embedding
     target_ids: Tensor | None = None  # int64: the token of each logit, if its vocabulary is reduced
+    num_lookup_parameters: int = 0  # as in `DecoderModel`, without what it shares with the target
 
 
 class HeadDraftModel:

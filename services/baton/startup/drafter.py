@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
+from baton.models.config import read_model_config
 from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, TensorSource
 from baton.models.shard import Shard
 from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, find_drafter
+from baton.speculative.drafters.eagle3 import is_head
 from baton_common.checkpoint import locate_checkpoint, revision_of
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
@@ -43,7 +45,11 @@ def choose_algorithm(settings: WorkerSettings, target: TargetCheckpoint) -> str:
     """Returns `--speculative-algorithm`, with `auto` resolved."""
     if settings.speculative_algorithm != "auto":
         return settings.speculative_algorithm
-    return "STANDALONE" if settings.speculative_draft_model_path else "NGRAM"
+    if path := settings.speculative_draft_model_path:
+        with naming_the_drafter(settings):
+            raw_config = read_model_config(locate_checkpoint(path, weights=False))
+        return "EAGLE3" if is_head(raw_config) else "STANDALONE"
+    return "NGRAM"
 
 
 def find_draft_checkpoint(

@@ -259,11 +259,11 @@ def profile_model(
     if draft:
         draft_run = DryRunLoader(draft.tensors, draft.spec.config, shard)
         with naming_the_drafter(settings):
-            draft.spec.build(draft_run, model)
+            lookups = draft.spec.build(draft_run, model).num_lookup_parameters
             kv_groups += tuple(draft.kv_groups(dtype, settings.page_size))
         rope_tables += draft_run.rope_tables
         head_values = draft.spec.shares_lm_head * len(model.vocab_range.local) * config.hidden_size
-        pass_bytes = draft_run.decode_step_bytes(dtype, 0) + head_values * DTYPE_BYTES[dtype]
+        pass_bytes = draft_run.decode_step_bytes(dtype, lookups) + head_values * DTYPE_BYTES[dtype]
         sizes = draft_run.num_parameters, draft_run.packed_bytes(dtype)
         draft_profile = DraftProfile(*sizes, model_share=pass_bytes / step_bytes)
     rope_values = context_length * sum(rope.rotary_dim(size) for rope, size in rope_tables)

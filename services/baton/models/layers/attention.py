@@ -34,13 +34,18 @@ class SelfAttention:
     transforms: Sequence[QKVTransform] = ()
 
     def __call__(self, ops: Ops, x: Tensor, pools: Sequence[KVPool], *, is_last: bool) -> Tensor:
+        return self.forward(ops, x, x, pools, is_last=is_last)
+
+    def forward(
+        self, ops: Ops, x: Tensor, residual: Tensor, pools: Sequence[KVPool], *, is_last: bool
+    ) -> Tensor:
         *gates, qkv = self.qkv_proj(ops, x)
         for transform in self.transforms:
             qkv = transform(ops, qkv)
         y = ops.attention(qkv, self.attention, pools[self.attention.kv_group])
         for gate in gates:
             y = ops.gate(y, gate, "sigmoid")
-        y, x = keep_logits_rows(ops, is_last, y, x)
+        y, x = keep_logits_rows(ops, is_last, y, residual)
         return self.shard.row_parallel_linear(ops, y, self.o_proj, x, post_norm=self.post_norm)
 
 
@@ -60,6 +65,7 @@ def build_attention(
     k_eq_v: bool = False,
     v_norm: bool = False,
     query_scaling: RopeParams | None = None,
+    input_norms: Sequence[str] = (),
 ) -> SelfAttention:
     """Loads one layer's attention block.
 
@@ -72,6 +78,8 @@ def build_attention(
     - With `k_eq_v`, the checkpoint has no `v_proj`, and the output of `k_proj` is also the value.
     - `v_norm` normalizes each head of the values, with no learned weight.
     - `query_scaling` comes from `build_query_scaling`.
+    - `input_norms` names norms of the layer that the caller applies, in place of the block's own.
+      The block's input is their concatenated outputs.
     """
     name = f"model.layers.{layer}.self_attn"
     num_heads, head_dim, shard = config.num_attention_heads, config.head_dim, weights.shard
@@ -102,14 +110,15 @@ def build_attention(
     rope = window_rope if sliding else None
     rotary_dim = (rope or config.rope_parameters).rotary_dim(head_dim)
     per_head = qk_norm is True
-    kv_scales = KVScaleLoader(config, layer, qkv_bias, qk_norm, gated, rotary_dim)
+    norm_names = input_norms or ["input_layernorm"]
+    kv_scales = KVScaleLoader(config, layer, qkv_bias, qk_norm, gated, rotary_dim, norm_names)
     cos_sin_cache = weights.rope(rope, head_dim)
     ones = cos_sin_cache.new_ones(head_dim)
     heads = shard.split_heads(num_heads, 1)
     return SelfAttention(
         qkv_proj=FusedProjection(
-            load_block_norm(config, weights, layer),
-            weights.linear(rows, config.hidden_size, bias=qkv_bias),
+            None if input_norms else load_block_norm(config, weights, layer),
+            weights.linear(rows, len(norm_names) * config.hidden_size, bias=qkv_bias),
             widths,
         ),
         attention=AttentionParams(

@@ -64,6 +64,8 @@ class DecoderModel:
     before_final_norm: RowwiseBlock | None = None
     soft_cap: float | None = None  # applied to the logits
     per_layer_embeddings: PerLayerEmbeddings | None = None
+    logit_scale: float = 1  # the weight of `norm` includes it
+    can_drop_rows: bool = True  # False if the last layer's MLP needs every row of the batch
 
     def forward(
         self, ops: Ops, pools: Sequence[KVPool], tap: HiddenStateTap | None = None
@@ -78,14 +80,15 @@ class DecoderModel:
         if self.per_layer_embeddings:
             pools.per_layer_inputs = self.per_layer_embeddings(ops, x)
         tapped_layers, states = tap.layers if tap else (), []
-        keeps_all_rows = len(self.layers) in tapped_layers
+        taps_output = len(self.layers) in tapped_layers
+        keeps_all_rows = taps_output or not self.can_drop_rows
         for index, (mixer, mlp) in enumerate(self.layers):
             if index in tapped_layers:
                 states.append(ops.scale(x, 1))  # a copy, because the layer overwrites `x`
             is_last = index == len(self.layers) - 1 and not keeps_all_rows
             x = mlp(ops, mixer(ops, x, pools, is_last=is_last))
         if tap:
-            tap.receive(ops, [*states, x] if keeps_all_rows else states)
+            tap.receive(ops, [*states, x] if taps_output else states)
         x = ops.keep_logits_rows(x) if keeps_all_rows else x
         x = self.before_final_norm(ops, x) if self.before_final_norm else x
         logits = self.shard.logits(ops, x, self.lm_head, self.norm, self.vocab_range)
@@ -123,9 +126,8 @@ def build_decoder(
     embedding, tied = weights.linear({tied_name or _EMBEDDING: vocab}, hidden), bool(tied_name)
     lm_head = embedding if tied else weights.linear({_LM_HEAD: vocab}, hidden)
     norm = scale_norm(load_residual_norm(config, weights, "model.norm"), logit_scale)
-    model = DecoderModel(
-        config, embedding, layers, norm, lm_head, shard, vocab, is_tied=tied, soft_cap=soft_cap
-    )
+    parts = config, embedding, layers, norm, lm_head, shard, vocab
+    model = DecoderModel(*parts, is_tied=tied, soft_cap=soft_cap, logit_scale=logit_scale)
     if (factor := embedding_scale / config.residual_scale) != 1:
         model = replace(model, after_embedding=lambda ops, x: ops.scale(x, factor))
     return model

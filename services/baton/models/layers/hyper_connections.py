@@ -35,12 +35,11 @@ class _HyperConnection:
 class _HyperAttention:
     connection: _HyperConnection
     attention: CompressedAttention
-    can_drop_rows: bool
 
     def __call__(self, ops: Ops, x: Tensor, pools: Sequence[KVPool], *, is_last: bool) -> Tensor:
         inputs, mix = self.connection.read(ops, x)
         y = self.attention.attend(ops, inputs, pools)
-        if is_last and self.can_drop_rows:
+        if is_last:
             y, x = keep_logits_rows(ops, is_last, y, x)
             # `mix` is float32, and only activations can be pruned, so it is computed again.
             mix = ops.linear_float32(x, self.connection.weight, norm=self.connection.norm)
@@ -89,7 +88,7 @@ def build_hyper_decoder(
 
     def attention(layer: int) -> _HyperAttention:
         connection = load(f"model.layers.{layer}.attn_hc", widths)
-        return _HyperAttention(connection, build_attention(layer), can_drop_rows)
+        return _HyperAttention(connection, build_attention(layer))
 
     def moe(layer: int) -> _HyperMoE:
         return _HyperMoE(load(f"model.layers.{layer}.ffn_hc", widths), build_moe(layer))
@@ -98,9 +97,10 @@ def build_hyper_decoder(
     head = load("model.hc_head", [num_streams])
 
     def merge_streams(ops: Ops, x: Tensor) -> Tensor:
-        return head.read(ops, x if can_drop_rows else ops.keep_logits_rows(x))[0]
+        return head.read(ops, x)[0]
 
     def copy_to_streams(ops: Ops, x: Tensor) -> Tensor:
         return ops.concat([x] * num_streams)
 
-    return replace(model, after_embedding=copy_to_streams, before_final_norm=merge_streams)
+    model = replace(model, after_embedding=copy_to_streams, before_final_norm=merge_streams)
+    return replace(model, can_drop_rows=can_drop_rows)

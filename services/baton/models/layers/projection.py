@@ -23,13 +23,14 @@ class MixedPrecisionWeight:
 class FusedProjection:
     """Normalizes its input, applies stacked projections, and splits the result by `widths`."""
 
-    norm: NormParams
+    norm: NormParams | None
     weight: PackedWeight | MixedPrecisionWeight
     widths: Sequence[int]
 
     def __call__(self, ops: Ops, x: Tensor) -> Sequence[Tensor]:
         if isinstance(self.weight, MixedPrecisionWeight):
-            return _apply_mixed(ops, ops.rms_norm(x, self.norm), self.weight, self.widths)
+            x = ops.rms_norm(x, self.norm) if self.norm else x
+            return _apply_mixed(ops, x, self.weight, self.widths)
         return _split(ops, ops.linear(x, self.weight, norm=self.norm), self.widths)
 
 

@@ -6,6 +6,7 @@ ones. For those formats, each key feature is scaled down and the matching query 
 the projection weights make both equally large. That leaves the attention scores unchanged.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,6 +69,7 @@ class KVScaleLoader:
     qk_norm: QKNorm
     is_gated: bool
     rotary_dim: int
+    input_norms: Sequence[str] = ("input_layernorm",)  # the input is their concatenated outputs
 
     def load(self, weights: Weights) -> KVScales | None:
         """Returns the scales of this rank's KV heads, or None if the KV cache is not quantized."""
@@ -115,8 +117,9 @@ class KVScaleLoader:
         def norm_weight(name: str, size: int) -> Floats:
             return read(f"{name}.weight", (size,), range(size)) + config.norm_offset
 
-        matrix = read(f"self_attn.{part}_proj.weight", (heads * stride, hidden), rows)
-        squares = _sum_of_squares(matrix * norm_weight("input_layernorm", hidden))
+        gains = np.concatenate([norm_weight(name, hidden) for name in self.input_norms])
+        matrix = read(f"self_attn.{part}_proj.weight", (heads * stride, len(gains)), rows)
+        squares = _sum_of_squares(matrix * gains)
         if self.has_bias:
             squares += np.square(read(f"self_attn.{part}_proj.bias", (heads * stride,), rows))
         if self.qk_norm == "all_heads":

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from baton.models.config import Json, ModelConfig
 from baton.models.layers.decoder import DecoderModel
@@ -12,9 +12,14 @@ from baton.models.loading.tensors import TensorSource
 from baton.models.loading.weights import Weights
 from baton.runner.draft_model import DraftContext, DraftModel
 from baton.scheduler.proposer import Proposer
+from baton.speculative.head import DraftHead
+from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
-M = TypeVar("M")
+# Models that share a tokenizer may pad their embeddings differently, by up to this many rows.
+_MAX_VOCAB_DIFFERENCE = 1024
+
+M = TypeVar("M", bound=DecoderModel | DraftHead)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +50,7 @@ class Drafter(Protocol):
 
     def find_model(
         self, settings: WorkerSettings, target: TargetCheckpoint
-    ) -> DraftModelSpec[object] | None:
+    ) -> DraftModelSpec[Any] | None:
         """Returns its draft model, or None if it needs none. It reads no weights.
 
         It raises `StartupError` if the drafter cannot work with the target model.
@@ -57,3 +62,12 @@ class Drafter(Protocol):
 
 def find_drafter(algorithm: str) -> Drafter:
     return cast(Drafter, importlib.import_module(f"{__name__}.{algorithm.lower()}"))
+
+
+def check_vocab_size(draft: ModelConfig, target: ModelConfig) -> None:
+    """Raises a `StartupError` if the sizes show that the two models have different tokenizers."""
+    if abs(draft.vocab_size - target.vocab_size) > _MAX_VOCAB_DIFFERENCE:
+        raise StartupError(
+            f"its vocabulary has {draft.vocab_size} tokens, and the model's has "
+            f"{target.vocab_size}. Choose a draft model with the same tokenizer"
+        )

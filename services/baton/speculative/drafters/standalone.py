@@ -15,13 +15,12 @@ from baton.runner.draft_model import DraftContext, SampledDrafts
 from baton.runner.request_states import InputSpan
 from baton.speculative.acceptance import AcceptanceProposer
 from baton.speculative.draft_runner import Chain, DraftRunner
-from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint
+from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, check_vocab_size
+from baton.speculative.drafters.eagle3 import is_head
 from baton_common.checkpoint import locate_checkpoint
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
-# Models that share a tokenizer may pad their embeddings differently, by up to this many rows.
-_MAX_VOCAB_DIFFERENCE = 1024
 _MAX_CATCH_UP_TOKENS = 256  # in one step
 
 create_proposer = AcceptanceProposer
@@ -31,13 +30,11 @@ def find_model(settings: WorkerSettings, target: TargetCheckpoint) -> DraftModel
     path = settings.speculative_draft_model_path
     assert path
     folder = locate_checkpoint(path, weights=False)
-    family = find_family(raw_config := read_model_config(folder))
+    if is_head(raw_config := read_model_config(folder)):
+        raise StartupError("it is a head, not a language model. Use --speculative-algorithm EAGLE3")
+    family = find_family(raw_config)
     config = parse_config(raw_config, family.DEFAULTS, settings.kv_cache_dtype)
-    if abs(config.vocab_size - target.config.vocab_size) > _MAX_VOCAB_DIFFERENCE:
-        raise StartupError(
-            f"its vocabulary has {config.vocab_size} tokens, and the model's has "
-            f"{target.config.vocab_size}. Choose a draft model with the same tokenizer"
-        )
+    check_vocab_size(config, target.config)
     return DraftModelSpec(
         folder=folder,
         model_path=path,

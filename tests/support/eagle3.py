@@ -148,7 +148,9 @@ class TorchHead(nn.Module):
         x, tokens, chain = states[: len(tokens) - 1], list(tokens), []
         for depth in range(length):
             outputs, logits = self(target, x, torch.tensor(tokens[1:]))
-            chain.append(torch.full((VOCAB,), -torch.inf).index_copy(0, self.target_ids, logits[-1]))
+            chain.append(
+                torch.full((VOCAB,), -torch.inf).index_copy(0, self.target_ids, logits[-1])
+            )
             tokens.append(drafts[depth] if drafts else chain[-1].argmax().item())
             x = torch.cat([x, outputs[-1:]])
         return torch.stack(chain)
@@ -225,21 +227,22 @@ def target_states(target, tokens, layers):
     return [found[layer] for layer in layers] or [final]
 
 
-def train_head(target, variant, sequences, steps):
-    """Returns a head that has learned `[batch, tokens]`, and whose vocabulary is their commonest."""
-    counts = sequences.flatten().bincount(minlength=VOCAB)
+def train_head(target, variant, sequences, num_prompt_tokens, steps):
+    """Returns a head that has learned the outputs in `sequences`, and their commonest tokens."""
+    counts = sequences[:, num_prompt_tokens:].flatten().bincount(minlength=VOCAB)
     head = TorchHead(variant, counts.argsort(descending=True, stable=True)[: variant.draft_vocab])
     columns = torch.full((VOCAB,), -100).index_copy(
         0, head.target_ids, torch.arange(variant.draft_vocab)
     )
     states = target_states(target.requires_grad_(False), sequences[:, :-2], variant.layers)
     optimizer = torch.optim.Adam(head.parameters(), 1e-2)
+    labels = columns[sequences[:, 2:]]
+    labels[:, : num_prompt_tokens - 2] = -100  # which the loss ignores
     for _ in range(steps):
         # The second pass takes the first one's outputs, as the second draft of a chain does.
         fused = head.fuse(states)
         outputs, first = head(target, fused, sequences[:, 1:-1])
         _, second = head(target, torch.cat([fused[:, :1], outputs[:, :-1]], 1), sequences[:, 1:-1])
-        labels = columns[sequences[:, 2:]]
         optimizer.zero_grad()
         (cross_entropy(first.mT, labels) + cross_entropy(second.mT, labels)).backward()
         optimizer.step()

@@ -215,7 +215,7 @@ def _open_tensors(folder: Path) -> TensorSource:
     if not any(folder.glob("*.safetensors*")):
         raise StartupError(
             "it has no model.safetensors, and Baton never unpickles a pytorch_model.bin. If you "
-            "trust that file, download the head to a folder, run there: python -c \"import torch, "
+            'trust that file, download the head to a folder, run there: python -c "import torch, '
             "safetensors.torch as s; s.save_file(torch.load('pytorch_model.bin', 'cpu', "
             "weights_only=True), 'model.safetensors')\", and pass that folder"
         )

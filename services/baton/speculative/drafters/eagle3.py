@@ -267,7 +267,7 @@ def _read_target_ids(config: Eagle3Config, tensors: TensorSource, vocab_size: in
     if size == config.vocab_size and not offsets.any():
         return None
     ids = torch.arange(size) + offsets
-    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
+    if ids.min() < 0 or ids.max() >= vocab_size or len(set(ids.tolist())) < size:
         raise StartupError(
             f"its tensor d2t is damaged: i + d2t[i] must be distinct tokens below {vocab_size}"
         )

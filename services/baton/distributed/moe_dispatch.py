@@ -95,9 +95,10 @@ class MoEDispatcher:
         self.step_shape = DPStepShape(tokens, outputs, all(decodes), [row[3:] for row in gathered])
         return self.step_shape
 
-    def pad_step_shape(self, size: int) -> None:
+    def pad_step_shape(self, size: int, *, has_logits: bool = True) -> None:
         """Records that every DP group pads this decode step to `size` tokens, for a CUDA graph."""
-        self.step_shape = DPStepShape([size] * self.dp_size, [size] * self.dp_size, True)
+        num_outputs = size if has_logits else 0
+        self.step_shape = DPStepShape([size] * self.dp_size, [num_outputs] * self.dp_size, True)
 
     def dispatch(self, local: RoutedTokens, layer: MoELayer) -> RoutedTokens:
         """Returns the tokens of all DP groups, concatenated in the order of their DP ranks."""

@@ -94,6 +94,7 @@ class ForwardBatch:
     # With HiSparse, [num_spans]: the hot buffer of each decode span. Other spans have one of the
     # negative `UNBUFFERED_*` markers of `baton.kernels.hisparse`.
     hisparse_buffers: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    num_drafts: int = 0  # the draft tokens that extend decode spans beyond their one token
 
     @classmethod
     def empty(cls, device: torch.device, num_kv_groups: int) -> "ForwardBatch":
@@ -109,12 +110,13 @@ class ForwardBatch:
 
     @property
     def is_decode(self) -> bool:
-        """Whether a CUDA graph can run the batch: each span is one token whose logits are wanted.
+        """Whether each span is one token and its drafts, and all logits are wanted.
 
-        A prefill of one token counts too. With HiSparse, every span must also have a hot buffer.
+        A CUDA graph can run such a batch. A prefill of one token counts too. With HiSparse, every
+        span must also have a hot buffer.
         """
-        all_buffered = not (self.hisparse_buffers < 0).any()
-        return len(self.input_ids) == len(self.seq_lens) and self.wants_all_logits and all_buffered
+        has_no_chunks = len(self.input_ids) == len(self.seq_lens) + self.num_drafts
+        return has_no_chunks and self.wants_all_logits and not (self.hisparse_buffers < 0).any()
 
     def locate_tokens(self) -> tuple[Ints, Ints]:
         """Returns each token's span index, and its position in its sequence: `[num_tokens]`."""

@@ -26,6 +26,7 @@ def build_forward_batch(
     inflight_rows, inflight_req_indices = [], []
     sample_rows: list[int] = []
     prompt_logprob_rows: list[int] = []
+    num_drafts = 0
     for span, row, end_row in zip(spans, query_start_loc, query_start_loc[1:], strict=False):
         if span.input_in_flight:
             inflight_rows.append(end_row - 1)
@@ -33,6 +34,7 @@ def build_forward_batch(
         if num_known := end_row - row - span.input_in_flight:
             known_ids[row : row + num_known] = span.tokens[span.start : span.start + num_known]
         if span.num_drafts:
+            num_drafts += span.num_drafts
             sample_rows += range(end_row - 1 - span.num_drafts, end_row)
         elif span.sampling is not None:
             sample_rows.append(end_row - 1)
@@ -50,6 +52,7 @@ def build_forward_batch(
         block_tables=[table for table, _ in tables],
         logits_indices=np.array(sample_rows + prompt_logprob_rows, np.int32),
         num_skipped_rows=[num_skipped for _, num_skipped in tables],
+        num_drafts=num_drafts,
     )
 
 

@@ -113,18 +113,23 @@ class CudaBackend:
     ) -> Callable[[ForwardBatch], Tensor]:
         trace = OpTracer(limits, num_sms(self.device))
         forward(cast(Ops, trace))
-        if not self._why_triton:
-            self._use_triton_if(_why_flashinfer_unsupported(trace, limits, self.dtype))
+        why_triton = self._why_triton or _why_flashinfer_unsupported(trace, limits, self.dtype)
         # All ranks must capture the same graphs, because each capture runs their collectives.
-        any_triton = collectives and any(collectives.all_gather_int(int(bool(self._why_triton))))
-        if any_triton and not self._why_triton:
-            self._use_triton_if("FlashInfer failed on another rank")
+        if collectives and any(collectives.all_gather_int(int(bool(why_triton)))):
+            why_triton = why_triton or "FlashInfer failed on another rank"
+        if why_triton and not self._why_triton:
+            if trace.is_draft_model:  # the target model may still use FlashInfer
+                self._report_fallback(f"in the draft model, {why_triton}")
+            else:
+                self._use_triton_if(why_triton)
 
         capture = compiled.graph_capturer(self.device) if self._wants_graphs else None
         graph_sizes = compiled.capture_sizes(limits.max_num_spans)
         max_graph_size, context_length = graph_sizes[-1] if capture else 0, limits.context_length
         groups = {index: pool.group for index, pool in trace.pools.items()}
-        backends = self._attention_backends(trace, max_graph_size, context_length)
+        backends = self._attention_backends(
+            trace, max_graph_size, context_length, use_triton=bool(why_triton)
+        )
         builder = BatchMetadataBuilder(groups, trace.attention_layers, context_length, self.device)
         memory = torch.empty(trace.workspace_words, dtype=torch.float32, device=self.device)
         workspace = AttentionWorkspace(memory, context_length)
@@ -136,37 +141,41 @@ class CudaBackend:
             if not self._why_triton:
                 logger.warning("the layers that HiSparse offloads use Triton attention")
         cuda_forward = CudaForward(
-            forward, builder, backends, workspace, collectives, hisparse, self.dtype
+            *(forward, builder, backends, workspace, collectives, hisparse, self.dtype),
+            is_draft_model=trace.is_draft_model,
+            has_sharded_experts=trace.has_sharded_experts,
         )
         if capture:
             cuda_forward.capture(capture, graph_sizes, last_group + 1)
         return cuda_forward
 
     def _attention_backends(
-        self, trace: OpTracer, max_graph_size: int, context_length: int
+        self, trace: OpTracer, max_graph_size: int, context_length: int, *, use_triton: bool
     ) -> dict[int, AttentionBackend]:
         """Creates a backend for each KV group whose attention is planned on the host.
 
         Latent attention in Triton needs no plan, so its groups get none.
         """
         backends: dict[int, AttentionBackend] = {}
-        kind = TritonAttentionBackend if self._why_triton else flashinfer_backend.FlashInferBackend
+        kind = TritonAttentionBackend if use_triton else flashinfer_backend.FlashInferBackend
         for index, pool in trace.pools.items():
             sizing = pool.layers[0], max_graph_size, max_decode_pages(pool.group, context_length)
             if layer := trace.attention_layers.get(index):
                 backends[index] = kind(layer, *sizing, pool.group.kv_codec, self.dtype)
-            elif (mla := trace.dense_mla_layers.get(index)) and not self._why_triton:
+            elif (mla := trace.dense_mla_layers.get(index)) and not use_triton:
                 backends[index] = flashinfer_backend.FlashInferMLABackend(mla, *sizing)
         return backends
 
     def _use_triton_if(self, reason: str | None) -> None:
         """Falls back to Triton attention if there is a `reason`, unless FlashInfer is required."""
-        if reason is None:
-            return
+        if reason is not None:
+            self._report_fallback(reason)
+            self._why_triton = reason
+
+    def _report_fallback(self, reason: str) -> None:
         if self._requested_attention == "flashinfer":
             raise StartupError(f"--attention-backend flashinfer was asked for, but {reason}")
         logger.warning("using Triton attention, a slower path: %s", reason)
-        self._why_triton = reason
 
     def _pack_rows(
         self, weights: Sequence[Weight], biases: Sequence[Tensor] | None

@@ -1,8 +1,8 @@
 """The device tensors that tell the kernels where a batch's tokens and pages are.
 
-They are built on the host and uploaded in one copy for each step. For a CUDA graph, the batch is
-padded with spans of one token, and the tensors go to the addresses that the graph was captured
-with. All tensors are int32.
+They are built on the host and uploaded in one copy for each step. For a CUDA graph, each token
+becomes a span of its own, the batch is padded with more such spans, and the tensors go to the
+addresses that the graph was captured with. All tensors are int32.
 """
 
 from collections.abc import Collection, Mapping
@@ -89,9 +89,16 @@ class BatchMetadataBuilder:
         return {i: AttentionMetadata.from_batch(batch, i, self._groups[i]) for i in paged}
 
     def build(
-        self, batch: ForwardBatch, by_group: Mapping[int, AttentionMetadata], graph_size: int | None
+        self,
+        batch: ForwardBatch,
+        by_group: Mapping[int, AttentionMetadata],
+        graph_size: int | None,
+        num_graph_logits: int | None,
     ) -> BatchMetadata:
-        """Uploads a batch's metadata. With `graph_size`, it is padded for that graph."""
+        """Uploads a batch's metadata. With `graph_size`, it is padded for that graph.
+
+        `num_graph_logits` is the number of logits rows that the graph selects, if it selects any.
+        """
         span_indices, positions = batch.locate_tokens()
         per_token = [by_group[i].slot_mapping(span_indices, positions) for i in self._attention]
         per_span = [batch.block_tables[i] for i in self._recurrent]
@@ -105,15 +112,21 @@ class BatchMetadataBuilder:
 
         starts = batch.query_start_loc
         if graph_size:
+            if len(span_indices) > len(batch.seq_lens):
+                assert not self._recurrent, "a graph advances a state by one token for each span"
+                per_span = [array[span_indices] for array in per_span]
             starts = np.arange(graph_size + 1, dtype=np.int32)
             span_indices, max_query_len, max_seq_len = starts[:-1], 1, self._context_length
         else:
             max_query_len, max_seq_len = int(np.diff(starts).max()), int(batch.seq_lens.max())
         arrays = [pad_rows(positions, graph_size), span_indices, starts]
         arrays += [pad_rows(array, graph_size).ravel() for array in per_token + per_span]
-        # The graph size does not fix the lengths of these two, so they must come last.
-        wants_all = batch.wants_all_logits
-        arrays += np.concatenate(page_lists), starts[:0] if wants_all else batch.logits_indices
+        logits_indices = batch.logits_indices
+        if num_graph_logits is not None:
+            logits_indices = pad_rows(logits_indices, num_graph_logits).clip(min=0)
+        keeps_all = num_graph_logits is None and batch.wants_all_logits
+        # The graph size does not fix the number of pages, so they must come last.
+        arrays += *([] if keeps_all else [logits_indices]), np.concatenate(page_lists)
 
         sent = iter(upload(arrays, self._device, self._graph_buffer if graph_size else None))
         tokens = TokenMetadata(next(sent), next(sent), next(sent), max_query_len, max_seq_len)
@@ -122,8 +135,8 @@ class BatchMetadataBuilder:
             slot_mappings={i: next(sent) for i in self._attention},
             state_tables={i: StateBlockTable(next(sent).view(-1, 2)) for i in self._recurrent},
             page_offsets={i: next(sent) for i in self._latent},
+            logits_indices=None if keeps_all else next(sent),
             pages=next(sent),
-            logits_indices=None if wants_all else next(sent),
         )
 
 

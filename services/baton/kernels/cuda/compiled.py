@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ _MAX_CAPTURE_SIZE = 512  # a larger batch takes longer to compute than its kerne
 Work = Callable[[], object]
 # Runs the work once, captures it in a graph, and returns the function that replays the graph.
 CaptureFn = Callable[[Work], Work]
+
+
+class GraphKey(NamedTuple):
+    """Says which batches a graph runs."""
+
+    size: int  # in tokens
+    is_cascade: bool
+    has_logits: bool
 
 
 def capture_sizes(max_num_spans: int) -> list[int]:
@@ -61,6 +70,9 @@ class CudaForward:
     Each call uploads the batch's metadata and plans its attention. If a graph was captured for the
     batch's size, the metadata goes to the fixed addresses that the graph reads, and the graph is
     replayed. Otherwise the model runs eagerly on a `CudaOps`.
+
+    A graph's size counts tokens, so steps with drafts replay the same graphs as those without. A
+    draft model's graphs run any batch that fits, and it has a second set for those without logits.
     """
 
     def __init__(
@@ -72,6 +84,9 @@ class CudaForward:
         collectives: Collectives | None,
         hisparse: HiSparseWorkspace | None,
         dtype: torch.dtype,
+        *,
+        is_draft_model: bool,
+        has_sharded_experts: bool,
     ) -> None:
         self._forward = forward
         self._builder = builder
@@ -80,12 +95,16 @@ class CudaForward:
         self._collectives = collectives
         self._hisparse = hisparse
         self._dtype = dtype
-        self._dispatcher = collectives.moe_dispatcher if collectives else None
+        self._is_draft_model = is_draft_model
+        dispatcher = collectives.moe_dispatcher if collectives and has_sharded_experts else None
+        # It is set if this model exchanges tokens with other DP groups.
+        self._dispatcher = dispatcher if dispatcher and dispatcher.ep_group else None
         self._cascade_groups = [i for i, each in attention_backends.items() if each.can_cascade]
-        if self._dispatcher and self._dispatcher.ep_group:
-            self._cascade_groups = []  # DP groups that share experts must all replay the same graph
+        # Such groups must all replay the same graph, and a draft model has enough graphs already.
+        if self._dispatcher or is_draft_model:
+            self._cascade_groups = []
         self._graph_sizes: list[int] = []
-        self._graphs: dict[tuple[int, bool], Work] = {}  # by (batch size, uses cascade attention)
+        self._graphs: dict[GraphKey, Work] = {}
         self._input_ids = self._logits = torch.empty(0)  # the graphs' input and output buffers
 
     def capture(self, capture: CaptureFn, graph_sizes: list[int], num_kv_groups: int) -> None:
@@ -95,31 +114,35 @@ class CudaForward:
         self._builder.allocate_graph_buffer(largest)
         batch = ForwardBatch.empty(self._input_ids.device, num_kv_groups)
         for size in reversed(graph_sizes):  # smaller graphs then reuse the larger ones' memory
-            if self._dispatcher:
-                self._dispatcher.pad_step_shape(size)
-            may_cascade = self._cascade_groups and size >= CASCADE_MIN_SPANS
-            for is_cascade in (False, True) if may_cascade else (False,):
-                ops, _ = self._prepare(batch, size, capture_cascade=is_cascade)
-                self._graphs[size, is_cascade] = capture(partial(self._forward_to_buffer, ops))
+            keys = [GraphKey(size, is_cascade=False, has_logits=True)]
+            if self._cascade_groups and size >= CASCADE_MIN_SPANS:
+                keys.append(GraphKey(size, is_cascade=True, has_logits=True))
+            if self._is_draft_model:
+                keys.append(GraphKey(size, is_cascade=False, has_logits=False))
+            for key in keys:
+                if self._dispatcher:
+                    self._dispatcher.pad_step_shape(size, has_logits=key.has_logits)
+                ops, _ = self._prepare(batch, key)
+                self._graphs[key] = capture(partial(self._forward_to_buffer, ops))
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        num_tokens, graph_size = len(batch.input_ids), self._graph_size(batch)
-        if graph_size is None and not num_tokens:
+        num_tokens, graph = len(batch.input_ids), self._choose_graph(batch)
+        if graph is None and not num_tokens:
             empty = batch.input_ids.to(self._dtype)
             return run_idle_forward(self._forward, self._idle_moe(batch), empty)
-        ops, is_cascade = self._prepare(batch, graph_size)
-        if graph_size is None:
+        ops, is_cascade = self._prepare(batch, graph)
+        if graph is None:
             try:
                 return self._forward(ops)
             finally:
                 if ops.hisparse:
                     ops.hisparse.wait_for_write_back()
         self._input_ids[:num_tokens].copy_(batch.input_ids)
-        self._graphs[graph_size, is_cascade]()
-        return self._logits[:num_tokens]
+        self._graphs[graph._replace(is_cascade=is_cascade)]()
+        return self._logits[: len(batch.logits_indices)]
 
-    def _graph_size(self, batch: ForwardBatch) -> int | None:
-        """Returns the size of the graph to replay, or None to run eagerly.
+    def _choose_graph(self, batch: ForwardBatch) -> GraphKey | None:
+        """Returns the graph to replay if there is no cascade, or None to run eagerly.
 
         DP groups that share experts all take the graph for the largest of their batches. If any of
         them cannot use a graph, none does.
@@ -127,9 +150,16 @@ class CudaForward:
         dp_shape = self._dispatcher.step_shape if self._dispatcher else None
         num_tokens = max(dp_shape.num_tokens) if dp_shape else len(batch.input_ids)
         index = bisect_left(self._graph_sizes, num_tokens)
-        if index == len(self._graph_sizes) or not (dp_shape or batch).is_decode:
+        if index == len(self._graph_sizes):
             return None
-        return self._graph_sizes[index]
+        if self._is_draft_model:
+            has_logits = any(
+                dp_shape.num_output_tokens if dp_shape else [len(batch.logits_indices)]
+            )
+            return GraphKey(self._graph_sizes[index], is_cascade=False, has_logits=has_logits)
+        if not (dp_shape or batch).is_decode:
+            return None
+        return GraphKey(self._graph_sizes[index], is_cascade=False, has_logits=True)
 
     def _idle_moe(self, batch: ForwardBatch) -> Callable[..., Tensor]:
         """Returns `Ops.moe` for an empty batch, which only serves other DP groups' tokens."""
@@ -137,28 +167,32 @@ class CudaForward:
             x, logits, batch.input_ids, routing, weight, glu, collectives=self._collectives
         )
 
-    def _prepare(
-        self, batch: ForwardBatch, graph_size: int | None, *, capture_cascade: bool = False
-    ) -> tuple[CudaOps, bool]:
+    def _prepare(self, batch: ForwardBatch, graph: GraphKey | None) -> tuple[CudaOps, bool]:
         """Uploads the metadata and plans attention. Also returns whether the plan is a cascade.
 
-        With a `graph_size`, the batch is padded to that size and goes to the graphs' buffers.
-        `capture_cascade` plans a cascade over one dummy page, so that its kernels can be captured.
+        With a `graph`, the batch is padded to its size and goes to the graphs' buffers. A graph with
+        `is_cascade` is being captured, and gets a cascade over one dummy page.
         """
+        graph_size, num_graph_logits = graph.size if graph else None, None
+        if graph and self._is_draft_model:
+            num_graph_logits = graph.size if graph.has_logits else 0
         by_group = self._builder.attention_metadata(batch)
+        metadata = self._builder.build(batch, by_group, graph_size, num_graph_logits)
+        if graph and metadata.state_tables:
+            by_group = {index: each.merged() for index, each in by_group.items()}
         prefix_pages = {
-            index: 1 if capture_cascade else by_group[index].num_cascade_pages()
+            index: 1 if graph and graph.is_cascade else by_group[index].num_cascade_pages()
             for index in self._cascade_groups
         }
         if not all(prefix_pages.values()):  # a graph has a cascade in all of these groups or none
             prefix_pages = {}
-        metadata = self._builder.build(batch, by_group, graph_size)
         num_tokens, attn_fns = graph_size or len(batch.input_ids), {}
         for index, backend in self._attention_backends.items():
             num_pages = prefix_pages.get(index, 0)
             prefix = by_group[index].prefix(num_pages, num_tokens) if num_pages else None
             # Without a cascade no pages are shared, and the suffix is the whole context.
-            suffix = by_group[index].suffix(num_pages).padded(num_tokens)
+            suffix = by_group[index].suffix(num_pages)
+            suffix = suffix.padded(graph_size) if graph_size else suffix
             attn_fns[index] = backend.plan(suffix, prefix, for_graph=bool(graph_size))
         input_ids = self._input_ids[:graph_size] if graph_size else batch.input_ids
         hisparse = HiSparseForward(self._hisparse, batch, graph_size) if self._hisparse else None

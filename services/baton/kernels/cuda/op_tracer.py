@@ -32,6 +32,7 @@ class OpTracer:
         self.attention_layers: dict[int, params.AttentionParams] = {}  # one layer of each group
         self.dense_mla_layers: dict[int, LatentAttentionParams] = {}
         self.has_sparse_latents = False  # whether any latent attention is not dense MLA
+        self.has_sharded_experts = False
         self.workspace_words = 0  # the float32 elements that `AttentionWorkspace` needs
         self.hisparse_pool: CudaHiSparsePool | None = None
         self.hisparse_attention: params.AttentionParams | None = None
@@ -43,17 +44,27 @@ class OpTracer:
         """Maps the first HiSparse layer that uses a selection to the later layers that reuse it."""
         return {first: others for first, *others in self._selection_readers.values()}
 
+    @property
+    def is_draft_model(self) -> bool:
+        """Whether the model's KV cache groups are a drafter's."""
+        return any(pool.group.drafter_id for pool in self.pools.values())
+
     def _ignore(self, *args: object, **kwargs: object) -> None:
         """Stands for an operation that uses neither a pool nor the workspace."""
 
     # These are listed by name, so that a new operation fails here until it is traced or added.
-    embed = linear = linear_float32 = gate_up_glu = per_head_linear = moe = _ignore
+    embed = linear = linear_float32 = gate_up_glu = per_head_linear = _ignore
     concat = rms_norm = layer_norm = scale = activate = gate = soft_cap = apply_rope = _ignore
     hyper_read = hyper_write = keep_logits_rows = all_reduce = all_gather = _ignore
     write_rows = read_rows = _ignore
 
     def split(self, x: None, widths: Sequence[int], *, heads: int = 1) -> list[None]:
         return [None] * len(widths)
+
+    def moe(
+        self, x: None, logits: None, routing: params.MoERouting, weight: object, **options: object
+    ) -> None:
+        self.has_sharded_experts |= routing.local_experts is not None
 
     def attention(self, qkv: None, layer: params.AttentionParams, pool: CudaPool) -> None:
         if isinstance(pool, CudaHiSparsePool):

@@ -62,7 +62,7 @@ def replays(monkeypatch):
     def recording(runner, *arguments):
         capture(runner, *arguments)
         for key, replay in runner._graphs.items():
-            runner._graphs[key] = lambda key=key, replay=replay: (seen.append(key), replay())
+            runner._graphs[key] = lambda key=key, replay=replay: (seen.append(key[:2]), replay())
 
     monkeypatch.setattr(CudaForward, "capture", recording)
     return seen

@@ -6,6 +6,10 @@ takes any GQA ratio, and leaves only one module to JIT-compile.
 
 Attention sinks are added afterwards, from the log-sum-exp that this kernel returns. FlashInfer's
 own wrapper for sinks would need another module, which it compiles from a custom variant.
+
+A graph's plan always has as many spans as tokens, because `AttentionMetadata.padded` adds empty
+ones. FlashInfer chooses its tiles and its grid from these two numbers alone, so one graph serves
+spans of any lengths, provided that it was captured with the causal mask.
 """
 
 import os
@@ -43,6 +47,7 @@ _DECODE_PLAN_BYTES = 2**18  # a decode plan takes under 100 bytes for each token
 KV_LORA_RANK, ROPE_HEAD_DIM = 512, 64  # the only latent that FlashInfer's MLA kernel takes
 # The most query tiles that FlashInfer's MLA planner has room for. It does not check for overflow.
 _MAX_MLA_TILES = 16_384
+_MLA_TILE_QUERIES = 64  # or twice as many, if there are more heads than this
 
 
 def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -173,7 +178,7 @@ class FlashInferBackend:
             num_kv_heads=layer.num_kv_heads,
             head_dim_qk=layer.head_dim,
             page_size=metadata.page_size,
-            causal=not (is_prefix or metadata.is_decode),
+            causal=not is_prefix and (for_graph or not metadata.is_decode),
             sm_scale=layer.scale,
             window_left=-1 if layer.sliding_window is None else layer.sliding_window - 1,
             q_data_type=self._dtype,
@@ -237,7 +242,7 @@ def _self_test(
 ) -> float:
     """Returns the largest difference between FlashInfer and Triton, on values of about 1.
 
-    It covers prefill and decode, with and without a cascade. `like` gives the cache's shape.
+    It covers prefill, decode and drafts, with and without a cascade. `like` gives the cache's shape.
     """
     noise, page_size = _seeded_noise(like.device, dtype), like.shape[3]
     window = layer.sliding_window and min(layer.sliding_window, 20)  # short enough to hide keys
@@ -249,18 +254,19 @@ def _self_test(
     cache = noise(2 * num_pages, *like.shape[1:])
     if codec:
         cache = cache.to(FP8_DTYPES[codec.mantissa_bits]).view(torch.uint8)
-    sizes = cache, 2, num_pages, codec, dtype
+    sizes = cache, 8, num_pages, codec, dtype
     triton, flash = TritonAttentionBackend(layer, *sizes), FlashInferBackend(layer, *sizes)
     # Sinks of this size take about as much of the softmax as all the keys.
     sinks = None if layer.sinks is None else noise(layer.num_heads).float() + 4
     differences = []
-    for starts in ([0, 37, 38], [0, 1, 2]):
+    for starts, for_graph in ([0, 37, 38], False), ([0, 1, 2], True), ([0, 5, 8], True):
         whole = AttentionMetadata(np.array(starts, np.int32), seq_lens, table, page_size)
         q = noise(whole.num_tokens, layer.num_heads, layer.head_dim)
         expected = triton.plan(whole, None, for_graph=False)(q, cache, sinks)
         cascade = whole.suffix(1), whole.prefix(1, whole.num_tokens)
         for suffix, prefix in [(whole, None), cascade] if flash.can_cascade else [(whole, None)]:
-            found = flash.plan(suffix, prefix, for_graph=whole.is_decode)(q, cache, sinks)
+            padded = suffix.padded(whole.num_tokens) if for_graph else suffix
+            found = flash.plan(padded, prefix, for_graph=for_graph)(q, cache, sinks)
             differences.append((found.float() - expected.float()).abs().max())
     return float(torch.stack(differences).max())
 
@@ -276,6 +282,9 @@ def why_mla_unsupported(
     if shape != (KV_LORA_RANK, ROPE_HEAD_DIM):
         return f"FlashInfer has no MLA kernel for a latent of {shape[0]} + {shape[1]}"
     tokens, heads = limits.max_num_tokens, layer.num_heads
+    if _MLA_TILE_QUERIES % heads and heads % (2 * _MLA_TILE_QUERIES):
+        # Where a tile ends within a token's heads, the kernel can miss the token's last key.
+        return f"FlashInfer's causal MLA kernel is not exact for {heads} heads"
     if (
         cdiv(tokens * heads, 128) + 2 * limits.max_num_spans + num_sms(cache.device)
         > _MAX_MLA_TILES
@@ -325,7 +334,7 @@ class FlashInferMLABackend:
             head_dim_ckv=KV_LORA_RANK,
             head_dim_kpe=ROPE_HEAD_DIM,
             page_size=metadata.page_size,
-            causal=not metadata.is_decode,
+            causal=for_graph or not metadata.is_decode,
             sm_scale=layer.scale,
             q_data_type=self._dtype,
             kv_data_type=self._dtype,
@@ -368,9 +377,9 @@ def _mla_self_test(layer: LatentAttentionParams, like: Tensor) -> float:
     length, num_pages = 43, cdiv(43, page_size)
     table = np.arange(num_pages, dtype=np.int32)[::-1].copy()
     cache = noise(num_pages, *like.shape[1:])
-    flash = FlashInferMLABackend(layer, like, 1, num_pages)
+    flash = FlashInferMLABackend(layer, like, 3, num_pages)
     differences = []
-    for count in (3, 1):
+    for count, for_graph in (3, False), (1, True), (3, True):
         starts, positions = np.array([0, count], np.int32), np.arange(length - count, length)
         arrays = positions.astype(np.int32), np.zeros(count, np.int32), starts, table
         *tensors, pages = upload(arrays, like.device)
@@ -380,6 +389,7 @@ def _mla_self_test(layer: LatentAttentionParams, like: Tensor) -> float:
         workspace = q.new_empty(16, dtype=torch.float32)
         expected = triton_mla.latent_attention(q, tokens, layer, keys, workspace)
         metadata = AttentionMetadata(starts, np.array([length], np.int32), table[None], page_size)
-        found = flash.plan(metadata, None, for_graph=count == 1)(q, cache, None)
+        metadata = metadata.padded(count) if for_graph else metadata
+        found = flash.plan(metadata, None, for_graph=for_graph)(q, cache, None)
         differences.append((found.flatten(1).float() - expected.float()).abs().max())
     return float(torch.stack(differences).max())

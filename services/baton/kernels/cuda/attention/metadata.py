@@ -100,18 +100,43 @@ class AttentionMetadata:
         table = self.block_table[:, num_pages:]
         return type(self)(self.query_start_loc, seq_lens, table, self.page_size)
 
-    def padded(self, size: int) -> Self:
-        """Pads a decode batch to a graph's size, with spans that read the first row of page 0."""
-        if size == (num_tokens := self.num_tokens):
+    def merged(self) -> Self:
+        """Joins each run of spans that continue one another, so that their context is read once.
+
+        A recurrent model has such runs, because each of its drafts is a span.
+        """
+        starts, seq_lens, table = self.query_start_loc, self.seq_lens, self.block_table
+        earlier = np.flatnonzero(seq_lens[:-1] == (seq_lens - np.diff(starts))[1:])
+        if not (len(earlier) and isinstance(self.skipped_rows, int)):
             return self
-        seq_lens = np.ones(size, np.int32)
+        # Two spans have the same context if the later one reads the page that the earlier writes.
+        column = (seq_lens[earlier] - 1) // self.page_size
+        continued = earlier[table[earlier, column] == table[earlier + 1, column]]
+        last = np.delete(np.arange(len(seq_lens)), continued)
+        starts = np.delete(starts, continued + 1)
+        return type(self)(starts, seq_lens[last], table[last], self.page_size)
+
+    def padded(self, size: int) -> Self:
+        """Pads a batch to a graph's size, which is its number of both tokens and spans.
+
+        Each missing token gets a span that reads the first row of page 0. If there are then still
+        too few spans, because some have several tokens, empty ones follow.
+        """
+        num_spans, num_tokens = len(self.seq_lens), self.num_tokens
+        if size == num_spans:
+            return self
+        num_filled = num_spans + size - num_tokens
+        starts = np.minimum(np.arange(size + 1, dtype=np.int32) + (num_tokens - num_spans), size)
+        starts[:num_spans] = self.query_start_loc[:-1]
+        seq_lens = np.zeros(size, np.int32)
+        seq_lens[:num_spans], seq_lens[num_spans:num_filled] = self.seq_lens, 1
         table = np.zeros((size, self.block_table.shape[1]), np.int32)
-        seq_lens[:num_tokens], table[:num_tokens] = self.seq_lens, self.block_table[:num_tokens]
-        return type(self)(np.arange(size + 1, dtype=np.int32), seq_lens, table, self.page_size)
+        table[:num_spans] = self.block_table
+        return type(self)(starts, seq_lens, table, self.page_size)
 
 
 def max_decode_pages(group: KVCacheGroup, context_length: int) -> int:
-    """Returns the most pages that a decode span can have in its `AttentionMetadata`."""
+    """Returns the most pages that a span has in its `AttentionMetadata`, for each of its tokens."""
     lookback, all_pages = group.spec.lookback, group.pages_for(context_length)
     return all_pages if lookback is None else min(all_pages, group.pages_for(lookback) + 1)
 
@@ -135,7 +160,7 @@ class AttentionBackend(Protocol):
 
         In a cascade, every token attends to all of `prefix`, and `metadata` holds the suffixes.
 
-        With `for_graph`, which is only for decode batches, the metadata goes to the same addresses
-        for every batch of this size. A graph that was captured with an earlier plan's function then
-        follows this plan when it is replayed.
+        With `for_graph`, `metadata` is `padded`, and goes to the same addresses for every batch of
+        this size. A graph that was captured with an earlier plan's function then follows this plan
+        when it is replayed, however the tokens are divided among the spans.
         """

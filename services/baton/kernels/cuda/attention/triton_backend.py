@@ -24,7 +24,7 @@ class TritonAttentionBackend:
     """An `AttentionBackend` that runs FlashAttention's algorithm in Triton.
 
     A program takes a tile of the queries that share one KV head within one span. Decode batches
-    also split each context among several programs (split-KV), and merge the results.
+    and graphs also split each context among several programs (split-KV), and merge the results.
     """
 
     can_cascade = False
@@ -69,10 +69,14 @@ class TritonAttentionBackend:
         that a buffered span attends to in place of its block table.
         """
         assert prefix is None
-        layer, split_kv = self._layer, metadata.is_decode
+        layer, split_kv = self._layer, for_graph or metadata.is_decode
         block_m = 16 if split_kv else self._block_n
         starts, seq_lens = metadata.query_start_loc, metadata.seq_lens
         num_tiles = -(-np.diff(starts) * self._gqa_ratio // block_m)
+        if for_graph:
+            # A graph's grid is that of one token for each span. If tokens share tiles, the last
+            # span is empty, and takes the programs that are left over.
+            num_tiles[-1] += len(seq_lens) * cdiv(self._gqa_ratio, block_m) - num_tiles.sum()
         tile_spans = np.repeat(np.arange(len(num_tiles), dtype=np.int32), num_tiles)
         index_in_span = np.arange(len(tile_spans)) - (num_tiles.cumsum() - num_tiles)[tile_spans]
         tile_starts = (index_in_span * block_m).astype(np.int32)
@@ -147,6 +151,8 @@ def _attend(
     first = tl.load(tile_starts + tile)
     query_start = tl.load(query_start_loc + span)
     query_len = tl.load(query_start_loc + span + 1) - query_start
+    if query_len == 0:
+        return
     seq_len = tl.load(seq_lens + span)
     table = pages + tl.load(page_starts + span)
     if HOT_PAGES:  # noqa: SIM102 - `buffers` is None otherwise, and would not compile

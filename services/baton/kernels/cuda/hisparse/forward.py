@@ -72,7 +72,7 @@ class HiSparseForward:
             self._pool, batch, graph_size, workspace.graph_buffer
         )
         if backend := workspace.attention_backend:
-            contexts = contexts.padded(graph_size or contexts.num_tokens)
+            contexts = contexts.padded(graph_size) if graph_size else contexts
             hot = self._metadata.buffers, workspace.selected_pages
             self._attend = backend.plan(contexts, None, for_graph=bool(graph_size), hisparse=hot)
         # By layer: the locations of its prefetched rows, and a function that waits for them.

@@ -27,7 +27,9 @@ class DraftContext:
     pools: Sequence[KVPool]  # one for each of `groups`
     sampling_state: SamplingState
     sampler: Sampler
-    last_sampled: Tensor  # by `req_index`: the latest token that the target model has sampled
+    # By `req_index`: the latest token that the target model has sampled. `sample_drafts` may
+    # overwrite those of its spans, because the step samples them anew.
+    last_sampled: Tensor
 
 
 @dataclass(frozen=True)

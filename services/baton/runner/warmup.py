@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from baton.cache.spec import KVCacheGroup
 from baton.engine.executor import RankRunner, StagingExtent
 from baton.kernels.interface import BatchLimits
 from baton.runner.request_states import InputSpan, plan_from_spans
-from baton.scheduler.plan import PageCopy, Plan
+from baton.scheduler.plan import Drafts, PageCopy, Plan
 from baton_proto.v1.worker_pb2 import Sampling
 
 _ALL_SAMPLING_OPTIONS = Sampling(
     temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 1}, top_logprobs=1
 )
+_NUM_DRAFTS = 2  # a draft model's first pass differs from its later ones
 
 
 def largest_plan(limits: BatchLimits, groups: Sequence[KVCacheGroup]) -> Plan:
@@ -29,12 +31,16 @@ def warm_up(
     pool_tokens: int,
     max_span_tokens: int,
     staging_bytes: int,
+    max_drafts: int = 0,
 ) -> None:
-    """Runs a prefill, a decode and each kind of copy, so no request waits for a kernel to load."""
+    """Runs each kind of step and of copy, so that no request waits for a kernel to load."""
     end = min(32, max_span_tokens, pool_tokens)
     decode = _dummy_span(groups, 0, end - 1, end, in_flight=True)
     for span in _dummy_span(groups, 0, 0, end), decode:
         runner.launch(plan_from_spans([span]))()
+    if (num_drafts := min(_NUM_DRAFTS, max_drafts, end - 2)) > 0:
+        for span in _spans_with_drafts(groups, end, num_drafts):
+            runner.launch(plan_from_spans([span]))()
     for index, group in enumerate(groups):
         if pool_tokens > group.page_size or not group.is_full_attn:  # it has a second page
             runner.launch(Plan(page_copies=[PageCopy(index, source=0, target=1, num_rows=1)]))()
@@ -42,6 +48,20 @@ def warm_up(
             extents = [StagingExtent(index, range(1), np.zeros(1, np.int32), offset=0)]
             runner.gather(extents)
             runner.scatter(extents)
+
+
+def _spans_with_drafts(
+    groups: Sequence[KVCacheGroup], end: int, num_drafts: int
+) -> tuple[InputSpan, InputSpan]:
+    """Returns a prompt, and a decode span after it whose drafts reach `end`.
+
+    The drafts are given, so that they are verified even if a draft model samples none.
+    """
+    start = end - 1 - num_drafts
+    state_pages = [np.zeros(num_drafts, np.int32)] * len(groups)
+    drafts = Drafts(num_drafts, [0] * num_drafts, state_pages=state_pages)
+    prompt = replace(_dummy_span(groups, 0, 0, start), is_first=True)
+    return prompt, replace(_dummy_span(groups, 0, start, end), end=start + 1, drafts=drafts)
 
 
 def _dummy_span(

@@ -1,17 +1,20 @@
 """What all draft models share: their forward passes, and the sampling of chains of drafts."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from math import exp
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.interface import Ops
-from baton.kernels.streams import upload
+from baton.kernels.streams import DeviceStream, upload
 from baton.runner.draft_model import DraftContext, SampledDrafts
 from baton.runner.forward_batch import build_forward_batch
 from baton.runner.request_states import InputSpan
+from baton.runner.sampling import download
 
 _CONFIDENCE_CLASSES = 10
 _CALIBRATION_DECAY = 0.99  # for each draft of the same class
@@ -22,9 +25,9 @@ class Chain:
     """The drafts of one request in one step."""
 
     span: InputSpan  # the target model's, which has `drafts`
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # 0 for a draft that is still on the device
     confidences: list[float] = field(default_factory=list)  # the draft model's own probabilities
-    chance: float = 1  # that all of `tokens` are accepted
+    chance: float = 1  # that all the drafts that the host has read are accepted
     start: int = 0  # the position of the first draft
 
     @property
@@ -41,6 +44,9 @@ class DraftRunner:
     """Runs a draft model on its own KV cache groups, and samples from it as the target model does.
 
     The two use the same noise, so they agree more often than two independent samples would.
+
+    On a GPU, the host reads each pass's drafts only after it has queued the next pass, which takes
+    them from `last_sampled`. The device then has work while the host prepares a pass.
     """
 
     def __init__(
@@ -60,10 +66,15 @@ class DraftRunner:
         self._vocab_size, self._target_ids = vocab_size, target_ids
         self._calibration = _Calibration()
         self._chains: Sequence[Chain] = ()  # of the step that is running
+        self._stream = DeviceStream(context.backend.device)
+        self._max_unread = 0 if context.last_sampled.is_cpu else 1
+        self._unread: deque[Callable[[], None]] = deque()  # each reads the drafts of one pass
 
     def run(self, spans: Sequence[InputSpan]) -> Tensor:
         """Queues a forward pass over spans from `own_span`. Returns the samples' logits."""
         context = self._context
+        for span in spans if self._unread else ():
+            span.input_in_flight = True
         batch = build_forward_batch(spans, context.groups, context.last_sampled)
         if self._vocab_size < context.vocab_size:
             batch = replace(batch, input_ids=batch.input_ids.clamp(max=self._vocab_size - 1))
@@ -85,17 +96,24 @@ class DraftRunner:
     def sample_chains(self, spans: Sequence[InputSpan], extend: ExtendChains) -> SampledDrafts:
         """Samples drafts after each of the spans, until a chain is full or unlikely to grow."""
         self._chains = chains = [Chain(span, start=span.end) for span in spans]
-        num_passes = 0
-        while chains:
-            self._sample(chains, self._to_target_vocabulary(extend(chains)))
-            rate, num_passes = self._calibration.mean_rate, num_passes + 1
-            chains = [
-                chain
-                for chain in chains
-                if (drafts := chain.span.drafts)
-                and num_passes < drafts.max_tokens
-                and chain.chance * rate >= drafts.min_chance
-            ]
+        num_passes, unread = 0, self._unread
+        try:
+            while chains:
+                unread.append(self._sample(chains, self._to_target_vocabulary(extend(chains))))
+                if len(unread) > self._max_unread:
+                    unread.popleft()()
+                rate, num_passes = self._calibration.mean_rate ** (1 + len(unread)), num_passes + 1
+                chains = [
+                    chain
+                    for chain in chains
+                    if (drafts := chain.span.drafts)
+                    and num_passes < drafts.max_tokens
+                    and chain.chance * rate >= drafts.min_chance
+                ]
+            for read_drafts in unread:
+                read_drafts()
+        finally:
+            unread.clear()
         tokens = {chain.span.req_index: chain.tokens for chain in self._chains}
         return SampledDrafts(tokens, num_passes)
 
@@ -105,20 +123,37 @@ class DraftRunner:
             self._calibration.add(chain.confidences, chain.span.end - chain.start)
         self._chains = ()
 
-    def _sample(self, chains: Sequence[Chain], logits: Tensor) -> None:
-        """Appends a draft to each chain, and to its request's tokens. This waits for the device."""
+    def _sample(self, chains: Sequence[Chain], logits: Tensor) -> Callable[[], None]:
+        """Queues the sampling of one more draft for each chain.
+
+        Returns a function that waits for those drafts, and writes them to the requests' tokens.
+        """
+        context, depth = self._context, len(chains[0].tokens)
         rows = [self.own_span(each.span, each.end - 1, each.end, samples=True) for each in chains]
-        last_tokens = np.array([row.tokens[row.start] for row in rows], np.int32)
-        (on_device,) = upload([last_tokens], logits.device)
-        metadata = self._context.sampling_state.build_metadata(rows, on_device)
+        arrays = [np.array([row.tokens[row.start] for row in rows], np.int32)]
+        if self._max_unread:
+            arrays.append(np.array([row.req_index for row in rows], np.int64))
+        last_tokens, *req_indices = upload(arrays, logits.device)
+        if self._unread:
+            last_tokens = context.last_sampled.index_select(0, req_indices[0])
+        metadata = context.sampling_state.build_metadata(rows, last_tokens)
         metadata.params["top_logprobs"] = 0
-        output = self._context.sampler(logits, metadata)
-        samples = zip(chains, output.tokens.tolist(), output.logprobs.exp().tolist(), strict=True)
-        for chain, token, confidence in samples:
-            chain.span.tokens[chain.end] = token
-            chain.tokens.append(token)
-            chain.confidences.append(confidence)
-            chain.chance *= self._calibration.rate(confidence)
+        output = context.sampler(logits, metadata)
+        if self._max_unread:
+            context.last_sampled.index_copy_(0, req_indices[0], output.tokens)
+        output, wait = download(metadata, output), self._stream.record_for_host()
+        for chain in chains:
+            chain.tokens.append(0)
+
+        def read_drafts() -> None:
+            wait()
+            samples = zip(chains, output.tokens.tolist(), output.logprobs.tolist(), strict=True)
+            for chain, token, logprob in samples:
+                chain.span.tokens[chain.start + depth] = chain.tokens[depth] = token
+                chain.confidences.append(confidence := exp(logprob))
+                chain.chance *= self._calibration.rate(confidence)
+
+        return read_drafts
 
     def _to_target_vocabulary(self, logits: Tensor) -> Tensor:
         """Puts each logit in its token's column, because the noise depends on the token's id."""

@@ -199,7 +199,10 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     identity.weights = f"{(weights_hash - kv_scales_hash) % 2**64:016x}"
     max_prefill_tokens = settings.max_prefill_tokens(on_gpu=on_gpu)
     longest_span = min(max_prefill_tokens, limits.context_length)
-    warmup.warm_up(runner, plan.kv_groups, pools.tokens, longest_span, len(staging_tensor))
+    max_drafts = 0 if algorithm == "none" else limits.max_num_spans - 1
+    warmup.warm_up(
+        runner, plan.kv_groups, pools.tokens, longest_span, len(staging_tensor), max_drafts
+    )
     if collectives and collectives.moe_dispatcher:
         collectives.moe_dispatcher.expert_load.zero_()  # the metrics must not count the warm-up
     logger.info(

@@ -170,8 +170,8 @@ class CudaForward:
     def _prepare(self, batch: ForwardBatch, graph: GraphKey | None) -> tuple[CudaOps, bool]:
         """Uploads the metadata and plans attention. Also returns whether the plan is a cascade.
 
-        With a `graph`, the batch is padded to its size and goes to the graphs' buffers. A graph with
-        `is_cascade` is being captured, and gets a cascade over one dummy page.
+        With a `graph`, the batch is padded to its size and goes to the graphs' buffers. A graph
+        with `is_cascade` is being captured, and gets a cascade over one dummy page.
         """
         graph_size, num_graph_logits = graph.size if graph else None, None
         if graph and self._is_draft_model:

@@ -130,6 +130,22 @@ def test_flashinfer_reads_the_pool_in_place(flashinfer, spans, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("window", [None] if ON_GPU else [None, 21])
+@pytest.mark.parametrize("kind", [TritonAttentionBackend, FlashInferBackend])
+def test_a_graphs_plan_serves_spans_of_any_lengths(flashinfer, kind, window):
+    """The function of the first plan stands for a captured graph, which follows the later plans."""
+    batches = [(1, 9)] * 8, [(5, 150), (1, 64)], [(8, 8)], [(2, 17), (1, 1), (4, 33)]
+    problems = [Problem(each, torch.bfloat16, 4, 1, 128, 16, window=window) for each in batches]
+    backend, captured = kind(problems[0].layer, problems[0].cache, 8, 10), None
+    for problem in problems:
+        planned = backend.plan(problem.metadata.padded(8), None, for_graph=True)
+        captured = captured or planned
+        q = torch.cat([problem.q, problem.q.new_zeros(8 - len(problem.q), 4, 128)])
+        found = captured(q, problem.cache, None)[: len(problem.q)]
+        problem.check(lambda *inputs, found=found: found)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("spans", [[(1, 49), (1, 200), (1, 64)], [(30, 78), (1, 49), (2, 90)]])
 def test_a_cascade_gives_what_plain_attention_does(flashinfer, spans):
     problem = Problem(spans, torch.bfloat16, 8, 2, 128, 16, shared_pages=3)
@@ -179,6 +195,26 @@ def test_metadata_leaves_out_the_pages_before_a_window():
     assert [each.tolist() for each in metadata.page_lists()] == [[0, 3, 4], [2, 3, 4, 5]]
     assert metadata.slot_mapping(starts[:2], lengths - 1).tolist() == [4 * 4, 5 * 4 + 2]
     assert max_decode_pages(group, 1000) == 3
+
+
+def test_padding_gives_a_graph_as_many_spans_as_tokens():
+    starts, lengths = np.array([0, 3, 4], np.int32), np.array([9, 2], np.int32)
+    padded = AttentionMetadata(starts, lengths, np.array([[5, 6], [7, 0]], np.int32), 8).padded(6)
+    assert padded.query_start_loc.tolist() == [0, 3, 4, 5, 6, 6, 6]
+    assert padded.seq_lens.tolist() == [9, 2, 1, 1, 0, 0]
+    assert [each.tolist() for each in padded.page_lists()] == [
+        [0, 2, 3, 4, 5, 5, 5],
+        [5, 6, 7, 0, 0],
+    ]
+
+
+def test_only_the_spans_of_one_context_are_merged():
+    table = np.array([[1, 0], [1, 0], [1, 2], [1, 3], [4, 0]], np.int32)
+    lengths = np.array([3, 4, 5, 6, 2], np.int32)  # the fourth span is another request's
+    merged = AttentionMetadata(np.arange(6, dtype=np.int32), lengths, table, 4).merged()
+    assert merged.query_start_loc.tolist() == [0, 3, 4, 5]
+    assert merged.seq_lens.tolist() == [5, 6, 2]
+    assert merged.block_table.tolist() == [[1, 2], [1, 3], [4, 0]]
 
 
 def test_a_wide_table_gives_only_the_pages_in_use():

@@ -184,6 +184,13 @@ def test_one_group_with_heads_of_512_rules_out_flashinfer(tmp_path, flashinfer):
         load_cuda(folder, attention_backend="flashinfer", dtype="bfloat16")
 
 
+def test_flashinfer_is_not_used_for_heads_that_straddle_its_mla_tiles(tmp_path, flashinfer):
+    heads = {"num_attention_heads": 20, "num_key_value_heads": 20, "hidden_size": 80}
+    folder = family_checkpoint(tmp_path, "deepseek_v3", **FOR_FLASHINFER["deepseek_v3"], **heads)
+    with pytest.raises(StartupError, match="not exact for 20 heads"):
+        load_cuda(folder, attention_backend="flashinfer", dtype="bfloat16")
+
+
 @pytest.mark.parametrize(
     ("family", "reason"),
     [("deepseek_v3", "latent of 32 \\+ 16"), ("deepseek_v32", "no kernel for sparse")],

@@ -27,6 +27,7 @@ from tests.support.plans import ManualRequest, random_tokens, step
 pytestmark = pytest.mark.gpu
 
 CUDA = {"device": DEVICE.type, "kernel_backend": "cuda", "attention_backend": "triton"}
+CUDA["speculative_algorithm"] = "none"
 
 
 def test_padding_goes_to_no_expert():

@@ -242,7 +242,7 @@ def _self_test(
 ) -> float:
     """Returns the largest difference between FlashInfer and Triton, on values of about 1.
 
-    It covers prefill, decode and drafts, with and without a cascade. `like` gives the cache's shape.
+    It covers prefill, decode and drafts, with and without a cascade. `like` has the cache's shape.
     """
     noise, page_size = _seeded_noise(like.device, dtype), like.shape[3]
     window = layer.sliding_window and min(layer.sliding_window, 20)  # short enough to hide keys

@@ -359,6 +359,7 @@ OVERVIEW = {
 POOL = f"sum without (state) ({series('kv_tokens')})"
 BUFFERS = f"sum without (state) ({series('hisparse_buffers')})"
 IN_USE = 'state="in_use"'
+ACCEPTED = rate("spec_accepted_tokens_total")
 ROUTED = rate("expert_tokens_total")
 
 
@@ -519,6 +520,29 @@ WORKERS = {
                 "Failed storage operations. Each was treated as a cache miss.",
                 "short",
                 {"{{kind}}": f"60 * {total(rate('storage_faults_total'), 'kind')}"},
+            ),
+        ]
+    ],
+    "Speculative decoding (--speculative-algorithm)": [
+        [
+            Panel(
+                "Accepted length",
+                "The output tokens that a request gets from one decode step. It is 1 without "
+                "drafts, as in a large batch.",
+                "short",
+                each_worker(f"1 + {ACCEPTED} / ({rate('spec_decode_spans_total')} > 0)"),
+            ),
+            Panel(
+                "Acceptance rate",
+                "The share of the verified drafts that were accepted.",
+                "percentunit",
+                each_worker(f"{ACCEPTED} / ({rate('spec_draft_tokens_total')} > 0)"),
+            ),
+            Panel(
+                "Time in the draft model",
+                "The share of the time in which a draft model samples drafts. N-grams have none.",
+                "percentunit",
+                each_worker(rate("spec_draft_model_seconds_total")),
             ),
         ]
     ],

@@ -87,11 +87,17 @@ TYPICAL_PROPORTIONS = StepCost(32, 1 / 2, 1, 1 / 1000, 1 / 8000)
 
 
 def prefill_budget(
-    cost: StepCost, targets: HasLatencyTargets, decode_seconds: float, *, has_streams: bool
+    cost: StepCost,
+    targets: HasLatencyTargets,
+    decode_seconds: float,
+    *,
+    has_streams: bool,
+    tokens_per_step: float = 1,
 ) -> float:
     """Returns the seconds that prompts may add to a step that takes `decode_seconds` without them.
 
-    `has_streams` says whether any client is waiting for this step's tokens in mid-output.
+    `has_streams` says whether any client is waiting for this step's tokens in mid-output. The gap
+    target is for each token, so a step that gives every stream `tokens_per_step` may take longer.
     """
 
     def budget(limit: float, min_share: float) -> float:
@@ -100,5 +106,6 @@ def prefill_budget(
     for_ttft = budget(STEP_SHARE_OF_TTFT * targets.ttft_target, EFFICIENT_PREFILL_SHARE)
     if not has_streams:
         return for_ttft
-    share = MIN_PREFILL_SHARE if cost.per_step < targets.itl_target else EFFICIENT_PREFILL_SHARE
-    return min(for_ttft, budget(targets.itl_target, share))
+    max_seconds = targets.itl_target * tokens_per_step
+    share = MIN_PREFILL_SHARE if cost.per_step < max_seconds else EFFICIENT_PREFILL_SHARE
+    return min(for_ttft, budget(max_seconds, share))

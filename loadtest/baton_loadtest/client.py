@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import aiohttp
@@ -18,6 +19,14 @@ _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _FAILURES = (aiohttp.ClientError, TimeoutError)
 
 
+class DraftCounts(msgspec.Struct):
+    """The part of SGLang's `spec_tokens_details` that can be added up over requests."""
+
+    spec_verify_ct: int = 0
+    spec_num_proposed_drafts: int = 0
+    spec_num_correct_drafts: int = 0
+
+
 @dataclass(frozen=True)
 class RequestResult:
     """The outcome of one request. Times are in seconds since it was sent."""
@@ -28,6 +37,17 @@ class RequestResult:
     output_tokens: int = 0
     cached_tokens: int | None = None  # None if the server does not report it
     error: str | None = None
+    token_counts: list[int] | None = None  # of each chunk, if the server counts them as it streams
+    drafts: DraftCounts | None = None  # if the server reports speculative decoding
+
+    def gaps(self) -> list[float]:
+        """Returns the time before each token but the first. A chunk's tokens share its gap.
+
+        If the server does not count a chunk's tokens, the whole chunk has one gap.
+        """
+        counts = (self.token_counts or [1] * len(self.token_times))[1:]
+        chunks = zip(pairwise(self.token_times), counts, strict=True)
+        return [(end - start) / n for (start, end), n in chunks for _ in range(n)]
 
     def delayed_by(self, seconds: float) -> Self:
         """Returns the result with its times counted from `seconds` before it was sent."""
@@ -53,10 +73,15 @@ class _Timings(msgspec.Struct):
     cache_n: int | None = None  # llama.cpp's cached tokens, which older versions omit from `usage`
 
 
+class _Extension(msgspec.Struct):
+    spec_tokens_details: DraftCounts | None = None
+
+
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
+    sglext: _Extension | None = None
     error: Any = None
 
 
@@ -174,10 +199,10 @@ class BenchClient:
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
-            "stream_options": {"include_usage": True},
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        if self.cache_salt:
-            body["cache_salt"] = self.cache_salt
+        if self.cache_salt:  # Only Baton gets a salt, and other servers may reject both fields.
+            body |= {"cache_salt": self.cache_salt, "return_spec_tokens_details": True}
         sent = time.perf_counter()
         try:
             async with self.session.post(self.url / "v1/completions", json=body) as response:
@@ -241,21 +266,27 @@ def _events(reads: list[tuple[float, bytes]]) -> Iterator[tuple[float, _Chunk]]:
 def _parse(reads: list[tuple[float, bytes]], output_tokens: int) -> RequestResult:
     """Turns a stream's raw reads into a result.
 
-    Tokens are counted from the last `usage`, never from chunks. vLLM and Baton put several tokens
-    in one chunk when they fall behind, and llama.cpp does so when a character spans several tokens.
+    Tokens are counted from `usage`, never from chunks. vLLM and Baton put several tokens in one
+    chunk when they accept drafts or fall behind, and llama.cpp when a character spans several.
     """
     texts: list[str] = []
     times: list[float] = []
-    usage, cached = None, None
+    totals = [0]  # the output tokens after each chunk that had its own usage
+    usage, cached, drafts = None, None, None
     for arrived, chunk in _events(reads):
         if chunk.error:
             return RequestResult(error=f"in the stream: {chunk.error}")
         usage = chunk.usage or usage
         cached = chunk.timings.cache_n if chunk.timings else cached
+        drafts = chunk.sglext.spec_tokens_details if chunk.sglext else drafts
         for choice in chunk.choices or ():
+            texts.append(choice.text or "")
+            if chunk.usage and len(totals) > len(times):  # Every chunk so far has had its usage.
+                if chunk.usage.completion_tokens > totals[-1]:
+                    totals.append(chunk.usage.completion_tokens)
+                    times.append(arrived)
             # A final chunk without text carries no token, unless a token is still missing.
-            if choice.text or not choice.finish_reason or len(times) < output_tokens:
-                texts.append(choice.text or "")
+            elif choice.text or not choice.finish_reason or len(times) < output_tokens:
                 times.append(arrived)
     if usage is None or not times:
         return RequestResult(error=f"the stream ended without {'usage' if times else 'tokens'}")
@@ -266,7 +297,12 @@ def _parse(reads: list[tuple[float, bytes]], output_tokens: int) -> RequestResul
         )
     if usage.prompt_tokens_details:
         cached = usage.prompt_tokens_details.cached_tokens
-    return RequestResult("".join(texts), times, usage.prompt_tokens, output_tokens, cached)
+    counts = [after - before for before, after in pairwise(totals)]
+    return RequestResult(
+        *("".join(texts), times, usage.prompt_tokens, output_tokens, cached),
+        token_counts=counts if len(counts) == len(times) else None,
+        drafts=drafts,
+    )
 
 
 def _describe(error: Exception) -> str:

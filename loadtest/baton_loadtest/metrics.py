@@ -30,7 +30,7 @@ class BenchMetric:
 
     key: str
     title: str
-    unit: Literal["tok/s", "req/s", "ms", "%"]
+    unit: Literal["tok/s", "req/s", "ms", "%", "tok/step"]
     of: Callable[[RunResult], float | None]
 
     @property
@@ -67,13 +67,28 @@ TRANSFER = BenchMetric(
 HIT_RATE = BenchMetric(
     "hit_rate", "Hit rate", "%", lambda run: None if run.hit_rate is None else 100 * run.hit_rate
 )
+ACCEPT_LENGTH = BenchMetric(
+    "accept_length",
+    "Accepted length",
+    "tok/step",
+    lambda run: run.speculation.accept_length if run.speculation else None,
+)
 LATENCIES = tuple(
     _latency(field, percentile, title)
     for field, title in (("ttft", "TTFT"), ("inter_token", "Inter-token"))
     for percentile in ("p50", "p99")
 )
 COMPARED = (THROUGHPUT, GOODPUT, *LATENCIES)
-METRICS = (THROUGHPUT, GOODPUT, IN_TARGET, GAPS_IN_TARGET, HIT_RATE, *LATENCIES, TRANSFER)
+METRICS = (
+    THROUGHPUT,
+    GOODPUT,
+    IN_TARGET,
+    GAPS_IN_TARGET,
+    HIT_RATE,
+    *LATENCIES,
+    TRANSFER,
+    ACCEPT_LENGTH,
+)
 
 
 def format_number(value: float) -> str:

@@ -15,6 +15,8 @@ _MAX_ERRORS_SHOWN = 5
 _MAX_SEND_LAG_MS = 50  # A client that is later than this is not offering the planned load.
 _MAX_TOKENS_PER_CHUNK = 1.1  # Above this, gaps between chunks are not inter-token latency.
 
+_MAX_ACCEPT_LENGTH = 1.02  # Above this, drafts have changed the figures.
+
 
 @dataclass(frozen=True)
 class BenchReport:
@@ -83,10 +85,16 @@ def _repeats(report: BenchReport) -> Iterator[str]:
 
 def notes(report: BenchReport) -> Iterator[str]:
     """Yields the caveats that a reader of the results needs, and the comparison with the floor."""
-    per_chunk = (run.tokens_per_chunk or 0 for runs in report.workloads.values() for run in runs)
+    all_runs = [run for runs in report.workloads.values() for run in runs]
+    per_chunk = (run.tokens_per_chunk or 0 for run in all_runs if not run.gaps_are_per_token)
     if (merged := max(per_chunk, default=0)) > _MAX_TOKENS_PER_CHUNK:
         yield f"One run had {merged:.1f} tokens a chunk; inter-token latency is between chunks."
     for name, runs in report.workloads.items():
+        if drafts := median_run(runs).speculation:
+            yield (
+                f"{name}: the accepted length was {drafts.accept_length:.2f} tokens a step, and "
+                f"{drafts.accept_rate:.0%} of the drafts were accepted."
+            )
         if miscounted := sum(run.miscounted_prompts for run in runs):
             yield (
                 f"{name}: {miscounted} prompts were not one token a word for this model, "
@@ -110,6 +118,13 @@ def notes(report: BenchReport) -> Iterator[str]:
 
 def warnings(report: BenchReport) -> Iterator[str]:
     """Yields the problems that make the results unreliable."""
+    drafts = (run.speculation for runs in report.workloads.values() for run in runs)
+    if (longest := max((d.accept_length for d in drafts if d), default=1)) > _MAX_ACCEPT_LENGTH:
+        yield (
+            f"Speculative decoding gave up to {longest:.2f} tokens a step. Answers to random words "
+            "repeat themselves, so these figures overstate its gain on real text. To measure "
+            "without it, start the server with --speculative-algorithm none."
+        )
     for name, runs in report.workloads.items():
         lag = max(run.send_lag_ms.p99 if run.send_lag_ms else 0 for run in runs)
         if lag > _MAX_SEND_LAG_MS:

@@ -1,7 +1,6 @@
 """Runs one workload against a server, and summarizes the results of its requests."""
 
 import asyncio
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -69,6 +68,22 @@ class TargetAttainment:
 
 
 @dataclass(frozen=True)
+class SpeculationSummary:
+    """What speculative decoding did in a run."""
+
+    accept_length: float  # the mean output tokens of a decode step
+    accept_rate: float  # the share of the drafts that were accepted
+
+    @classmethod
+    def of(cls, results: Sequence[RequestResult]) -> Self | None:
+        counts = [result.drafts for result in results if result.drafts]
+        steps = sum(each.spec_verify_ct for each in counts)
+        proposed = sum(each.spec_num_proposed_drafts for each in counts)
+        accepted = sum(each.spec_num_correct_drafts for each in counts)
+        return cls(1 + accepted / steps, accepted / proposed) if steps and proposed else None
+
+
+@dataclass(frozen=True)
 class RunResult:
     """The summary of one run. Token counts and latencies cover only the successful requests."""
 
@@ -78,7 +93,7 @@ class RunResult:
     output_tokens: int
     output_tokens_per_second: float
     ttft_ms: LatencyPercentiles | None
-    inter_token_ms: LatencyPercentiles | None  # the gaps between streamed chunks
+    inter_token_ms: LatencyPercentiles | None  # see `RequestResult.gaps`
     hit_rate: float | None
     miscounted_prompts: int  # prompts that the server tokenized to another length than intended
     errors: list[str]
@@ -88,6 +103,8 @@ class RunResult:
     send_lag_ms: LatencyPercentiles | None = None  # how late the client sent open-loop requests
     timeline: list[TimelinePoint] | None = None
     attainment: TargetAttainment | None = None
+    gaps_are_per_token: bool = False  # whether the server counted the tokens of every chunk
+    speculation: SpeculationSummary | None = None  # if the server reported drafts
 
 
 async def run_workload(
@@ -159,7 +176,7 @@ def summarize(
     output_tokens = sum(result.output_tokens for result in succeeded)
     num_chunks = sum(len(result.token_times) for result in succeeded)
     cached = [result.cached_tokens for result in succeeded if result.cached_tokens is not None]
-    gaps = [b - a for result in timed for a, b in itertools.pairwise(result.token_times)]
+    gaps = [gap for result in timed for gap in result.gaps()]
     goodput = attainment = None
     if targets:
         num_met = sum(map(targets.are_met, results))
@@ -186,6 +203,8 @@ def summarize(
         tokens_per_chunk=output_tokens / num_chunks if succeeded else None,
         goodput=goodput,
         attainment=attainment,
+        gaps_are_per_token=all(result.token_counts for result in succeeded),
+        speculation=SpeculationSummary.of(succeeded),
     )
 
 

@@ -37,6 +37,8 @@ from baton_sim.device import VOCAB_SIZE, CheckingDevice
 # A step reads the weights, computes each token, and reads each request's context.
 STEP_SECONDS, TOKEN_SECONDS, CONTEXT_SECONDS = 0.12, 0.002, 0.00002
 NOISE = 0.1
+DRAFT_PASS_SHARE = 0.05  # the time of a draft model's pass, as a share of `STEP_SECONDS`
+DRAFT_ACCEPTANCE = 0.8  # the chance of a draft, if the one before it was accepted
 
 
 class TimedDevice(CheckingDevice):
@@ -45,10 +47,23 @@ class TimedDevice(CheckingDevice):
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
         context = sum([span.end for span in plan.spans])
         seconds = STEP_SECONDS + plan.num_tokens * TOKEN_SECONDS + context * CONTEXT_SECONDS
-        num_samples = sum([span.samples_token for span in plan.spans])
-        result = StepResult([1] * num_samples, [None] * num_samples)
+        chains = [span.drafts.max_tokens for span in plan.spans if span.drafts]
+        counts = [(length, self._count_accepted(length)) for length in chains]
+        num_samples = sum([span.samples_token for span in plan.spans]) + sum(n for _, n in counts)
+        num_passes = max(chains, default=0)
+        result = StepResult(
+            [1] * num_samples,
+            [None] * num_samples,
+            draft_counts=counts,
+            num_draft_passes=num_passes,
+            draft_seconds=num_passes * DRAFT_PASS_SHARE * STEP_SECONDS,
+        )
+        seconds += sum(chains) * TOKEN_SECONDS
         noise = self._random.uniform(1 - NOISE, 1 + NOISE)
-        return self._steps.submit(seconds * noise, lambda: result)
+        return self._steps.submit(seconds * noise + result.draft_seconds, lambda: result)
+
+    def _count_accepted(self, length: int) -> int:
+        return next((n for n in range(length) if self._random.random() > DRAFT_ACCEPTANCE), length)
 
 
 @dataclass(eq=False)
@@ -141,6 +156,7 @@ class ShiftingLoad:
     ttft_target: float = 5
     itl_target: float = 0.2
     seed: int = 0
+    has_drafter: bool = False  # whether the workers have a draft model
 
     def planner_config(self, max_gpus: int, interval: float) -> PlannerConfig:
         """Returns a planner config with this load's targets, and otherwise the defaults."""
@@ -247,6 +263,7 @@ class _Run:
             chunked_prefill_size=1024,
             staging_size_mb=0.25,
             drain_timeout=self._load.drain_seconds,
+            speculative_algorithm="NEXTN" if self._load.has_drafter else "none",
             ttft_target=self._load.ttft_target,
             itl_target=self._load.itl_target,
         )
@@ -295,9 +312,14 @@ class _Run:
             if not tokens:
                 # A prompt that is queued for prefill moves if its decode worker drains meanwhile.
                 self._migrations -= generation.stats.num_failovers
-            for _ in output.tokens:
-                self._record("decode" if tokens else "prefill", now - last)
-                last, tokens = now, tokens + 1
+            for _ in output.tokens:  # The tokens of one step share its gap, as in the router.
+                if tokens:
+                    self._record("decode", (now - last) / len(output.tokens))
+                else:
+                    self._record("prefill", now - last)
+                    last = now
+                tokens += 1
+            last = now
         assert tokens == request.max_tokens
         self._migrations += generation.stats.num_failovers
 

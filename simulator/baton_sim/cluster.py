@@ -114,6 +114,7 @@ class SimCluster:
             shard, gate = (rank, settings.tp_size), self.gates[id]
             devices.append(self.device_type(groups, shard, pages, buffer, self._random, gate))
             ranks.append(TransferRank(devices[-1], network.FabricTransport(self.fabric, name)))
+        proposer = create_proposer(settings)
         info = WorkerInfo(
             id=id,
             role=settings.role,
@@ -124,6 +125,7 @@ class SimCluster:
             kv_bytes_per_token=sum(group.token_bytes for group in groups if group.is_full_attn),
             max_queued_requests=settings.max_queued_requests,
             max_running_requests=running,
+            speculative_algorithm=settings.speculative_algorithm if proposer else None,
         )
         stats, tiers = EngineStats(self._clock), None
         if settings.enable_hierarchical_cache:
@@ -145,7 +147,7 @@ class SimCluster:
             chunk,
             host=tiers.host if tiers else None,
             expects_streams=info.role == "decode",
-            proposer=create_proposer(settings),
+            proposer=proposer,
         )
         executor, grammars = device.SimExecutor(devices), ToyGrammarBackend(self._random)
         engine = Engine(scheduler, executor, stats=stats, grammar_backend=grammars)

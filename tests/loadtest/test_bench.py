@@ -12,11 +12,13 @@ from rich.progress import Progress
 
 from baton.cli import bench as command
 from baton_common.errors import StartupError
+from baton_loadtest import report
 from baton_loadtest.bench import benchmark
 from baton_loadtest.client import RequestResult, connect
 from baton_loadtest.roofline import Roofline, compute_floor
 from baton_loadtest.runner import LatencyPercentiles, run_workload, summarize
 from baton_loadtest.workloads import WORKLOADS, ClientGroup, unrelated_requests
+from tests.router.scripted import serving
 
 
 @dataclass
@@ -196,3 +198,25 @@ def test_the_floor_is_a_read_per_output_token_plus_the_prompt_s_arithmetic(dtype
     limit = compute_floor(machine, 10**9, dtype, prompt_tokens=200, output_tokens=10)
     assert limit.output_tokens_per_second == pytest.approx(10 / seconds)
     assert limit.at_peak_bandwidth == pytest.approx(10 / (seconds - 0.5))
+
+
+def test_the_tokens_of_a_chunk_share_its_gap_if_the_server_counts_them():
+    times = [1, 1.75, 2.75]
+    assert RequestResult(token_times=times, token_counts=[2, 3, 1]).gaps() == [0.25] * 3 + [1]
+    assert RequestResult(token_times=times).gaps() == [0.75, 1]
+
+
+async def test_a_report_shows_the_accepted_length_and_warns_that_it_flatters(tmp_path):
+    async with serving(tmp_path) as router, connect(router.url, None) as client:
+        await router.join(speculative_algorithm="NGRAM")
+        router.worker.batch = 4
+        result = await client.with_new_salt().complete("org/tiny", "Hi", 9)
+    assert sum(result.token_counts) == 9 > len(result.token_times)
+    run = summarize([result], 1, 0)
+    assert (run.speculation.accept_length, run.speculation.accept_rate) == (4, 0.75)
+    shown = report.BenchReport("", "", "", True, {"single": [run]})
+    assert list(report.notes(shown)) == [
+        "single: the accepted length was 4.00 tokens a step, and 75% of the drafts were accepted."
+    ]
+    [warning] = report.warnings(shown)
+    assert "overstate" in warning

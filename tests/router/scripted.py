@@ -38,7 +38,11 @@ PROMPTS = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}, GENERATE: {
 
 
 class ScriptedWorker:
-    """A fake unified worker. It returns `script`, `batch` tokens at a time, and then waits."""
+    """A fake unified worker. It returns `script`, `batch` tokens at a time, and then waits.
+
+    With a `speculative_algorithm`, the first token comes alone, each later step has one draft that
+    is rejected, and an attempt continues the script where the one before it ended.
+    """
 
     def __init__(self, id, script, context_length=CONTEXT, max_queued_requests=64, **fields):
         self.script, self.batch = script, 1
@@ -54,16 +58,17 @@ class ScriptedWorker:
             max_queued_requests=max_queued_requests,
             **{"role": "unified"} | fields,
         )
+        self._drafts = bool(info.speculative_algorithm)
         self._reports.put_nowait(WorkerReport(info=info))
 
     @property
     def prompt(self):
         return np.frombuffer(self.submits[-1].tokens, "<i4").tolist()
 
-    def finish(self, token, index=-1):
+    def finish(self, *tokens, index=-1):
         """Ends a request that its script has left running, by default the latest."""
         output = RequestOutput(
-            attempt_id=self._attempt_ids[index], tokens=[token], finish=FINISH_LENGTH
+            attempt_id=self._attempt_ids[index], tokens=tokens, finish=FINISH_LENGTH
         )
         self._reports.put_nowait(WorkerReport(outputs=[output]))
 
@@ -99,10 +104,16 @@ class ScriptedWorker:
         if self.script is None:  # The request stays queued.
             return
         outputs = [RequestOutput(attempt_id=name, cached_tokens=1)]
-        finish = FINISH_LENGTH if len(self.script) >= submit.max_tokens else None
-        for position, token in enumerate(self.script[: submit.max_tokens]):
-            if position % self.batch == 0:
+        start = submit.num_prior_output_tokens * self._drafts
+        finish = FINISH_LENGTH if len(self.script) >= start + submit.max_tokens else None
+        for position, token in enumerate(self.script[start : start + submit.max_tokens], start):
+            if position == start or (position - start - self._drafts) % self.batch == 0:
                 outputs.append(RequestOutput(attempt_id=name))
+            if self._drafts and position > start:
+                accepted = len(outputs[-1].tokens)
+                outputs[-1].stats.update(
+                    spec_verify_ct=1, spec_draft_tokens=accepted + 1, spec_accepted_tokens=accepted
+                )
             outputs[-1].tokens.append(token)
             if submit.sampling.HasField("top_logprobs"):
                 ranks = range(submit.sampling.top_logprobs)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.cluster.planner.queueing import ALLOWED_LATE_FRACTION
 from baton_sim import autoscaling
 from baton_sim.autoscaling import AutoscalingResult, ShiftingLoad, best_split, run_load
 
@@ -20,6 +21,20 @@ def test_workers_follow_the_load_from_pool_to_pool_within_the_budget_and_drain()
     assert max(sizes("prefill", 130, 300)) >= 3
     assert outcome.peak_gpus == 5
     assert outcome.migrations == 0  # `run_load` has also checked that every output is complete.
+
+
+@pytest.mark.full
+def test_a_drafter_lets_the_planner_meet_the_gap_target_with_fewer_decode_workers():
+    def most_decode_workers(has_drafter):
+        load = ShiftingLoad(
+            phase_seconds=100, change_seconds=10, start_seconds=5, rate=1, has_drafter=has_drafter
+        )
+        outcome = run_load(load, (4, 1), load.planner_config(max_gpus=20, interval=5))
+        print(has_drafter, outcome)
+        assert outcome.late["decode"] <= ALLOWED_LATE_FRACTION or not has_drafter
+        return max(size for _, role, size in outcome.resizes if role == "decode")
+
+    assert most_decode_workers(True) < 0.7 * most_decode_workers(False)
 
 
 def test_the_search_finds_a_cheaper_split_far_from_its_guess(monkeypatch):

@@ -307,7 +307,7 @@ class FinishReason(_message.Message):
     def __init__(self, type: _Optional[str] = ..., matched_text: _Optional[str] = ..., matched_token: _Optional[int] = ...) -> None: ...
 
 class MetaInfo(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse", "prefill_group", "decode_group", "reasoning_tokens")
+    __slots__ = ("id", "prompt_tokens", "completion_tokens", "cached_tokens", "cached_tokens_details", "prefill_worker", "decode_worker", "kv_transfer", "timings", "migrations", "forced_tokens", "num_retractions", "e2e_latency", "hisparse", "prefill_group", "decode_group", "reasoning_tokens", "spec_accept_length", "spec_accept_rate", "spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -325,6 +325,11 @@ class MetaInfo(_message.Message):
     PREFILL_GROUP_FIELD_NUMBER: _ClassVar[int]
     DECODE_GROUP_FIELD_NUMBER: _ClassVar[int]
     REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_ACCEPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SPEC_ACCEPT_RATE_FIELD_NUMBER: _ClassVar[int]
+    SPEC_VERIFY_CT_FIELD_NUMBER: _ClassVar[int]
+    SPEC_NUM_PROPOSED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_NUM_CORRECT_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_tokens: int
     completion_tokens: int
@@ -342,7 +347,12 @@ class MetaInfo(_message.Message):
     prefill_group: int
     decode_group: int
     reasoning_tokens: int
-    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ..., prefill_group: _Optional[int] = ..., decode_group: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
+    spec_accept_length: float
+    spec_accept_rate: float
+    spec_verify_ct: int
+    spec_num_proposed_drafts: int
+    spec_num_correct_drafts: int
+    def __init__(self, id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cached_tokens_details: _Optional[_Union[CachedTokens, _Mapping]] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ..., timings: _Optional[_Union[RequestTimings, _Mapping]] = ..., migrations: _Optional[int] = ..., forced_tokens: _Optional[int] = ..., num_retractions: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., hisparse: _Optional[_Union[HiSparse, _Mapping]] = ..., prefill_group: _Optional[int] = ..., decode_group: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., spec_accept_length: _Optional[float] = ..., spec_accept_rate: _Optional[float] = ..., spec_verify_ct: _Optional[int] = ..., spec_num_proposed_drafts: _Optional[int] = ..., spec_num_correct_drafts: _Optional[int] = ...) -> None: ...
 
 class HiSparse(_message.Message):
     __slots__ = ("hits", "misses")

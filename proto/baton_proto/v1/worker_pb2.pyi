@@ -213,7 +213,7 @@ class RequestProgress(_message.Message):
     def __init__(self, computed_tokens: _Optional[_Mapping[str, int]] = ..., num_output_tokens: _Optional[int] = ...) -> None: ...
 
 class MeasuredCosts(_message.Message):
-    __slots__ = ("per_step", "per_span", "per_token", "per_context_token", "per_attention_pair", "safety_factor", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work")
+    __slots__ = ("per_step", "per_span", "per_token", "per_context_token", "per_attention_pair", "safety_factor", "per_transfer", "per_byte", "per_host_token", "per_storage_token", "work", "drafts")
     PER_STEP_FIELD_NUMBER: _ClassVar[int]
     PER_SPAN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -225,6 +225,7 @@ class MeasuredCosts(_message.Message):
     PER_HOST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_STORAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     per_step: float
     per_span: float
     per_token: float
@@ -236,10 +237,23 @@ class MeasuredCosts(_message.Message):
     per_host_token: float
     per_storage_token: float
     work: WorkTotals
-    def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., safety_factor: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ...) -> None: ...
+    drafts: RecentDrafts
+    def __init__(self, per_step: _Optional[float] = ..., per_span: _Optional[float] = ..., per_token: _Optional[float] = ..., per_context_token: _Optional[float] = ..., per_attention_pair: _Optional[float] = ..., safety_factor: _Optional[float] = ..., per_transfer: _Optional[float] = ..., per_byte: _Optional[float] = ..., per_host_token: _Optional[float] = ..., per_storage_token: _Optional[float] = ..., work: _Optional[_Union[WorkTotals, _Mapping]] = ..., drafts: _Optional[_Union[RecentDrafts, _Mapping]] = ...) -> None: ...
+
+class RecentDrafts(_message.Message):
+    __slots__ = ("accept_length", "even_accept_length", "drafts_per_span", "draft_model_seconds")
+    ACCEPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    EVEN_ACCEPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_PER_SPAN_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    accept_length: float
+    even_accept_length: float
+    drafts_per_span: float
+    draft_model_seconds: float
+    def __init__(self, accept_length: _Optional[float] = ..., even_accept_length: _Optional[float] = ..., drafts_per_span: _Optional[float] = ..., draft_model_seconds: _Optional[float] = ...) -> None: ...
 
 class WorkTotals(_message.Message):
-    __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "decode_tokens", "decode_context_tokens", "chunk_attention_pairs")
+    __slots__ = ("seconds", "requests", "prompt_tokens", "prompt_tokens_squared", "steps", "busy", "spans", "tokens", "decode_tokens", "decode_context_tokens", "chunk_attention_pairs", "draft_tokens", "accepted_tokens", "evenly_accepted_tokens", "draft_model_seconds")
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -251,6 +265,10 @@ class WorkTotals(_message.Message):
     DECODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DECODE_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_ATTENTION_PAIRS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EVENLY_ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     seconds: float
     requests: int
     prompt_tokens: int
@@ -262,7 +280,11 @@ class WorkTotals(_message.Message):
     decode_tokens: int
     decode_context_tokens: int
     chunk_attention_pairs: float
-    def __init__(self, seconds: _Optional[float] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., prompt_tokens_squared: _Optional[float] = ..., steps: _Optional[int] = ..., busy: _Optional[float] = ..., spans: _Optional[int] = ..., tokens: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_context_tokens: _Optional[int] = ..., chunk_attention_pairs: _Optional[float] = ...) -> None: ...
+    draft_tokens: int
+    accepted_tokens: int
+    evenly_accepted_tokens: int
+    draft_model_seconds: float
+    def __init__(self, seconds: _Optional[float] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., prompt_tokens_squared: _Optional[float] = ..., steps: _Optional[int] = ..., busy: _Optional[float] = ..., spans: _Optional[int] = ..., tokens: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_context_tokens: _Optional[int] = ..., chunk_attention_pairs: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., evenly_accepted_tokens: _Optional[int] = ..., draft_model_seconds: _Optional[float] = ...) -> None: ...
 
 class OtherRoutersLoad(_message.Message):
     __slots__ = ("num_requests", "num_waiting_calls", "prompts", "num_prompt_tokens", "num_decoding", "num_decoding_prompt_tokens")
@@ -289,7 +311,7 @@ class PromptSpan(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target", "max_prefill_tokens", "orders_by_deadline")
+    __slots__ = ("id", "role", "host", "pid", "tp_size", "http_port", "fingerprint", "context_length", "vocab_size", "eos_tokens", "pool_tokens", "max_queued_requests", "backend", "transport", "dtype", "step_bytes", "kv_bytes_per_token", "state_bytes", "host_pool_tokens", "has_storage", "request_resources", "max_running_requests", "worker_id", "dp_rank", "dp_size", "ep_size", "num_nodes", "other_groups", "model", "ttft_target", "itl_target", "max_prefill_tokens", "orders_by_deadline", "speculative_algorithm", "draft_model")
     class RequestResourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +352,8 @@ class WorkerInfo(_message.Message):
     ITL_TARGET_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ORDERS_BY_DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    SPECULATIVE_ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -363,7 +387,9 @@ class WorkerInfo(_message.Message):
     itl_target: float
     max_prefill_tokens: int
     orders_by_deadline: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ..., max_prefill_tokens: _Optional[int] = ..., orders_by_deadline: _Optional[bool] = ...) -> None: ...
+    speculative_algorithm: str
+    draft_model: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., tp_size: _Optional[int] = ..., http_port: _Optional[int] = ..., fingerprint: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., pool_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., dtype: _Optional[str] = ..., step_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., host_pool_tokens: _Optional[int] = ..., has_storage: _Optional[bool] = ..., request_resources: _Optional[_Mapping[str, int]] = ..., max_running_requests: _Optional[int] = ..., worker_id: _Optional[str] = ..., dp_rank: _Optional[int] = ..., dp_size: _Optional[int] = ..., ep_size: _Optional[int] = ..., num_nodes: _Optional[int] = ..., other_groups: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., model: _Optional[_Union[ModelIdentity, _Mapping]] = ..., ttft_target: _Optional[float] = ..., itl_target: _Optional[float] = ..., max_prefill_tokens: _Optional[int] = ..., orders_by_deadline: _Optional[bool] = ..., speculative_algorithm: _Optional[str] = ..., draft_model: _Optional[str] = ...) -> None: ...
 
 class ModelIdentity(_message.Message):
     __slots__ = ("name", "config", "tokenizer", "revision", "weight_files", "weights")

@@ -46,6 +46,7 @@ class ChoiceDelta:
     logprobs: Sequence[Logprobs | None]  # The token at `logprob_start_len` has None.
     blocks: Sequence[BlockDelta] = ()  # A chat has its output in these, and no `text`.
     is_prompt: bool = False  # These deltas echo the prompt or its logprobs, and come first.
+    parts: Sequence["ChoiceDelta"] = ()  # one for each token, under `parses_each_token`
 
 
 class ChoiceStream:
@@ -73,6 +74,7 @@ class ChoiceStream:
         self.system_fingerprint = tokenized.system_fingerprint
         self.finish: Literal["stop", "length", "abort"] | None = None  # set with the last delta
         self.matched_stop: str | int | None = None  # the stop string or stop token that ended it
+        self.parses_each_token = False  # for a formatter that must know which token wrote what
         self._tokenized, self._parser = tokenized, _make_parser(tokenized)
         self.generation, self._first_generation = generations[sample_index], generations[0]
         self._detokenizer = factory.create_detokenizer(tokenized)
@@ -115,7 +117,10 @@ class ChoiceStream:
             tokens, logprobs = output.tokens, output.logprobs
             self._backlog = GenerationOutput(tokens[limit:], logprobs[limit:], output.finish)
             output = GenerationOutput(tokens[:limit], logprobs[:limit])
-        delta = self._parse(self._detokenize(output))
+        if self.parses_each_token and len(output.tokens) > 1:
+            delta = self._parse_each_token(output)
+        else:
+            delta = self._parse(self._detokenize(output))
         self._record_tokens(len(delta.tokens))
         if self._turn:
             self._output_tokens += delta.tokens
@@ -208,7 +213,12 @@ class ChoiceStream:
             "forced_tokens": stats.num_forced_before(self.num_output_tokens),
             "num_retractions": stats.num_preemptions,
             "e2e_latency": perf_counter() - self._tokenized.arrival_time,
+            **self.speculation_details(),
         } | feature_meta_info(stats.counters)
+
+    def speculation_details(self) -> dict[str, Any]:
+        """Returns the `spec_*` fields of `meta_info`. Workers without a drafter give none."""
+        return self.generation.stats.speculation_details(self.num_output_tokens)
 
     def _make_prompt_deltas(self) -> Iterator[ChoiceDelta]:
         """Yields the echoed text and the prompt logprobs. It first runs once those have arrived."""
@@ -247,6 +257,19 @@ class ChoiceStream:
             )
             delta.text = ""
         return delta
+
+    def _parse_each_token(self, output: GenerationOutput) -> ChoiceDelta:
+        """Returns a chat's delta, with the `parts` that its tokens would have given one by one."""
+        parts: list[ChoiceDelta] = []
+        for index, token in enumerate(output.tokens):
+            finish = output.finish if index == len(output.tokens) - 1 else FINISH_NONE
+            single = GenerationOutput([token], output.logprobs[index : index + 1], finish)
+            parts.append(self._parse(self._detokenize(single)))
+            if self.finish:
+                break
+        count, blocks = len(parts), [block for part in parts for block in part.blocks]
+        tokens, logprobs = output.tokens[:count], output.logprobs[:count]
+        return ChoiceDelta(self, "", tokens, logprobs, blocks, parts=parts)
 
     def _record_tokens(self, num_tokens: int) -> None:
         now, metrics = perf_counter(), self._metrics

@@ -42,6 +42,7 @@ from baton_router.routing.crash_isolation import (
     TOKENS_TO_CLEAR,
     CrashIsolation,
 )
+from baton_router.routing.draft_history import DraftHistory
 from baton_router.routing.interface import (
     GenerationOutput,
     GenerationRequest,
@@ -270,6 +271,10 @@ class Generation:
             stats.forced_positions += range(len(generated), len(generated) + len(tokens))
         if worker.zero_feature_counters or output.stats:
             stats.counters.update({**worker.zero_feature_counters, **output.stats})
+        if num_known and worker.info.speculative_algorithm:
+            stats.drafts = stats.drafts or DraftHistory()
+            if num_proposed := output.stats.get("spec_draft_tokens"):
+                stats.drafts.add(num_known, num_proposed, output.stats["spec_accepted_tokens"])
         generated += tokens
         if self._failed_on and len(generated) >= self._clear_failures_at:
             self._failed_on = []
@@ -317,6 +322,8 @@ class Generation:
         unread_position = position - len(output) + len(unread.tokens)
         output[position:] = unread.tokens[unread_position:] = tokens
         positions[self.stats.num_forced_before(position) :] = range(position, len(output))
+        if self.stats.drafts:
+            self.stats.drafts.truncate(position)
         if self._request.sampling.HasField("top_logprobs"):  # A forced token is certain.
             num_top = min(1, self._request.sampling.top_logprobs)
             unread.logprobs[unread_position:] = [

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from baton_proto.v1.worker_pb2 import (
     Sampling,
     TransferStats,
 )
+from baton_router.routing.draft_history import DraftHistory
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class GenerationStats:
     was_taken_over: bool = False  # whether a decode worker took it from a prefill queue
     forced_positions: list[int] = field(default_factory=list)  # of jump-forward output tokens
     counters: Counter[str] = field(default_factory=Counter)  # the sum of `RequestOutput.stats`
+    drafts: DraftHistory | None = None  # set once a worker with a drafter has decoded for it
     prefill_dp_rank: int | None = None  # None unless the worker has several DP groups
     decode_dp_rank: int | None = None
     prefill_role: str = ""  # the role of the worker that gave the first token
@@ -118,3 +120,23 @@ class GenerationStats:
     def num_forced_before(self, position: int) -> int:
         """Returns how many output tokens before `position` the grammar forced."""
         return bisect_left(self.forced_positions, position)
+
+    def speculation_details(self, length: int) -> dict[str, Any]:
+        """Returns SGLang's `spec_*` fields for the output's first `length` tokens, if they apply.
+
+        Every decode step verifies drafts in SGLang. `spec_verify_ct` therefore counts all decode
+        steps, so that the accepted length is not flattered by leaving out those without drafts.
+        """
+        if not self.drafts:
+            return {}
+        proposed, accepted = self.drafts.totals(length)
+        num_sampled = length - self.num_forced_before(length)
+        if (num_steps := num_sampled - accepted - 1) <= 0:  # The prompt's step gave the first one.
+            return {}
+        return {
+            "spec_accept_length": num_sampled / num_steps,
+            "spec_accept_rate": accepted / max(1, proposed),
+            "spec_verify_ct": num_steps,
+            "spec_num_proposed_drafts": proposed,
+            "spec_num_correct_drafts": accepted,
+        }

@@ -227,6 +227,8 @@ class WorkerHandle:
             "targets": {"ttft": info.ttft_target, "itl": info.itl_target},
             "step_cost": step_cost if any(step_cost.values()) else None,
             "max_prefill_tokens": info.max_prefill_tokens,
+            "speculative_algorithm": info.speculative_algorithm or None,
+            "draft_model": info.draft_model or None,
             "work": {field.name: getattr(work, field.name) for field in work.DESCRIPTOR.fields},
         }
 
@@ -241,7 +243,8 @@ def describe_worker(handles: Sequence[WorkerHandle]) -> dict[str, Any]:
     # The groups step concurrently, so one step of the worker contains the batches of all of them.
     work, dp_size = sum_objects("work"), len(groups)
     if dp_size > 1:
-        work |= {name: work[name] / dp_size for name in ("seconds", "steps", "busy")}
+        times = "seconds", "steps", "busy", "draft_model_seconds"
+        work |= {name: work[name] / dp_size for name in times}
     return {
         **groups[0],
         "id": handles[0].worker_id,

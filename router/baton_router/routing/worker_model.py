@@ -4,10 +4,12 @@ A `WorkerModel` predicts one worker's times at its current load. `ClusterModel` 
 and keeps the noise in the workers' measurements out of them.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from statistics import median
+from statistics import fmean, median
 
+from baton_common.draft_effect import DraftEffect
 from baton_common.step_cost import (
     OLDEST_SHARE,
     TYPICAL_PROPORTIONS,
@@ -28,6 +30,9 @@ _OUTLIER_FACTOR = 2
 # Their single coefficients are much less certain than such sums.
 _REFERENCE_TOKENS = 512
 _STEP_FIELDS = [field.name for field in fields(StepCost)]
+_DRAFT_FIELDS = [field.name for field in fields(DraftEffect)]
+
+_DrafterKind = tuple[str, str, str]  # a role, a speculative algorithm and a draft model
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +47,9 @@ class WorkerModel:
     per_byte: float
     safety_factor: float  # by which its scheduler scales `step` up when it sizes chunks
     _safe_step: StepCost
+    # A new request is expected to draft like those of all workers with the same role and drafter.
+    drafts: DraftEffect | None
+    own_drafts: DraftEffect | None  # of the requests that this worker has now
 
     def transfer_seconds(self, num_tokens: int) -> float:
         """Returns the time to transfer the KV of `num_tokens` tokens to the worker."""
@@ -57,9 +65,11 @@ class WorkerModel:
         return max(0.0, 1 - host), max(0.0, 1 - host - storage)
 
     def gap_seconds(self, prompt_len: int) -> float:
-        """Returns the duration of a step without prompts, once one more request is decoding."""
+        """Returns the time per token without prompts, once one more request is decoding."""
         batch_size, context_tokens = self.worker.decode_batch
-        return self.own_step.decode_seconds(batch_size + 1, context_tokens + prompt_len)
+        batch = batch_size + 1, context_tokens + prompt_len
+        seconds, num_tokens = self._decode_step(self.own_step, *batch)
+        return seconds / num_tokens
 
     def queue_seconds(self) -> float:
         """Returns the time until the worker has computed all the prompts that it has now."""
@@ -89,25 +99,51 @@ class WorkerModel:
         It includes the request's own steps, the time that it adds to the steps of the other
         requests, and the wait for pages if the KV pool cannot hold them all.
         """
-        worker, step = self.worker, self.step
+        worker = self.worker
         batch_size, pool_tokens = worker.num_requests, worker.info.pool_tokens
         held_tokens = worker.num_prompt_tokens + worker.other_routers.num_prompt_tokens
         excess = held_tokens + batch_size * output_len + prompt_len - pool_tokens
         # If their KV does not fit the pool, the requests run in this many waves, one after another.
         num_waves = 1 + max(0, excess) / max(1, pool_tokens - prompt_len)
-        own_step = step.decode_seconds(batch_size, held_tokens + worker.num_output_tokens)
-        added_to_others = batch_size * step.span_seconds(prompt_len, prompt_len + 1)
-        return output_len * (own_step + added_to_others) * num_waves
+
+        def step_cost(step: StepCost) -> float:
+            own_step = step.decode_seconds(batch_size, held_tokens + worker.num_output_tokens)
+            return own_step + batch_size * step.span_seconds(prompt_len, prompt_len + 1)
+
+        per_token = step_cost(self.step)
+        if drafts := self.drafts:
+            per_token = min(per_token, step_cost(drafts.apply(self.step)) / drafts.accept_length)
+        return output_len * per_token * num_waves
+
+    def _decode_step(
+        self, step: StepCost, batch_size: int, context_tokens: int
+    ) -> tuple[float, float]:
+        """Returns the duration of a decode step beside prompts, and the tokens for each stream.
+
+        Such a step has hardly any drafts unless they lower the time per token of every stream.
+        """
+        plain = step.decode_seconds(batch_size, context_tokens)
+        if drafts := self.own_drafts:
+            drafted = drafts.apply(step).decode_seconds(batch_size, context_tokens)
+            if drafted < plain * drafts.even_accept_length:
+                return drafted, drafts.even_accept_length
+        return plain, 1
 
     def _step_parts(self) -> tuple[float, float]:
         """Returns the duration of a step without prompts, and the most that prompts add to it."""
         worker, step = self.worker, self.step
         batch_size, context_tokens = worker.decode_batch
-        decode = step.decode_seconds(batch_size, context_tokens) if batch_size else step.per_step
+        decode, num_tokens = step.per_step, 1.0
+        if batch_size:
+            decode, num_tokens = self._decode_step(step, batch_size, context_tokens)
         has_streams = batch_size > 0 or worker.info.role == "decode"
         factor = self.safety_factor
         budget = prefill_budget(
-            self._safe_step, self.targets, factor * decode, has_streams=has_streams
+            self._safe_step,
+            self.targets,
+            factor * decode,
+            has_streams=has_streams,
+            tokens_per_step=num_tokens,
         )
         budget /= factor
         if max_tokens := worker.info.max_prefill_tokens:
@@ -132,6 +168,7 @@ class ClusterModel:
         self._typical_decode_step = decode or self.typical_step
         self._per_transfer = _median(workers, "per_transfer") or self.typical_step.per_step / 4
         self._per_byte = _median(workers, "per_byte") or 1 / _BYTES_PER_SECOND
+        self._drafts = _mean_drafts_by_kind(workers)
         self._models: dict[WorkerHandle, WorkerModel] = {}
 
     def __getitem__(self, worker: WorkerHandle) -> WorkerModel:
@@ -158,7 +195,31 @@ class ClusterModel:
             step * safety_factor,
         )
         targets = worker.info if worker.info.itl_target else self._targets
-        self._models.update({each: WorkerModel(each, targets, *costs) for each in groups})
+        drafts = self._drafts.get(_drafter_kind(worker))
+        for each in groups:
+            self._models[each] = WorkerModel(each, targets, *costs, drafts, _recent_drafts(each))
+
+
+def _recent_drafts(worker: WorkerHandle) -> DraftEffect | None:
+    drafts = worker.measured.drafts
+    values = [getattr(drafts, name) for name in _DRAFT_FIELDS] if drafts.accept_length else None
+    return DraftEffect(*values) if values else None
+
+
+def _drafter_kind(worker: WorkerHandle) -> _DrafterKind:
+    return worker.info.role, worker.info.speculative_algorithm, worker.info.draft_model
+
+
+def _mean_drafts_by_kind(workers: Sequence[WorkerHandle]) -> dict[_DrafterKind, DraftEffect]:
+    """Returns the mean effect of drafts on the workers of each kind that have drafted lately."""
+    by_kind = defaultdict(list)
+    for worker in workers:
+        if worker.measured.HasField("drafts"):
+            by_kind[_drafter_kind(worker)].append(worker.measured.drafts)
+    return {
+        kind: DraftEffect(*[fmean([getattr(each, name) for each in own]) for name in _DRAFT_FIELDS])
+        for kind, own in by_kind.items()
+    }
 
 
 def _is_outlier(measured: float, typical: float) -> bool:

@@ -135,6 +135,12 @@ function stepCost({ role, step_cost: cost }, itlTarget) {
   ];
 }
 
+function drafter({ speculative_algorithm: algorithm, work }) {
+  if (!algorithm) return ["–"];
+  const length = work.decode_tokens ? `${(1 + work.accepted_tokens / work.decode_tokens).toFixed(2)} tokens a step` : "";
+  return [algorithm, element("small", "", length)];
+}
+
 function pool({ total, in_use = 0, cached = 0 }, unit) {
   if (!total) return ["–"];
   const share = (kind, amount) => {
@@ -154,6 +160,7 @@ function showWorkers({ workers, itl }) {
     ["State", "state", (w) => [element("span", w.state, w.state), element("small", "", w.reason ?? "")]],
     ["Engine", "wide", (w) => [`TP ${w.tp}${w.dp > 1 ? `, DP ${w.dp}` : ""}${w.ep > 1 ? `, EP ${w.ep}` : ""}, ${w.dtype}, ${w.transport}`, element("small", "", w.backend)]],
     ["Step", "", (w) => stepCost(w, itl.target)],
+    workers.some((w) => w.speculative_algorithm) && ["Drafter", "", drafter],
     ["Running", "number", (w) => [integer(w.running)]],
     ["Queued", "number", (w) => [integer(w.queued)]],
     ["KV pool", "pool", (w) => pool(w.kv_tokens, "tokens")],

@@ -88,6 +88,8 @@ def _summary(meta: dict[str, Any], ttft: float, decode_seconds: float) -> str:
         f"{meta['cached_tokens']} of {meta['prompt_tokens']} prompt tokens cached",
         " -> ".join(workers),
     ]
+    if meta.get("spec_num_correct_drafts"):
+        parts.append(f"{meta['spec_accept_length']:.1f} tokens a step")
     is_cut = meta["finish_reason"]["type"] == "length"
     return ", ".join(parts + ["cut off at the limit"] * is_cut)
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -60,8 +61,26 @@ async def _view(client: BenchClient) -> RenderableType:
         case {"workers": [{"kv_tokens": _}, *_] as workers}:
             engines = {f"{w['backend']}, {w['dtype']}, KV over {w['transport']}" for w in workers}
             heading = f"{client.url}: {'; '.join(sorted(engines))}"
-            return Group(heading, _table(list(workers)), *summary)
+            return Group(heading, _table(list(workers)), *_drafters(workers), *summary)
     raise StartupError(f"{client.url} is not a Baton router: it does not list /workers")
+
+
+def _drafters(workers: Iterable[Any]) -> Iterator[str]:
+    """Yields a line for each drafter, with its workers and their results since they started."""
+    by_drafter = defaultdict[str, list[Any]](list)
+    for worker in workers:
+        if algorithm := worker.get("speculative_algorithm"):
+            by_drafter[" with ".join(filter(None, (algorithm, worker["draft_model"])))] += [worker]
+    for drafter, users in by_drafter.items():
+        spans, drafts, accepted = (
+            sum(worker["work"][name] for worker in users)
+            for name in ("decode_tokens", "draft_tokens", "accepted_tokens")
+        )
+        results = "no drafts yet"
+        if drafts:
+            length = 1 + accepted / spans
+            results = f"accepted length {length:.2f}, {_share(accepted, drafts, 'drafts')} accepted"
+        yield f"Drafter {drafter} on {', '.join(sorted(each['id'] for each in users))}: {results}"
 
 
 def _summary(status: dict[str, Any]) -> Iterator[str]:

@@ -190,7 +190,7 @@ class Engine:
         """Records the step that has just ended, and tells the scheduler what follows from it."""
         work, seconds = StepWork.of(plan, result), self._last_step_seconds
         if plan.spans:
-            self.stats.work.add_step(work, seconds)
+            self.stats.work.add_step(work, result, seconds)
         if self._dp_sync:
             work = self._dp_sync.finish_step(result)
             self.scheduler.handle(self._dp_sync.others)

@@ -2,11 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
 from baton.engine.step_cost_fit import StepCostFit
 from baton.engine.step_work import StepWork
+from baton.scheduler.plan import StepResult
+from baton_common.draft_effect import DraftEffect
 from baton_proto.v1.worker_pb2 import WorkTotals
 
 # The median of this many samples is not moved by a compilation, a first connection or one stall.
@@ -15,6 +18,9 @@ _MIN_SAMPLES, _MAX_SAMPLES = 3, 31
 _MAX_SAMPLE_AGE_SECONDS = 120
 # The time of a host load of up to this many tokens is that of its kernel launches.
 _SMALL_LOAD_TOKENS = 64
+# Each decode step multiplies the weight of the earlier ones by this, for the effect of drafts.
+_DRAFT_DECAY = 0.99
+_MIN_DRAFTS_PER_SPAN = 0.001  # below this, drafts count as having stopped
 
 
 class LatencyEstimator:
@@ -48,26 +54,61 @@ def _median_or_zero(values: list[float]) -> float:
     return median(values) if len(values) >= _MIN_SAMPLES else 0.0
 
 
+@dataclass(slots=True)
+class _RecentDecodeSteps:
+    """The sums for a `DraftEffect`, in which older steps weigh less."""
+
+    steps: float = 0
+    decode_tokens: float = 0
+    draft_tokens: float = 0
+    accepted_tokens: float = 0
+    evenly_accepted_tokens: float = 0
+    draft_model_seconds: float = 0
+
+    def add(self, step: WorkTotals) -> None:
+        for name in self.__dataclass_fields__:
+            setattr(self, name, _DRAFT_DECAY * getattr(self, name) + getattr(step, name))
+
+
 class WorkStats:
     """Running totals of a worker's requests and steps. Two readings give its load."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._start_time = clock, clock()
         self._totals = WorkTotals()
+        self._recent, self._last_decode_time = _RecentDecodeSteps(), self._start_time
 
     def add_request(self, num_prompt_tokens: int) -> None:
         self._totals.requests += 1
         self._totals.prompt_tokens += num_prompt_tokens
         self._totals.prompt_tokens_squared += num_prompt_tokens * num_prompt_tokens
 
-    def add_step(self, work: StepWork, seconds: float) -> None:
-        self._totals.steps += 1
-        self._totals.busy += seconds
-        self._totals.spans += work.decode_tokens + work.chunks
-        self._totals.tokens += work.decode_tokens + work.chunk_tokens
-        self._totals.decode_tokens += work.decode_tokens
-        self._totals.decode_context_tokens += work.decode_context_tokens
-        self._totals.chunk_attention_pairs += work.chunk_attention_pairs
+    def add_step(self, work: StepWork, result: StepResult, seconds: float) -> None:
+        step = WorkTotals(
+            steps=1,
+            busy=seconds,
+            spans=work.decode_tokens + work.chunks,
+            tokens=work.decode_tokens + work.chunk_tokens,
+            decode_tokens=work.decode_tokens,
+            decode_context_tokens=work.decode_context_tokens,
+            chunk_attention_pairs=work.chunk_attention_pairs,
+            draft_tokens=work.draft_tokens,
+            draft_model_seconds=result.draft_seconds,
+        )
+        accepted = [num_accepted for num_drafts, num_accepted in result.draft_counts if num_drafts]
+        step.accepted_tokens = sum(accepted)
+        step.evenly_accepted_tokens = step.accepted_tokens * (len(accepted) == work.decode_tokens)
+        for field, value in step.ListFields():
+            setattr(self._totals, field.name, getattr(self._totals, field.name) + value)
+        if work.decode_tokens:
+            self._recent.add(step)
+            self._last_decode_time = self._clock()
+
+    def recent_drafts(self) -> DraftEffect | None:
+        """Returns the effect of drafts on the latest decode steps, or None if they had none."""
+        effect = DraftEffect.of(self._recent)
+        is_recent = self._clock() - self._last_decode_time < _MAX_SAMPLE_AGE_SECONDS
+        return effect if is_recent and effect.drafts_per_span >= _MIN_DRAFTS_PER_SPAN else None
 
     def read(self) -> WorkTotals:
         totals = WorkTotals(seconds=self._clock() - self._start_time)

@@ -245,6 +245,8 @@ class WorkerCore:
         if step_cost := self.engine.stats.step_cost.reported_cost():
             costs.MergeFrom(pb.MeasuredCosts(**asdict(step_cost)))
             costs.safety_factor = self.engine.scheduler.prefill.cost.per_step / step_cost.per_step
+        if drafts := self.engine.stats.work.recent_drafts():
+            costs.drafts.CopyFrom(pb.RecentDrafts(**asdict(drafts)))
         costs.per_transfer, costs.per_byte = self.transfer_agent.latency.estimate()
         if self.tiers:
             costs.per_host_token, costs.per_storage_token = self.tiers.seconds_per_token()

@@ -185,6 +185,7 @@ async def _start_ranks(
 
 def _worker_info(id: str, settings: WorkerSettings, local: LocalRank) -> WorkerInfo:
     loaded, kv_groups, transport = local.loaded, local.loaded.kv_groups, local.transport.name
+    algorithm = loaded.speculative_algorithm
     return WorkerInfo(
         id=id,
         role=settings.role,
@@ -211,6 +212,8 @@ def _worker_info(id: str, settings: WorkerSettings, local: LocalRank) -> WorkerI
         request_resources=loaded.extension.request_resources(),
         ttft_target=settings.ttft_target,
         itl_target=settings.itl_target,
+        speculative_algorithm=None if algorithm == "none" else algorithm,
+        draft_model=settings.draft_model_name,
     )
 
 

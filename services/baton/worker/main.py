@@ -70,6 +70,7 @@ async def _serve(settings: WorkerSettings) -> None:
             *(loaded.pool_tokens, dp_group.core.info.transport),
         )
         log.info("KV cache pools: %s", _describe_pools(loaded))
+        log.info("speculative decoding: %s", _describe_drafter(settings, loaded))
         loaded.extension.log_summary()
         # Requests that outlast the drain fail over when the server closes the routers' streams.
         serving = asyncio.create_task(dp_group.core.run())
@@ -77,6 +78,14 @@ async def _serve(settings: WorkerSettings) -> None:
             serving, coordinator.drain, settings.drain_timeout, coordinator.drain_requested
         )
         coordinator.announce_stop()
+
+
+def _describe_drafter(settings: WorkerSettings, loaded: LoadedModel) -> str:
+    if loaded.speculative_algorithm == "none":
+        return "off"
+    drafter = " with ".join(filter(None, (loaded.speculative_algorithm, settings.draft_model_name)))
+    when = "always" if settings.disable_adaptive_speculation else "where that is faster"
+    return f"{drafter}, up to {settings.speculative_num_draft_tokens} drafts a step, {when}"
 
 
 def _describe_pools(loaded: LoadedModel) -> str:

@@ -12,6 +12,7 @@ from baton.extension import Extension
 from baton.transfer.staging import NUM_BUFFERS
 from baton.worker.core import WorkerCore
 from baton.worker.tiers import LowerTiers
+from baton_proto.v1.worker_pb2 import WorkTotals
 
 
 def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
@@ -53,6 +54,8 @@ def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
         for name, seconds in asdict(step_cost).items():
             costs.add_metric([name.removeprefix("per_")], seconds * weight)
     yield costs
+    if core.info.speculative_algorithm:
+        yield from _speculation_metrics(work, weight)
     yield from extension.metrics(scheduler.stats, load.running)
     if core.tiers:
         yield from _tier_metrics(core.tiers, load.host_cached_tokens)
@@ -91,6 +94,16 @@ def sum_groups(groups: Iterable[Iterable[Metric]]) -> list[Metric]:
 def to_text(metrics: Iterable[Metric]) -> str:
     """Encodes metrics in Prometheus's text format."""
     return generate_latest(SimpleNamespace(collect=lambda: metrics)).decode()
+
+
+def _speculation_metrics(work: WorkTotals, time_weight: float) -> Iterator[Metric]:
+    for name, text, value in (
+        ("decode_spans", "Decode spans, with drafts or without.", work.decode_tokens),
+        ("draft_tokens", "Draft tokens that were verified.", work.draft_tokens),
+        ("accepted_tokens", "Draft tokens that were accepted.", work.accepted_tokens),
+        ("draft_model_seconds", "Time spent in drafting.", work.draft_model_seconds * time_weight),
+    ):
+        yield CounterMetricFamily(f"baton_spec_{name}", text, value)
 
 
 def _tier_metrics(tiers: LowerTiers, host_cached: int) -> Iterator[Metric]:

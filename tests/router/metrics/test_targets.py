@@ -84,7 +84,7 @@ async def test_each_token_and_choice_is_counted_once(tmp_path, ttft_target, itl_
         while (await router.status())["totals"]["generation_tokens"] < 2:
             await asyncio.sleep(0.002)
         for index in (0, 1):
-            router.worker.finish(router.encode("i")[0], index)
+            router.worker.finish(router.encode("i")[0], index=index)
         num_prompt_tokens = (await response)["usage"]["prompt_tokens"]
         text = await (await router.http.get("/metrics")).text()
         assert (await router.status())["goodput"] == NONE | {result: 2}

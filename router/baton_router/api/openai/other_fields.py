@@ -26,7 +26,6 @@ class UnusedFields(sglang.UnusedSglangFields, kw_only=True):
     # vLLM's and SGLang's. Most of them only modify a feature that is refused.
     stream_interval: int = 1
     stream_reasoning: bool = True
-    return_spec_tokens_details: bool = False
     length_penalty: float = 1.0
     truncation_side: str = ""
     routed_experts_prompt_start: int = 0

@@ -39,6 +39,7 @@ class _CommonBody(SamplingOptions, kw_only=True):
     session_id: str = ""
     no_stop_trim: bool = False  # SGLang's name for `include_stop_str_in_output`
     return_cached_tokens_details: bool = False
+    return_spec_tokens_details: bool = False
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -141,6 +142,7 @@ def _parse_response_options(
     return ResponseOptions(
         stream=stream,
         cached_tokens_details=fields.return_cached_tokens_details,
+        spec_tokens_details=fields.return_spec_tokens_details,
         token_ids=fields.return_token_ids,
         prompt_token_ids=fields.return_token_ids or fields.return_prompt_token_ids,
         label_by_id=fields.return_tokens_as_token_ids,

@@ -49,6 +49,7 @@ class ResponseOptions:
 
     stream: StreamOptions
     cached_tokens_details: bool
+    spec_tokens_details: bool
     token_ids: bool
     prompt_token_ids: bool
     label_by_id: bool  # whether logprobs name a token as `token_id:5`, and not by its text
@@ -166,11 +167,15 @@ class _OpenAIFormatter(ResponseFormatter):
         return LazyArray(tokens[start : start + _IDS_PER_BATCH].tolist() for start in starts)
 
     def _sglext(self) -> dict[str, Any]:
-        """Returns SGLang's extension field, which describes only the first choice."""
-        if not self._options.cached_tokens_details:
-            return {}
-        details = self._stream.choices[0].meta_info()["cached_tokens_details"]
-        return {"sglext": {"cached_tokens_details": details}}
+        """Returns SGLang's extension field. Its cached tokens are those of the first choice."""
+        choices, fields = self._stream.choices, {}
+        if self._options.cached_tokens_details:
+            fields["cached_tokens_details"] = choices[0].meta_info()["cached_tokens_details"]
+        if self._options.spec_tokens_details:
+            details = list(filter(None, (choice.speculation_details() for choice in choices)))
+            if details:
+                fields["spec_tokens_details"] = details if len(choices) > 1 else details[0]
+        return {"sglext": fields} if fields else {}
 
     def _total_usage(self) -> dict[str, Any]:
         choices = self._stream.choices

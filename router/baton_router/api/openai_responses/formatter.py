@@ -49,6 +49,7 @@ class ResponsesFormatter(ResponseFormatter):
         self._sequence_number = -1  # of the latest event
         self._delta_head = b""  # the bytes with which each delta event of the open item begins
         self._logprobs = None if call.request.top_logprobs is None else TextLogprobs(tokenizer)
+        self._choice.parses_each_token = self._logprobs is not None
 
     def start_events(self) -> bytes | Iterator[bytes]:
         fields = {"response": self._document("in_progress")}

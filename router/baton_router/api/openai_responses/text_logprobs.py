@@ -26,6 +26,8 @@ class TextLogprobs:
 
     def match(self, delta: ChoiceDelta) -> list[list[dict[str, Any]]]:
         """Returns the logprobs for each piece in the delta's `blocks`. Only text has any."""
+        if delta.parts:  # In the bytes of several tokens, a short text could be found in a marker.
+            return [logprobs for part in delta.parts for logprobs in self.match(part)]
         for token, entry in zip(delta.tokens, delta.logprobs, strict=True):
             assert entry is not None  # A chat has no prompt logprobs.
             self._waiting.append((self._offset + len(self._unmatched), token, entry))

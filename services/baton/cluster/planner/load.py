@@ -85,7 +85,7 @@ class LoadEstimator:
         return short.scaled(min(factor, _MAX_EXTRAPOLATION))
 
     def _tokens(self, load: ClusterLoad) -> float:
-        return load.work.chunk_tokens if self._role == "prefill" else load.work.decode_tokens
+        return load.work.chunk_tokens if self._role == "prefill" else load.work.output_tokens
 
 
 def _load_since(

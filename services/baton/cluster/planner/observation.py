@@ -29,6 +29,15 @@ class WorkCounters:
     decode_tokens: float = 0
     decode_context_tokens: float = 0
     chunk_attention_pairs: float = 0
+    draft_tokens: float = 0
+    accepted_tokens: float = 0
+    evenly_accepted_tokens: float = 0
+    draft_model_seconds: float = 0
+
+    @property
+    def output_tokens(self) -> float:
+        """The tokens that decoding gave. Unlike `decode_tokens`, they do not depend on drafting."""
+        return self.decode_tokens + self.accepted_tokens
 
     @property
     def chunks(self) -> float:
@@ -79,7 +88,7 @@ class ObservedWorker:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
         """Parses an entry of the router's `/workers` response."""
-        work = {name: entry["work"][name] for name in WorkCounters.__dataclass_fields__}
+        work = {name: entry["work"].get(name, 0) for name in WorkCounters.__dataclass_fields__}
         return cls(
             id=entry["id"],
             role=entry["role"],

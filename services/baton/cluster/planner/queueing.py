@@ -2,6 +2,9 @@
 
 The time of a step comes from the `StepCost` that the workers report, and the part of it that goes
 to prompts from `prefill_budget`, as in their schedulers. Each DP group is one server.
+
+Workers draft only where that pays, so each prediction for decode workers is made both with the
+drafts that they have had lately and with none, and the better one counts.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from typing import Self
 
 from baton.cluster.planner.load import ClusterLoad
 from baton.cluster.planner.observation import ObservedWorker, WorkCounters
+from baton_common.draft_effect import NO_DRAFTS, DraftEffect
 from baton_common.step_cost import HasLatencyTargets, StepCost, prefill_budget
 
 ALLOWED_LATE_FRACTION = 0.1  # the targets are for the 90th percentile
@@ -52,10 +56,11 @@ class TypicalWorker:
         tokens = min(budget / per_token, self.max_prefill_tokens)
         return tokens / (decode_seconds + tokens * per_token)
 
-    def seconds_per_stream(self, work: WorkCounters) -> float:
-        """Returns the time that a decoding request with the mean context adds to a step."""
+    def decode_step(self, work: WorkCounters, drafts: DraftEffect) -> tuple[float, float]:
+        """Returns a decode step's fixed time, and what a request with the mean context adds."""
         context = work.decode_context_tokens / work.decode_tokens if work.decode_tokens else 0
-        return self.cost.decode_seconds(1, context) - self.cost.per_step
+        cost = drafts.apply(self.cost)
+        return cost.per_step, cost.decode_seconds(1, context) - cost.per_step
 
 
 def prefill_workers_needed(
@@ -91,15 +96,27 @@ def prefill_workers_needed(
 def decode_workers_needed(
     load: ClusterLoad, worker: TypicalWorker, targets: HasLatencyTargets
 ) -> int:
-    """Returns the fewest decode workers that meet the gap target, if they decode every request.
+    """Returns the fewest decode workers that meet the gap target, if they decode every request."""
+    needed = (_decode_workers_with(each, load, worker, targets) for each in _draft_effects(load))
+    return min(filter(None, needed))
 
-    A gap is the time of one step without prompts, because those get only the time that is left.
-    That time grows with the batch. Slower steps keep requests running for longer, which grows the
-    batch further.
+
+def _decode_workers_with(
+    drafts: DraftEffect, load: ClusterLoad, worker: TypicalWorker, targets: HasLatencyTargets
+) -> int | None:
+    """Returns the fewest decode workers, or None if these drafts alone make a step too long.
+
+    A gap is the time of one step without prompts, because those get only the time that is left,
+    divided by the tokens that the step gives each stream. That time grows with the batch. Slower
+    steps keep requests running for longer, which grows the batch further.
     """
-    rate, per_step = load.work.decode_tokens, worker.cost.per_step
-    per_stream = worker.seconds_per_stream(load.work)
-    target = max(targets.itl_target / _JITTER, _MIN_TARGET_STEPS * (per_step + per_stream))
+    rate = load.work.output_tokens / drafts.accept_length  # of decode spans
+    per_step, per_stream = worker.decode_step(load.work, drafts)
+    # Drafts do not raise a target that is out of reach, because the worker can do without them.
+    shortest_gap = _MIN_TARGET_STEPS * sum(worker.decode_step(load.work, NO_DRAFTS))
+    target = drafts.even_accept_length * max(targets.itl_target / _JITTER, shortest_gap)
+    if target < per_step + per_stream:
+        return None
     batch = min(load.max_batch_size, worker.dp_size * (target - per_step) / per_stream)
     # Count the requests that are present too: an overloaded pool's throughput understates demand.
     least = max(1, ceil(load.num_on_decode / load.max_batch_size), ceil(load.num_streams / batch))
@@ -117,11 +134,22 @@ def spare_prompt_tokens(
     """Returns the prompt tokens per second that decode workers can compute in spare time."""
     if not (load.work.chunk_tokens > 0 and load.admission_rate):
         return 0
-    servers, gap = num_workers * worker.dp_size, targets.itl_target
-    # Steps that are filled with prompts all last as long as the target, which sets the batch size.
-    batch = load.work.decode_tokens * gap / servers
-    decode_seconds = worker.cost.per_step + batch * worker.seconds_per_stream(load.work)
-    budget = prefill_budget(worker.cost, targets, decode_seconds, has_streams=True)
-    if budget > gap - decode_seconds or batch * worker.dp_size > load.max_batch_size:
-        return 0
-    return servers * worker.prompt_token_rate(load, decode_seconds, budget)
+    servers, rates = num_workers * worker.dp_size, [0.0]
+    for drafts in _draft_effects(load):
+        # Steps that are filled with prompts all last as long as the target allows, which sets the
+        # batch size. Only the drafts that every stream has count in such steps.
+        num_tokens = drafts.even_accept_length
+        batch = load.work.output_tokens * targets.itl_target / servers
+        per_step, per_stream = worker.decode_step(load.work, drafts)
+        decode_seconds = per_step + batch * per_stream
+        budget = prefill_budget(
+            worker.cost, targets, decode_seconds, has_streams=True, tokens_per_step=num_tokens
+        )
+        keeps_gap = budget <= num_tokens * targets.itl_target - decode_seconds
+        if keeps_gap and batch * worker.dp_size <= load.max_batch_size:
+            rates.append(worker.prompt_token_rate(load, decode_seconds, budget))
+    return servers * max(rates)
+
+
+def _draft_effects(load: ClusterLoad) -> set[DraftEffect]:
+    return {NO_DRAFTS, DraftEffect.of(load.work_on_decode)}

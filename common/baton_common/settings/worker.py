@@ -145,7 +145,7 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     (default: twice `top_k`). `host_to_device_ratio` is the host pool's size as a multiple of
     `--max-total-tokens` (default 8). `dense_layers` is the number of layers that stay on the device
     in a model without an indexer (default 2)."""
-    speculative_algorithm: SpeculativeAlgorithm = "none"
+    speculative_algorithm: SpeculativeAlgorithm = "auto"
     """The drafter for speculative decoding, which never changes an answer. `NGRAM` finds drafts in
     earlier text, `STANDALONE` runs a smaller model, `NEXTN` uses the checkpoint's own MTP layer,
     and `EAGLE3` a published head. `auto` uses the draft model if one is given, else `NEXTN` if the

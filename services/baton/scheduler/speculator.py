@@ -134,7 +134,7 @@ class Speculator:
         """Learns the cost of a draft pass from a step that had drafts and no prompts."""
         verify_seconds = self.last_step_seconds - result.draft_seconds
         costs, num_passes = batch.draft_costs, result.num_draft_passes
-        if costs and num_passes and verify_seconds > 0 and not batch.predicted_seconds:
+        if costs and num_passes and verify_seconds > 0 and len(batch.spans) == costs.batch_size:
             num_drafts = sum([count for count, _ in result.draft_counts])
             verify_steps = 1 + num_drafts * costs.per_draft / costs.plain_step
             share = result.draft_seconds / num_passes / verify_seconds * verify_steps

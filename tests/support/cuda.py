@@ -63,6 +63,7 @@ def random_executor(
     extension = Extension()
     if sparse := make_config(config, groups, settings, limits):
         sparse = replace(sparse, num_buffers=spans, prefill_scratch_tokens=spans * context_length)
+        sparse = replace(sparse, max_drafts=spans)
         extension = HiSparseExtension(sparse, groups[sparse.group_index])
     return ModelRunner(
         model.forward,

@@ -5,6 +5,7 @@ from random import Random
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from baton.cache.quantization import KVCodec
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
@@ -23,6 +24,7 @@ from baton.kernels.reference import rowwise
 from baton.kernels.reference.kv_quantization import dequantize_kv
 from baton.runner.forward_batch import stack_block_tables
 from baton.runner.request_states import InputSpan
+from baton.scheduler.plan import Drafts
 from tests.support.cpu import rope
 
 PAGE, WIDTH, NUM_REQUESTS, VOCABULARY = 16, 32, 3, 4096
@@ -52,12 +54,13 @@ class Rig:
     """Runs random requests that start, decode, jump forward and finish, and checks every step.
 
     With `kind` "rows", two layers share a selection that the test imposes. With "heads" (K and V)
-    or "latent", a single layer selects pages by their summaries.
+    or "latent", a single layer selects pages by their summaries. A decode span has up to `drafts`
+    drafts, of which a random number are accepted.
     """
 
-    def __init__(self, backend, kind, top_k, capacity, *, longest, codec="", seed=0):
+    def __init__(self, backend, kind, top_k, capacity, *, longest, codec="", seed=0, drafts=0):
         self.random, self.kind, self.longest = Random(seed), kind, longest
-        self.backend, self.device = backend, backend.device
+        self.backend, self.device, self.drafts = backend, backend.device, drafts
         self.kv_heads, self.heads = (2, 6) if kind == "heads" else (1, 3)
         parts = ("k", "v") if kind == "heads" else ("latent",)
         group = KVCacheGroup(
@@ -66,11 +69,12 @@ class Rig:
         self.group = group.quantized(KVCodec.for_head(codec, WIDTH)) if codec else group
         self.layers = [0, 1] if kind == "rows" else [1]
         self.size = 1 if kind == "rows" else PAGE
+        counts, max_num_spans = (NUM_REQUESTS, NUM_REQUESTS * drafts), NUM_REQUESTS * (2 + drafts)
         self.config = HiSparseConfig(
-            0, kind == "rows", self.size, top_k, capacity, 1, 4 * longest, NUM_REQUESTS
+            0, kind == "rows", self.size, top_k, capacity, 1, 4 * longest, *counts
         )
         pages = NUM_REQUESTS * group.pages_for(longest)
-        self.buffers = HotBufferManager(self.config, 2 * NUM_REQUESTS)
+        self.buffers = HotBufferManager(self.config, max_num_spans)
         self.pool = self.buffers.create_pool(backend, 0, self.group, pages)
         self.tables = (
             np.random.default_rng(seed)
@@ -79,6 +83,8 @@ class Rig:
             .reshape(NUM_REQUESTS, -1)
         )
         self.lengths, self.models, self.totals = [0] * NUM_REQUESTS, {}, np.zeros(2, int)
+        self.draft_totals = np.zeros(2, int)  # the drafts' part of the hits and misses in `totals`
+        self._first_drafts = {}  # by request: the position of its latest chain's first draft
         generator = torch.Generator().manual_seed(seed)
         columns = (self.heads + len(parts) * self.kv_heads) * WIDTH
         self.inputs = torch.randn(VOCABULARY, columns, generator=generator)
@@ -86,7 +92,7 @@ class Rig:
         if codec and kind == "heads":
             self.scales += torch.rand(self.scales.shape, generator=generator)
         self.rope, self.tokens = rope(WIDTH, longest), [None] * NUM_REQUESTS
-        limits = BatchLimits(NUM_REQUESTS * longest, 2 * NUM_REQUESTS, longest)
+        limits = BatchLimits(NUM_REQUESTS * longest, max_num_spans, longest)
         self.imposed = torch.zeros(
             limits.max_num_tokens, top_k, dtype=torch.int32, device=self.device
         )
@@ -121,10 +127,14 @@ class Rig:
             torch.cuda.synchronize()
         counts = np.column_stack([read_stats()[f"hisparse_{name}"] for name in ("hits", "misses")])
         for index, span in enumerate(spans):
+            is_draft = index > 0 and span.drafts and spans[index - 1].drafts is span.drafts
             is_buffered = batch.hisparse_buffers[index] >= 0
-            expected = self._check(span, selected[starts[index + 1] - 1], is_buffered, out[index])
+            assert is_buffered or not span.drafts
+            count = self._look_up if is_draft else self._swap if is_buffered else None
+            expected = self._check(span, selected[starts[index + 1] - 1], count, out[index])
             assert counts[index].tolist() == expected.tolist()
             self.totals += expected
+            self.draft_totals += expected * bool(is_draft)
 
     def _spans(self, req_index):
         random, start = self.random, self.lengths[req_index]
@@ -140,11 +150,27 @@ class Rig:
         end = self.lengths[req_index] = start + count
         cut = random.randint(start + 1, end) if random.random() < 0.3 else end
         shared = self.tokens[req_index], False, 1, [self.tables[req_index]], None
+        if count == 1 and self.drafts:
+            return self._chain(InputSpan(req_index, start, end, *shared))
+        if self.drafts:
+            self.tokens[req_index][start:end] = random.sample(range(VOCABULARY), count)
         return [
             InputSpan(req_index, first, last, *shared, is_first=is_first and not first)
             for first, last in ((start, cut), (cut, end))
             if last > first
         ]
+
+    def _chain(self, span):
+        """Returns a decode span and its drafts. Their tokens replace those of rejected drafts."""
+        count = self.random.randint(0, self.drafts)
+        if size := self.buffers.chain_layout().block_size:
+            count = min(count, -span.end % size)
+        span.tokens[span.start : span.end + count] = self.random.sample(
+            range(VOCABULARY), 1 + count
+        )
+        span.drafts, self._first_drafts[span.req_index] = Drafts(count), span.end
+        self.lengths[span.req_index] += self.random.randint(0, count)
+        return [replace(span, start=n, end=n + 1) for n in range(span.start, span.end + count)]
 
     def _impose(self, row, position):
         """Selects rows in place of an indexer. It favors recent rows, so that some are hits."""
@@ -185,8 +211,11 @@ class Rig:
 
         return CpuSelection(self.imposed, 1)
 
-    def _check(self, span, imposed, is_buffered, out):
-        """Checks a span's output, and returns the expected numbers of hit and missed rows."""
+    def _check(self, span, imposed, count, out):
+        """Checks a span's output, and returns the expected numbers of hit and missed rows.
+
+        `count` gives those of one layer and head, and is None if the span uses no buffer.
+        """
         cached, counts = self._on_host(span), np.zeros(2, int)
         q = self._input(span)[-1:, : self.heads * WIDTH]
         if self.kind == "heads":
@@ -195,11 +224,11 @@ class Rig:
         for layer in self.layers:
             for head, own in enumerate(cached[:, layer]):
                 keys, values = own[0] * self.scales[0, head], own[-1] * self.scales[1, head]
-                items = imposed or self._choose(q[head], keys, is_buffered)
+                items = imposed or self._choose(q[head], keys, bool(count))
                 seen = np.flatnonzero(np.isin(np.arange(span.end) // self.size, items))
                 outs.append((q[head] @ keys[seen].T).softmax(-1) @ values[seen])
-                if is_buffered:
-                    counts += self._swap(span, layer, head, items)
+                if count:
+                    counts += count(span, layer, head, items)
         torch.testing.assert_close(out, torch.cat(outs).flatten(), atol=2e-4, rtol=1e-4)
         return counts * self.size
 
@@ -236,9 +265,16 @@ class Rig:
             renamed = ((-1 - seen) if item == seen // PAGE else item for item in model.items)
             model.items = OrderedDict.fromkeys(renamed)
         counts = model.step(items, span.start // self.size, not span.start % self.size)
-        models[layer, head] = model, span.end
+        models[layer, head] = model, self.lengths[span.req_index]
         state, buffer = self.pool.state, (layer, span.req_index, head)
         held = [item for item in state.items[buffer].tolist() if item >= 0]
         assert held == [item for item in model.items if item >= 0]
         assert sorted(state.locations[buffer].tolist()) == list(range(self.config.buffer_items))
         return counts
+
+    def _look_up(self, span, layer, head, items):
+        """Returns a draft's hits and misses. `_swap` has checked that it left the buffer alone."""
+        model, _ = self.models[span.req_index][layer, head]
+        first_new = -(-self._first_drafts[span.req_index] // self.size)
+        misses = sum(item < first_new and item not in model.items for item in items)
+        return len(items) - misses, misses

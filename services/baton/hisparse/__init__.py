@@ -10,6 +10,9 @@ Otherwise whole pages are selected by summaries of their keys, as in Quest, whic
 A span of several tokens needs too many rows for a hot buffer. Its whole context is copied to a
 *prefill scratch* on the device instead, one layer at a time.
 
+A draft of speculative decoding is a span of one token, which selects as a decode step does. It
+reads its request's hot buffer, but its misses go to a *draft scratch*, so nothing is rolled back.
+
 - `config.py` has the sizes. It is the only module here that the kernels import.
 - `buffers.py` maintains the hot buffers and the page summaries between steps.
 - `extension.py` makes the config, and connects all of this to the worker's general hooks.

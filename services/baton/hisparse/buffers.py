@@ -16,6 +16,7 @@ from baton.kernels.reference.kv_quantization import dequantize_kv
 from baton.kernels.streams import upload
 from baton.runner.hooks import PendingStats
 from baton.runner.request_states import InputSpan
+from baton.runner.verification import ChainLayout
 
 # A page's summary is the midpoint of each key feature, and this fraction of its half range. With 1,
 # a page's score would be Quest's upper bound on its attention logits.
@@ -34,12 +35,13 @@ class HotBufferManager:
     """The `RunnerHook` that assigns and preloads hot buffers, and keeps page summaries current.
 
     A request's hot buffer is the one numbered by its `req_index`. Only decode spans, which compute
-    a single output token, use it.
+    a single output token, and their drafts use it.
     """
 
     def __init__(self, config: HiSparseConfig, max_num_spans: int) -> None:
         self._config, self._max_num_spans = config, max_num_spans
-        # By `req_index`: the end of the last span that used the buffer, or 0 if none has.
+        # By `req_index`: the end of the last span that used the buffer, or 0 if none has. If that
+        # span was a draft and was rejected, the request's next span starts before this end.
         self._buffered_ends = [0] * max_num_spans
 
     def create_pool(
@@ -54,6 +56,15 @@ class HotBufferManager:
         self._has_summary = np.zeros(pool.state.summaries.shape[1], np.bool_)
         self._pages_per_gather = max(1, _MAX_GATHER_BYTES // kv_group.page_bytes)
         return pool
+
+    def chain_layout(self) -> ChainLayout:
+        """Gives each draft a selection of its own, and ends a chain with its page if it is lossy.
+
+        A token after that page would be scored against the page's summary, which is made only
+        between steps.
+        """
+        block_size = 0 if self._config.is_exact else self._group.page_size
+        return ChainLayout(has_span_per_draft=True, block_size=block_size)
 
     def on_pages_written(self, index: int, pages: Ints) -> None:
         """Marks the summaries of overwritten pages as stale. Any thread may call it."""
@@ -72,15 +83,18 @@ class HotBufferManager:
                 self._buffered_ends[index] = 0
             if span.end // page_size > num_full_pages:
                 self.on_pages_written(group_index, pages[num_full_pages : span.end // page_size])
-            if span.end - start > 1 or start < span.output_start or index in (before, after):
+            is_alone = span.drafts or index not in (before, after)  # apart from its drafts
+            if span.end - start > 1 or start < span.output_start or not is_alone:
                 buffers.append(UNBUFFERED_LATER_SPAN if index == before else UNBUFFERED_FIRST_SPAN)
+                # It replaces the rows of rejected drafts on the host, but not in the buffer.
+                self._buffered_ends[index] = min(self._buffered_ends[index], start)
                 continue
             buffers.append(index)
             buffered_end, self._buffered_ends[index] = self._buffered_ends[index], span.end
-            if buffered_end != start:
+            if buffered_end < start:
                 self._catch_up(span, buffered_end)
             # Summaries are needed only once the context has more pages than a token attends to.
-            has_new_pages = buffered_end != start or not start % page_size
+            has_new_pages = buffered_end < start or not start % page_size
             if has_new_pages and num_full_pages >= self._config.top_k_items:
                 candidate_pages.append(pages[:num_full_pages])
         if candidate_pages and not self._config.is_exact:

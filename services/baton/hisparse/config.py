@@ -28,6 +28,7 @@ class HiSparseConfig:
     # The limit on the total context length of a step's spans that use no hot buffer.
     prefill_scratch_tokens: int
     num_buffers: int = 1
+    max_drafts: int = 0  # in one step. The draft scratch has room for the selection of each.
 
     @property
     def num_recent_items(self) -> int:
@@ -58,6 +59,7 @@ class HiSparseConfig:
         return pool_bytes(groups, pages) - self.host_bytes(groups, pages) + buffers + summaries
 
     def scratch_bytes(self, groups: Sequence[KVCacheGroup]) -> int:
-        """Returns the size of the prefill scratch, which holds one layer at a time."""
+        """Returns the size of the prefill scratch and the draft scratch. Both hold one layer."""
         group = groups[self.group_index]
-        return self.prefill_scratch_tokens * group.token_bytes // group.num_layers
+        draft_bytes = self.max_drafts * self.top_k_items * self.item_rows * group.row_bytes
+        return (self.prefill_scratch_tokens * group.token_bytes + draft_bytes) // group.num_layers

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 DEFAULT_TOP_K = 4096
 _DEFAULT_DENSE_LAYERS = 2
 _DEFAULT_HOST_RATIO = 8
+# The most drafts in one step. Their scratch is as large as a default hot buffer of 32 layers.
+_MAX_DRAFTS = 64
 _PAGE_ALIGNMENT = 16  # the CPU kernels store rows in tiles of this many
 
 
@@ -97,6 +99,7 @@ def make_config(
             f"--max-total-tokens {tokens} has no room for one hot buffer: raise it, or lower "
             f"device_buffer_size = {buffer_rows} in --hisparse-config"
         )
+    has_drafts = settings.speculative_algorithm != "none"
     return HiSparseConfig(
         group_index=index,
         is_exact=is_exact,
@@ -105,6 +108,7 @@ def make_config(
         buffer_items=-(-min(buffer_rows, context_rows) // item_rows),
         host_to_device_ratio=options.get("host_to_device_ratio", _DEFAULT_HOST_RATIO),
         prefill_scratch_tokens=max(limits.context_length, limits.max_num_tokens),
+        max_drafts=min(_MAX_DRAFTS, limits.max_num_spans) if has_drafts else 0,
     )
 
 
@@ -116,9 +120,9 @@ class HiSparseExtension(Extension):
     kv_group: KVCacheGroup  # the group whose pool is in host memory
 
     def scheduler_limits(self) -> SchedulerLimits:
-        """Limits a batch to one request per hot buffer, and its prefills to the scratch memory."""
+        """Allows one request per hot buffer, and prefills and drafts that fit their scratch."""
         scratch = _PrefillScratch(self.config.prefill_scratch_tokens)
-        return SchedulerLimits(self.config.num_buffers, [scratch], allows_drafts=False)
+        return SchedulerLimits(self.config.num_buffers, [scratch], self.config.max_drafts)
 
     def runner_hooks(self, limits: BatchLimits) -> list[RunnerHook]:
         return [HotBufferManager(self.config, limits.max_num_spans)]
@@ -141,7 +145,8 @@ class HiSparseExtension(Extension):
             "HiSparse keeps %d layers of %s on the host, with %d hot buffers of %d rows",
             *(group.num_layers, group.name, config.num_buffers, config.buffer_rows),
         )
-        logger.info("HiSparse turns speculative decoding off")
+        if config.max_drafts:
+            logger.info("HiSparse verifies at most %d drafts in a step", config.max_drafts)
         if not config.is_exact:
             message = "HiSparse is lossy for this model: a token attends to at most %d others"
             logger.warning(message, config.top_k_items * config.item_rows)

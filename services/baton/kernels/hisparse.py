@@ -13,6 +13,16 @@ For each span that has a buffer, and for each layer and KV head, the swap-in doe
    enters the buffer as the most recently used, unless the selected items fill the buffer. An item
    that starts with this row has nothing on the host, so it is never fetched.
 
+A span that has the same buffer as the span before it is a *draft*. It selects like any other, after
+its request's first span has been swapped in. But all of a chain's spans attend at once, and their
+selections together may exceed the buffer. So a draft admits and evicts nothing:
+
+1. It reads its hits from the buffer, and leaves the LRU order as it is.
+2. Items that hold only the rows of drafts are read where this step has written them, and count as
+   hits. Its other misses are read from the host, on a GPU by way of the *draft scratch*.
+3. If items are pages, all of the chain's rows must lie in one page. They are written to that page's
+   copy in the buffer too, where those of rejected drafts lie beyond the end of the sequence.
+
 Without an indexer, the selected items are the first page, the latest pages, and the pages of the
 highest importance. Each query head scores a page as `dot(concat(q, abs(q)), summary)`, and takes a
 softmax over the pages. A page's importance is its largest probability among the query heads that

@@ -91,8 +91,8 @@ class ForwardBatch:
     # For each KV group, [num_spans]: the number of cache rows before the block table's first page.
     # It is not 0 only in groups that free their old pages, such as sliding windows.
     num_skipped_rows: Sequence[Ints] = ()
-    # With HiSparse, [num_spans]: the hot buffer of each decode span. Other spans have one of the
-    # negative `UNBUFFERED_*` markers of `baton.kernels.hisparse`.
+    # With HiSparse, [num_spans]: the hot buffer of each decode span, and of the drafts that follow
+    # it. Other spans have one of the negative `UNBUFFERED_*` markers of `baton.kernels.hisparse`.
     hisparse_buffers: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     num_drafts: int = 0  # the draft tokens that extend decode spans beyond their one token
 

@@ -7,6 +7,7 @@ from baton.cache.pool import Ints
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.interface import ForwardBatch, KernelBackend, KVPool
 from baton.runner.request_states import InputSpan
+from baton.runner.verification import ChainLayout
 
 # Returns a hook's part of `StepResult.stats`. It is called once the step has finished.
 PendingStats = Callable[[], Mapping[str, Sequence[int]]]
@@ -23,6 +24,9 @@ class RunnerHook(Protocol):
         self, backend: KernelBackend, index: int, kv_group: KVCacheGroup, num_pages: int
     ) -> KVPool | None:
         """Returns the hook's own pool for KV cache group `index`, or None for the usual one."""
+
+    def chain_layout(self) -> ChainLayout:
+        """Returns how the hook needs drafts to be laid out in the spans that it is given."""
 
     def on_pages_written(self, index: int, pages: Ints) -> None:
         """Is told of pages that a transfer or a host load fills. Any thread may call it."""

@@ -245,7 +245,8 @@ class ModelRunner:
         start_time = perf_counter()
         drafts = self._draft_model.sample_drafts(spans) if self._draft_model else SampledDrafts({})
         draft_seconds = perf_counter() - start_time if drafts.num_passes else 0
-        verification = Verification(spans, drafts.tokens, self._target_groups)
+        layouts = [hook.chain_layout() for hook in self._hooks]
+        verification = Verification(spans, drafts.tokens, self._target_groups, layouts)
         verification.request_masks(plan.draft_matchers)
         forward_spans, rows = verification.forward_spans, verification.sample_spans
         batch, logits, read_prompt_logprobs = self._run_forward(plan, forward_spans, len(rows))

@@ -23,6 +23,15 @@ MASK_WAIT_SECONDS = 0.02
 _NO_TOKEN = -1
 
 
+@dataclass(frozen=True)
+class ChainLayout:
+    """What a `RunnerHook` needs of the rows of drafts."""
+
+    has_span_per_draft: bool = False  # each draft is a span of its own, with its request's `drafts`
+    # If this is not 0, a span's token and its drafts lie in one aligned block of so many positions.
+    block_size: int = 0
+
+
 @dataclass(slots=True)
 class _Chain:
     """A span that samples, and its drafts, of which there may be none."""
@@ -52,6 +61,7 @@ class Verification:
         spans: Sequence[InputSpan],
         sampled_drafts: Mapping[int, Sequence[int]],
         groups: Sequence[KVCacheGroup],
+        layouts: Sequence[ChainLayout] = (),
     ) -> None:
         """`sampled_drafts` has a draft model's tokens, by `req_index`."""
         self.forward_spans: list[InputSpan] = []  # what the model computes
@@ -59,9 +69,13 @@ class Verification:
         self.first_forward_spans: list[int] = []  # for each of `spans`, its first of the former
         self._chains: list[_Chain] = []
         self._recurrent = [i for i, group in enumerate(groups) if group.spec.is_recurrent]
+        self._has_span_per_draft = any(layout.has_span_per_draft for layout in layouts)
+        block_sizes = [layout.block_size for layout in layouts if layout.block_size]
         for span in spans:
             self.first_forward_spans.append(len(self.forward_spans))
             drafts = _usable_drafts(span, sampled_drafts) if span.drafts else ()
+            for size in block_sizes:
+                drafts = drafts[: -span.end % size]
             if span.sampling is not None:
                 self._chains.append(_Chain(span, drafts, len(self.sample_spans)))
                 self.sample_spans.append(span)
@@ -127,7 +141,7 @@ class Verification:
         span.tokens[span.end : end] = drafts
         rows = [replace(span, start=n, end=n + 1, is_first=False) for n in range(span.end, end)]
         self.sample_spans += rows
-        if not self._recurrent:
+        if not (self._recurrent or self._has_span_per_draft):
             self.forward_spans.append(replace(span, end=end, num_drafts=len(drafts)))
             return
         # A span writes only its final recurrent state. So each draft is a span of its own, which

@@ -150,13 +150,9 @@ class BatchBuilder:
         table = request.block_table
         assert table
         end = span.end + drafts.max_tokens
-        costs = self._resource_costs(span.start, end, is_decode=False, is_continuation=False)
-        if any(map(gt, costs, self._resources_left)):
-            return 0
         count, states = self._cache.allocate_for_drafts(table, span.end, end, spare_pages)
         if not count:
             return 0
-        self._resources_left = list(map(sub, self._resources_left, costs))
         span.drafts = Drafts(count, drafts.tokens[:count], drafts.min_chance)
         if states:
             span.drafts.state_pages = states.pages
@@ -227,9 +223,10 @@ class BatchBuilder:
         # Unlike `ForwardBatch.is_decode`, this is false for a single token of the prompt.
         is_decode = sample_at - start <= 1 and start >= request.output_start
         is_continuation = bool(batch.requests) and batch.requests[-1] is request
-        costs = self._resource_costs(
-            start, end, is_decode=is_decode, is_continuation=is_continuation
-        )
+        costs = [
+            resource.cost(start, end, is_decode=is_decode, is_continuation=is_continuation)
+            for resource in self._resources
+        ]
         if any(map(gt, costs, self._resources_left)):
             return
         if end > table.capacity:
@@ -263,14 +260,6 @@ class BatchBuilder:
             if end < sample_at and self.spare_logits_rows:
                 self.spare_logits_rows -= 1
                 self.add(request, budget)
-
-    def _resource_costs(
-        self, start: int, end: int, *, is_decode: bool, is_continuation: bool
-    ) -> list[int]:
-        return [
-            resource.cost(start, end, is_decode=is_decode, is_continuation=is_continuation)
-            for resource in self._resources
-        ]
 
     def _limit_span(self, request: Request, end: int) -> int:
         """Ends a span early at the next snapshot, or when its prompt logprobs fill the batch."""

@@ -26,7 +26,7 @@ class SchedulerLimits:
 
     max_batch_size: int | None = None  # at most `--max-running-requests`, which is the default
     resources: Sequence[StepResource] = ()
-    allows_drafts: bool = True
+    max_drafts: int | None = None  # in one step, over all requests. Drafts use no `resources`.
 
 
 NO_LIMITS = SchedulerLimits()

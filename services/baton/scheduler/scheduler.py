@@ -127,8 +127,7 @@ class Scheduler:
         self._new_token_ratio = MIN_NEW_TOKEN_RATIO
         self._masks = MaskTracker(self._in_flight, self._actions)
         self._cache_writer = PrefixCacheWriter(cache, host, settings)
-        proposer = proposer if limits.allows_drafts else None
-        self._speculator = proposer and Speculator(proposer, cache, self.prefill, settings)
+        self._speculator = proposer and Speculator(proposer, cache, self.prefill, settings, limits)
         self.num_preemptions = 0
         self.stats: Counter[str] = Counter()  # the totals of the outputs' `stats`
 

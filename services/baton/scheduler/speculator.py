@@ -19,6 +19,7 @@ from baton.scheduler.draft_budget import (
     all_drafts,
     choose_drafts,
 )
+from baton.scheduler.limits import SchedulerLimits
 from baton.scheduler.plan import Drafts, Span, StepResult
 from baton.scheduler.prefill_policy import PrefillPolicy
 from baton.scheduler.proposer import Proposal, Proposer
@@ -51,6 +52,7 @@ class Speculator:
         cache: KVCacheManager,
         prefill: PrefillPolicy,
         settings: EngineSettings,
+        limits: SchedulerLimits,
     ) -> None:
         self.proposer = proposer
         self.last_step_seconds = 0.0
@@ -58,6 +60,7 @@ class Speculator:
         self._max_tokens = settings.speculative_num_draft_tokens
         self._is_adaptive = not settings.disable_adaptive_speculation
         self._own_rows = settings.max_logits_rows - settings.max_running_requests
+        self._max_drafts = limits.max_drafts or settings.max_logits_rows
         self._has_model = proposer.model_share > 0
         # The latest times of a draft pass, as shares of a plain step, by the batch's magnitude.
         self._pass_shares: dict[int, deque[float]] = defaultdict(
@@ -69,6 +72,7 @@ class Speculator:
         batch = builder.batch
         # Admissions and prompts need logits rows too, so drafts leave them half.
         max_drafts = self._own_rows + builder.spare_logits_rows // (1 + has_prompts)
+        max_drafts = min(max_drafts, self._max_drafts)
         if not (max_drafts and (costs := self._costs([span.end for span in batch.spans]))):
             return
         indices, proposals = [], []
@@ -96,7 +100,7 @@ class Speculator:
         """
         decoding = [request for request in running if request.is_streaming]
         costs = self._costs([request.scheduled_end for request in decoding])
-        if not (costs and (max_drafts := max_drafts + self._own_rows)):
+        if not (costs and (max_drafts := min(max_drafts + self._own_rows, self._max_drafts))):
             return False
         waiting = [
             each for each in decoding if each.num_inflight_tokens and self._needs_commit(each)

@@ -79,7 +79,7 @@ class MemoryPlan:
 
     @property
     def scratch_bytes(self) -> int:
-        """The part of the working memory that holds offloaded KV during a prefill."""
+        """The part of the working memory that holds offloaded KV for prefills and drafts."""
         return self.hisparse.scratch_bytes(self.kv_groups) if self.hisparse else 0
 
     def max_total_tokens(self) -> int:

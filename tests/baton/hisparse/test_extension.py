@@ -65,3 +65,18 @@ def test_only_exact_kv_is_shared_with_workers_that_do_not_offload(tmp_path, fami
     offloading = load(model, {"top_k": 24 if is_exact else 64, "host_to_device_ratio": 2.5})
     assert offloading.pool_tokens == 2048 * 2.5
     assert (offloading.weights_id == load_small(model).weights_id) == is_exact
+
+
+def test_a_draft_models_kv_stays_on_the_device_and_covers_the_host_pool(tmp_path):
+    model = family_checkpoint(tmp_path, "llama")
+    options = {"top_k": 64, "host_to_device_ratio": 4}
+    plain = load(model, options, speculative_algorithm="none")
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model)}
+    loaded = load(model, options, **drafter)
+    config, groups, pages = loaded.extension.config, loaded.kv_groups, loaded.pool_pages
+    assert [bool(group.drafter_id) for group in groups] == [False, False, True]
+    assert (config.group_index, set(pages)) == (1, {4 * 2048 // 16})
+    without = plain.extension.config.device_bytes(plain.kv_groups, plain.pool_pages, "float32")
+    draft_bytes = loaded.pool_tokens * groups[2].token_bytes
+    assert config.device_bytes(groups, pages, "float32") == without + draft_bytes
+    assert (plain.extension.config.max_drafts, config.max_drafts) == (0, 64)

@@ -11,6 +11,7 @@ from baton.cache.manager import KVCacheManager
 from baton.engine.step_work import StepWork
 from baton.scheduler.draft_budget import MIN_GAIN, DraftCosts, choose_drafts
 from baton.scheduler.events import StepMeasured
+from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
 from baton.scheduler.plan import StepResult
 from baton.scheduler.proposer import Proposal
 from baton.scheduler.scheduler import Scheduler
@@ -26,11 +27,11 @@ COST = StepCost(0.05, 0.0005, 0.002, 1e-7, 1e-8)
 class DraftingHarness(SchedulerHarness):
     """Accepts each request's drafts at its own rate, and plans ahead where the scheduler does."""
 
-    def __init__(self, proposer=None, pass_seconds=0.004, cost=COST, **changes):
+    def __init__(self, proposer=None, pass_seconds=0.004, cost=COST, limits=NO_LIMITS, **changes):
         super().__init__()
         self.settings = settings(speculative_algorithm="NEXTN", **changes)
         cache = KVCacheManager([make_kv_group("kv", 16)], 2**18)
-        self.scheduler = Scheduler(cache, self.settings, 512, proposer=proposer)
+        self.scheduler = Scheduler(cache, self.settings, 512, limits=limits, proposer=proposer)
         self.scheduler.handle(StepMeasured(0, cost))
         self.cost, self.pass_seconds = cost, pass_seconds
         self.rates, self.requests, self.steps, self.num_overlapped = [], [], [], 0
@@ -204,3 +205,12 @@ def test_short_steps_wait_for_the_last_token_only_if_drafts_are_likely(rate, is_
     harness.run(20)
     assert harness.num_overlapped == 20 if is_overlapped else harness.num_overlapped <= 1
     assert any(harness.num_drafts(0)) != is_overlapped
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_a_features_limit_caps_the_drafts_of_a_step(is_forced):
+    limits = SchedulerLimits(max_drafts=5)
+    harness = with_model(limits=limits, disable_adaptive_speculation=is_forced).start([0.95] * 3)
+    harness.run(30)
+    counts = [sum(s.drafts.max_tokens for s in plan.spans if s.drafts) for plan, _ in harness.steps]
+    assert max(counts) == 5

@@ -15,7 +15,7 @@ from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.hisparse import page_selection, prefill_scratch
 from baton.kernels.cuda.hisparse.metadata import NUM_METADATA_FIELDS, build_hisparse_metadata
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
-from baton.kernels.cuda.hisparse.swap import swap_in
+from baton.kernels.cuda.hisparse.swap import locate_draft_items, swap_in
 from baton.kernels.cuda.kv_cache.paged import PagedLayer
 from baton.kernels.interface import BatchLimits, ForwardBatch
 from baton.kernels.params import AttentionParams
@@ -68,6 +68,7 @@ class HiSparseForward:
         self._workspace, self._pool = workspace, workspace.pool
         self._has_buffered = bool(graph_size or (batch.hisparse_buffers >= 0).any())
         self._has_unbuffered = bool((batch.hisparse_buffers < 0).any())
+        self._may_have_drafts = self._has_buffered and self._pool.state.config.max_drafts > 0
         self._metadata, contexts = build_hisparse_metadata(
             self._pool, batch, graph_size, workspace.graph_buffer
         )
@@ -136,6 +137,8 @@ class HiSparseForward:
                 out = torch.empty_like(selection)
                 prefetch = partial(swap_in, pool, later, metadata, selection, out, write=False)
                 self._prefetched[later] = out, workspace.side_stream.run(prefetch)
+        if self._may_have_drafts:
+            locate_draft_items(pool, layer, metadata, selection, locations)
         if self._has_unbuffered:
             prefill_scratch.fetch_selected(pool, layer, metadata, tokens, selection, locations)
         self._start_write_back(layer)
@@ -160,6 +163,8 @@ class HiSparseForward:
         if self._has_buffered:
             pages = page_selection.select_pages(pool, layer, metadata, q, scale, scales)
             swap_in(pool, layer, metadata, pages, out, is_repeat=is_repeat)
+            if self._may_have_drafts:
+                locate_draft_items(pool, layer, metadata, pages, out, is_repeat=is_repeat)
         if not is_repeat:
             self._start_write_back(layer)
 

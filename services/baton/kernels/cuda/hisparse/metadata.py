@@ -28,6 +28,8 @@ class HiSparseMetadata:
     num_rows_to_load: Tensor
     num_rows_to_pick_from: Tensor
     first_new_rows: Tensor  # the first cache row that the span writes
+    draft_slots: Tensor  # a draft's place in the draft scratch; -1 for any other span
+    first_draft_items: Tensor  # for a draft: the items from this one on have only drafts' rows
     # These two are for latent attention over selected pages.
     page_list_offsets: Tensor  # where the span's pages start in `HiSparseWorkspace.item_table`
     positions: Tensor  # [num_tokens]: each token's position, not counting the unselected pages
@@ -57,15 +59,20 @@ def build_hisparse_metadata(
     first_new_rows = (batch.seq_lens - query_lens) // tokens_per_row
     num_items = -(-(batch.seq_lens // tokens_per_row) // item_rows)
 
-    # Each request gets one region of the scratch, as long as the context of its last span. A
-    # buffered span needs room only for the item that it writes.
-    starts_request = batch.hisparse_buffers != UNBUFFERED_LATER_SPAN
+    is_draft = is_buffered & (np.diff(batch.hisparse_buffers, prepend=-1) == 0)
+    if is_draft.sum() > config.max_drafts:
+        raise ValueError(f"the batch has more than {config.max_drafts} drafts")
+
+    # Each request gets one region of the scratch, as long as the context of its last span. Buffered
+    # spans need room only for the items that they write.
+    starts_request = (batch.hisparse_buffers != UNBUFFERED_LATER_SPAN) & ~is_draft
     request, first_spans = np.cumsum(starts_request) - 1, np.flatnonzero(starts_request)
     last_spans = np.append(first_spans, len(starts_request))[1:] - 1
-    regions = np.where(is_buffered, 1, num_items)[last_spans]
+    first_items = ((num_items - 1) * is_buffered)[first_spans]
+    regions = num_items[last_spans] - first_items
     if regions.sum() > pool.num_scratch_items:
         raise ValueError(f"the batch's contexts exceed {config.prefill_scratch_tokens} tokens")
-    scratch_offsets = (np.cumsum(regions) - regions)[request] - (num_items - 1) * is_buffered
+    scratch_offsets = (np.cumsum(regions) - regions - first_items)[request]
 
     # If all of a request's tokens together select fewer rows than it has, only those are fetched.
     old_rows = first_new_rows[first_spans][request] * ~is_buffered
@@ -85,6 +92,8 @@ def build_hisparse_metadata(
         "num_rows_to_load": old_rows * (starts_request & ~picks),
         "num_rows_to_pick_from": old_rows * picks,
         "first_new_rows": first_new_rows,
+        "draft_slots": np.where(is_draft, np.cumsum(is_draft) - 1, -1),
+        "first_draft_items": num_items[first_spans][request],
         "page_list_offsets": np.where(is_buffered, selected_lists, scratch_offsets),
         "positions": positions - unselected_rows[span_indices],
         "slot_mapping": scratch_offsets[span_indices] * item_rows + positions,

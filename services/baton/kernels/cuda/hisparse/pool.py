@@ -18,10 +18,11 @@ class CudaHiSparsePool(CudaPool):
 
     `device_items` is `[num_items, parts, heads, item_rows, width]`, which the attention kernels
     read like one layer of an ordinary pool. It starts with the prefill scratch, which all layers
-    share, and continues with the hot buffers of each layer.
+    share, and continues with the hot buffers of each layer. It ends with the draft scratch, which
+    all layers share too, and in which each draft has room for its whole selection.
 
-    A layer writes its new rows to the scratch, from where they are copied to the host and to the
-    hot buffers. An unbuffered span also reads its whole context from the scratch.
+    A layer writes its new rows to the prefill scratch, from where they are copied to the host and
+    to the hot buffers. An unbuffered span also reads its whole context from there.
     """
 
     def __init__(
@@ -41,10 +42,14 @@ class CudaHiSparsePool(CudaPool):
         self._items_per_layer = config.num_buffers * config.buffer_items
         item_shape = len(group.parts), group.num_heads, config.item_rows, group.width
         zeros = partial(torch.zeros, device=device)
-        num_items = self.first_buffer_item(group.num_layers)
+        self.first_draft_item = self.first_buffer_item(group.num_layers)
+        num_items = self.first_draft_item + config.max_drafts * config.top_k_items
         self.device_items = zeros(num_items, *item_shape, dtype=self.memory.dtype)
-        buffers = self.device_items[self.num_scratch_items :]
+        buffers = self.device_items[self.num_scratch_items : self.first_draft_item]
         fill = partial(_fill, buffers.view(group.num_layers, self._items_per_layer, *item_shape))
+        # Each draft lists the items that it must fetch here.
+        shape = config.max_drafts, group.num_heads, config.top_k_items
+        self.draft_misses = zeros(*shape, dtype=torch.int32)
         self.state = HiSparseState.allocate(
             group, num_pages, config, max_num_spans, dtype, zeros, fill
         )

@@ -1,4 +1,4 @@
-"""The swap-in kernel, which `baton.kernels.hisparse` defines.
+"""The swap-in kernels for decode spans and for their drafts, as `baton.kernels.hisparse` defines.
 
 A program takes one KV head of one span. It reads and writes the pinned host pool directly, so a
 CUDA graph can capture it.
@@ -40,28 +40,67 @@ def swap_in(
     With `is_repeat`, an earlier call in this step has stored this layer's new rows, and the item
     that holds them must be selected again.
     """
-    state, config = pool.state, pool.state.config
-    block_items = next_pow2(max(config.buffer_items, 2))
-    last_tokens = metadata.last_tokens if config.is_exact else None
     launch(
         _swap_in,
         (len(metadata.buffers), pool.group.num_heads),
-        *(pool.memory[layer], pool.device_items, selected, out),
-        *(state.items[layer], state.locations[layer], state.hit_miss_counts),
-        *(metadata.seq_lens, last_tokens, *metadata.kernel_args, pool.first_buffer_item(layer)),
+        *_shared_args(pool, layer, metadata, selected, out),
         FETCH=fetch,
         WRITE=write and not is_repeat,
         IS_REPEAT=is_repeat,
-        TOKENS_PER_ROW=pool.group.tokens_per_row,
-        TOP_K=config.top_k_items,
-        CAPACITY=config.buffer_items,
-        BLOCK_TOP_K=next_pow2(max(config.top_k_items, 2)),
-        SEARCH_STEPS=(config.top_k_items - 1).bit_length(),
-        BLOCK_ITEMS=block_items,
-        BLOCK_N=next_pow2(pool.group.width),
-        **pool.kernel_constants | copy_tiling(pool, pool.group.width * config.item_rows),
-        num_warps=8 if block_items <= 2048 else 16,
+        **_shared_constants(pool),
     )
+
+
+def locate_draft_items(
+    pool: CudaHiSparsePool,
+    layer: int,
+    metadata: HiSparseMetadata,
+    selected: Tensor,
+    out: Tensor,
+    *,
+    is_repeat: bool = False,
+) -> None:
+    """Fills the drafts' rows of `out`, which `swap_in` has skipped, and writes their new rows.
+
+    Their misses are fetched into the draft scratch, where they stay until the next call.
+    """
+    launch(
+        _locate_draft_items,
+        (len(metadata.buffers), pool.group.num_heads),
+        *_shared_args(pool, layer, metadata, selected, out),
+        *(metadata.first_draft_items, pool.draft_misses, pool.first_draft_item),
+        WRITE=not is_repeat,
+        **_shared_constants(pool),
+    )
+
+
+def _shared_args(
+    pool: CudaHiSparsePool, layer: int, metadata: HiSparseMetadata, selected: Tensor, out: Tensor
+) -> tuple[Tensor | int | None, ...]:
+    state = pool.state
+    last_tokens = metadata.last_tokens if state.config.is_exact else None
+    return (
+        *(pool.memory[layer], pool.device_items, selected, out),
+        *(state.items[layer], state.locations[layer], state.hit_miss_counts),
+        *(metadata.seq_lens, last_tokens, *metadata.kernel_args, metadata.draft_slots),
+        pool.first_buffer_item(layer),
+    )
+
+
+def _shared_constants(pool: CudaHiSparsePool) -> dict[str, int]:
+    config = pool.state.config
+    return {
+        "TOKENS_PER_ROW": pool.group.tokens_per_row,
+        "TOP_K": config.top_k_items,
+        "CAPACITY": config.buffer_items,
+        "BLOCK_TOP_K": next_pow2(max(config.top_k_items, 2)),
+        "SEARCH_STEPS": (config.top_k_items - 1).bit_length(),
+        "BLOCK_ITEMS": next_pow2(max(config.buffer_items, 2)),
+        "BLOCK_N": next_pow2(pool.group.width),
+        **pool.kernel_constants,
+        **copy_tiling(pool, pool.group.width * config.item_rows),
+        "num_warps": 8 if config.buffer_items <= 2048 else 16,
+    }
 
 
 def copy_tiling(pool: CudaHiSparsePool, size: int) -> dict[str, int]:
@@ -93,7 +132,7 @@ def _swap_in(
     host: tl.tensor, device_items: tl.tensor, selected: tl.tensor, out: tl.tensor, items: tl.tensor,
     locations: tl.tensor, hit_miss_counts: tl.tensor, seq_lens: tl.tensor, last_tokens: tl.tensor,
     buffers: tl.tensor, page_offsets: tl.tensor, pages: tl.tensor, scratch_offsets: tl.tensor,
-    first_item: tl.tensor,
+    draft_slots: tl.tensor, first_item: tl.tensor,
     FETCH: tl.constexpr, WRITE: tl.constexpr, TOKENS_PER_ROW: tl.constexpr, TOP_K: tl.constexpr,
     CAPACITY: tl.constexpr, BLOCK_TOP_K: tl.constexpr, SEARCH_STEPS: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr,
@@ -107,7 +146,7 @@ def _swap_in(
     """
     span, head = tl.program_id(0), tl.program_id(1)
     buffer = tl.load(buffers + span)
-    if buffer < 0:
+    if (buffer < 0) | (tl.load(draft_slots + span) >= 0):
         return
     end = tl.load(seq_lens + span)
     num_rows = end // TOKENS_PER_ROW
@@ -134,35 +173,155 @@ def _swap_in(
         misses = admitted - skips_fetch.to(tl.int32)
         tl.atomic_add(hit_miss_counts + 2 * (span * HEADS + head), count - misses)
         tl.atomic_add(hit_miss_counts + 2 * (span * HEADS + head) + 1, misses)
-        UNITS: tl.constexpr = ITEM_ROWS * WIDTH // UNIT
-        for start in range(0, misses * (PARTS * UNITS), TILE):
-            unit = start + tl.arange(0, TILE)[:, None]
-            is_missed = unit < misses * (PARTS * UNITS)
-            entry = CAPACITY - admitted + unit // (PARTS * UNITS)
-            plane = unit // UNITS % PARTS * HEADS + head
-            row = tl.load(items + entry, is_missed, other=0) * ITEM_ROWS
-            item = buffer_start + tl.load(locations + entry, is_missed, other=0).to(tl.int64)
-            element = unit % UNITS * UNIT + tl.arange(0, UNIT)[None, :]
-            source = host + host_row(table, row, plane, is_missed, PARTS * HEADS, PAGE_ROWS) * WIDTH
-            target = device_items + (item * (PARTS * HEADS) + plane) * (ITEM_ROWS * WIDTH)
-            tl.store(target + element, tl.load(source + element, is_missed), is_missed)
+        first = CAPACITY - admitted
+        _fetch(
+            host, device_items, table, head, items + first, locations + first, buffer_start, misses,
+            PARTS, HEADS, WIDTH, PAGE_ROWS, ITEM_ROWS, UNIT, TILE,
+        )  # fmt: skip
         tl.debug_barrier()
 
     if WRITE:  # the layer goes on while its new row crosses PCIe to the host
         location = tl.where(is_selected, tl.load(out + count - 1, is_selected, 0), buffer_start)
         location += tl.load(locations + CAPACITY - 1, is_extra, other=0)
-        column = tl.arange(0, BLOCK_N)
-        mask = has_new_row & (column < WIDTH)
-        scratch_item = (tl.load(scratch_offsets + span) + new_item).to(tl.int64)
-        ITEM_SIZE: tl.constexpr = PARTS * HEADS * ITEM_ROWS * WIDTH
-        for part in tl.static_range(PARTS):
-            new_plane = part * HEADS + head
-            within = (new_plane * ITEM_ROWS + (num_rows - 1) % ITEM_ROWS) * WIDTH + column
-            values = tl.load(device_items + scratch_item * ITEM_SIZE + within, mask)
-            index = host_row(table, num_rows - 1, new_plane, has_new_row, PARTS * HEADS, PAGE_ROWS)
-            tl.store(host + index * WIDTH + column, values, mask)
-            buffer_ptrs = device_items + location.to(tl.int64) * ITEM_SIZE
-            tl.store(buffer_ptrs + within, values, mask & (is_selected | is_extra))
+        _write_new_row(
+            host, device_items, table, head, num_rows - 1, tl.load(scratch_offsets + span),
+            location, has_new_row, is_selected | is_extra,
+            PARTS, HEADS, WIDTH, PAGE_ROWS, ITEM_ROWS, BLOCK_N,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first_item"], do_not_specialize_on_alignment=["items", "locations"])
+def _locate_draft_items(
+    host: tl.tensor, device_items: tl.tensor, selected: tl.tensor, out: tl.tensor, items: tl.tensor,
+    locations: tl.tensor, hit_miss_counts: tl.tensor, seq_lens: tl.tensor, last_tokens: tl.tensor,
+    buffers: tl.tensor, page_offsets: tl.tensor, pages: tl.tensor, scratch_offsets: tl.tensor,
+    draft_slots: tl.tensor, first_item: tl.tensor, first_draft_items: tl.tensor, missed: tl.tensor,
+    draft_scratch: tl.tensor,
+    WRITE: tl.constexpr, TOKENS_PER_ROW: tl.constexpr, TOP_K: tl.constexpr, CAPACITY: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr, SEARCH_STEPS: tl.constexpr, BLOCK_ITEMS: tl.constexpr,
+    BLOCK_N: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE_ROWS: tl.constexpr, ITEM_ROWS: tl.constexpr, UNIT: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Serves one KV head of one draft. A chain's drafts run in parallel, as none evicts anything.
+
+    A selected item is in the hot buffer, or in the prefill scratch if the drafts have begun it, or
+    is fetched into the draft scratch.
+    """
+    span, head = tl.program_id(0), tl.program_id(1)
+    slot = tl.load(draft_slots + span)
+    if slot < 0:
+        return
+    buffer, end = tl.load(buffers + span), tl.load(seq_lens + span)
+    num_rows = end // TOKENS_PER_ROW
+    count = tl.minimum(tl.cdiv(num_rows, ITEM_ROWS), TOP_K)
+    selection_row = span
+    if last_tokens is not None:
+        selection_row = tl.load(last_tokens + span)
+    selected += (selection_row.to(tl.int64) * HEADS + head) * TOP_K
+    out += (selection_row.to(tl.int64) * HEADS + head) * TOP_K
+    missed += (slot * HEADS + head) * TOP_K
+    table, scratch_offset = pages + tl.load(page_offsets + span), tl.load(scratch_offsets + span)
+    lru, own_scratch = (buffer * HEADS + head) * CAPACITY, draft_scratch + slot * TOP_K
+
+    _find_hits(
+        selected, out, items + lru, locations + lru, count, first_item + buffer * CAPACITY,
+        CAPACITY, BLOCK_TOP_K, SEARCH_STEPS, BLOCK_ITEMS,
+    )  # fmt: skip
+    key = tl.arange(0, BLOCK_TOP_K)
+    item = tl.load(selected + key, key < count, other=0)
+    is_absent = tl.load(out + key, key < count, other=0) < 0
+    is_miss = is_absent & (item < tl.load(first_draft_items + span))
+    rank, misses = tl.cumsum(is_miss.to(tl.int32), 0) - 1, tl.sum(is_miss.to(tl.int32), 0)
+    tl.debug_barrier()
+    tl.store(out + key, tl.where(is_miss, own_scratch + rank, scratch_offset + item), is_absent)
+    tl.store(missed + rank, item, is_miss)
+    tl.debug_barrier()
+    tl.atomic_add(hit_miss_counts + 2 * (span * HEADS + head), count - misses)
+    tl.atomic_add(hit_miss_counts + 2 * (span * HEADS + head) + 1, misses)
+    _fetch(
+        host, device_items, table, head, missed, None, own_scratch, misses,
+        PARTS, HEADS, WIDTH, PAGE_ROWS, ITEM_ROWS, UNIT, TILE,
+    )  # fmt: skip
+
+    if WRITE:  # if items are pages, the last selected one is the chain's, which is in the buffer
+        has_new_row = end % TOKENS_PER_ROW == 0
+        _write_new_row(
+            host, device_items, table, head, num_rows - 1, scratch_offset,
+            tl.load(out + count - 1, count > 0, other=0), has_new_row, ITEM_ROWS > 1,
+            PARTS, HEADS, WIDTH, PAGE_ROWS, ITEM_ROWS, BLOCK_N,
+        )  # fmt: skip
+
+
+@triton.jit
+def _fetch(
+    host: tl.tensor, device_items: tl.tensor, table: tl.tensor, head: tl.tensor, items: tl.tensor,
+    locations: tl.tensor, base: tl.tensor, count: tl.tensor,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE_ROWS: tl.constexpr,
+    ITEM_ROWS: tl.constexpr, UNIT: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copies one head of `count` items from the host to `base + locations`, or from `base` on."""
+    UNITS: tl.constexpr = ITEM_ROWS * WIDTH // UNIT
+    for start in range(0, count * (PARTS * UNITS), TILE):
+        unit = start + tl.arange(0, TILE)[:, None]
+        mask = unit < count * (PARTS * UNITS)
+        location = unit // (PARTS * UNITS)
+        plane = unit // UNITS % PARTS * HEADS + head
+        row = tl.load(items + location, mask, other=0) * ITEM_ROWS
+        if locations is not None:
+            location = tl.load(locations + location, mask, other=0)
+        item = base + location.to(tl.int64)
+        element = unit % UNITS * UNIT + tl.arange(0, UNIT)[None, :]
+        source = host + host_row(table, row, plane, mask, PARTS * HEADS, PAGE_ROWS) * WIDTH
+        target = device_items + (item * (PARTS * HEADS) + plane) * (ITEM_ROWS * WIDTH)
+        tl.store(target + element, tl.load(source + element, mask), mask)
+
+
+@triton.jit
+def _write_new_row(
+    host: tl.tensor, device_items: tl.tensor, table: tl.tensor, head: tl.tensor, row: tl.tensor,
+    scratch_offset: tl.tensor, location: tl.tensor, has_new_row: tl.tensor, is_buffered: tl.tensor,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE_ROWS: tl.constexpr,
+    ITEM_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copies one head of a row from the prefill scratch to the host, and to item `location`."""
+    column = tl.arange(0, BLOCK_N)
+    mask = has_new_row & (column < WIDTH)
+    scratch_item = (scratch_offset + row // ITEM_ROWS).to(tl.int64)
+    ITEM_SIZE: tl.constexpr = PARTS * HEADS * ITEM_ROWS * WIDTH
+    for part in tl.static_range(PARTS):
+        plane = part * HEADS + head
+        within = (plane * ITEM_ROWS + row % ITEM_ROWS) * WIDTH + column
+        values = tl.load(device_items + scratch_item * ITEM_SIZE + within, mask)
+        index = host_row(table, row, plane, has_new_row, PARTS * HEADS, PAGE_ROWS)
+        tl.store(host + index * WIDTH + column, values, mask)
+        buffer_ptrs = device_items + location.to(tl.int64) * ITEM_SIZE
+        tl.store(buffer_ptrs + within, values, mask & is_buffered)
+
+
+@triton.jit
+def _find_hits(
+    selected: tl.tensor, out: tl.tensor, items: tl.tensor, locations: tl.tensor, count: tl.tensor,
+    buffer_start: tl.tensor, CAPACITY: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
+    SEARCH_STEPS: tl.constexpr, BLOCK_ITEMS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Fills `out` with the location of each selected item that is in the buffer, and else with -1.
+
+    Returns the buffer's items, their locations, and whether each is selected.
+    """
+    key, entries = tl.arange(0, BLOCK_TOP_K), tl.arange(0, BLOCK_ITEMS)
+    old_items = tl.load(items + entries, entries < CAPACITY, other=-1)
+    old_locations = tl.load(locations + entries, entries < CAPACITY, other=0)
+    # Each buffered item looks for itself in the ascending selection, by binary search.
+    found = tl.zeros([BLOCK_ITEMS], tl.int32)
+    for step in tl.static_range(SEARCH_STEPS):
+        probe = found + (1 << (SEARCH_STEPS - 1 - step))
+        found = tl.where(tl.load(selected + probe, probe < count, _NONE) <= old_items, probe, found)
+    is_hit = tl.load(selected + found, found < count, other=_NONE) == old_items
+    tl.store(out + key, tl.full([BLOCK_TOP_K], -1, tl.int32), key < count)
+    tl.debug_barrier()
+    tl.store(out + found, buffer_start + old_locations, is_hit)
+    tl.debug_barrier()
+    return old_items, old_locations, is_hit
 
 
 @triton.jit
@@ -186,19 +345,10 @@ def _reorder(
     through memory, with barriers in between.
     """
     key, entries = tl.arange(0, BLOCK_TOP_K), tl.arange(0, BLOCK_ITEMS)
-    old_items = tl.load(items + entries, entries < CAPACITY, other=-1)
-    old_locations = tl.load(locations + entries, entries < CAPACITY, other=0)
-    # Each buffered item looks for itself in the ascending selection, by binary search.
-    found = tl.zeros([BLOCK_ITEMS], tl.int32)
-    for step in tl.static_range(SEARCH_STEPS):
-        probe = found + (1 << (SEARCH_STEPS - 1 - step))
-        found = tl.where(tl.load(selected + probe, probe < count, _NONE) <= old_items, probe, found)
-    is_hit = tl.load(selected + found, found < count, other=_NONE) == old_items
-    tl.store(out + key, tl.full([BLOCK_TOP_K], -1, tl.int32), key < count)
-    tl.debug_barrier()
-    tl.store(out + found, buffer_start + old_locations, is_hit)
-    tl.debug_barrier()
-
+    old_items, old_locations, is_hit = _find_hits(
+        selected, out, items, locations, count, buffer_start,
+        CAPACITY, BLOCK_TOP_K, SEARCH_STEPS, BLOCK_ITEMS,
+    )  # fmt: skip
     is_miss = tl.load(out + key, key < count, other=0) < 0
     misses = tl.sum(is_miss.to(tl.int32), 0)
     admitted = misses + (extra >= 0).to(tl.int32)

@@ -78,7 +78,12 @@ class SharedKVRig(hisparse.Rig):
     def _swap(self, span, layer, head, items):
         return np.add(super()._swap(span, layer, head, items), (len(items), 0))
 
+    def _look_up(self, span, layer, head, items):
+        return np.multiply(super()._look_up(span, layer, head, items), 2)
 
-def test_layers_that_share_kv_share_its_hot_buffers():
-    rig = SharedKVRig(CpuBackend(torch.float32, threads=2), "heads", 5, 7, longest=250)
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_layers_that_share_kv_share_its_hot_buffers(drafts):
+    backend = CpuBackend(torch.float32, threads=2)
+    rig = SharedKVRig(backend, "heads", 5, 7, longest=250, drafts=drafts)
     assert rig.play(60).all()

@@ -40,3 +40,20 @@ def test_a_context_that_fits_its_buffer_misses_nothing(backend, kind, capacity):
     rig.random.choice = lambda among: among[0]  # and never jumps
     hits, misses = rig.play(50)
     assert (hits > 0, misses) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted", "capacity", "codec"),
+    [
+        ("rows", 1, 1, ""),
+        ("rows", 7, 7, ""),
+        ("rows", 16, 45, "fp8_e4m3"),
+        ("heads", 5, 5, ""),
+        ("heads", 5, 7, "turboquant"),
+        ("latent", 6, 9, ""),
+    ],
+)
+def test_drafts_attend_as_decodes_do_and_leave_no_trace(backend, kind, wanted, capacity, codec):
+    rig = Rig(backend, kind, wanted, capacity, longest=330, codec=codec, drafts=6)
+    rig.play(40)
+    assert rig.draft_totals.all()

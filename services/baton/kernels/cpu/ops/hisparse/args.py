@@ -52,7 +52,8 @@ class SwapInArgs(HiSparseArgs):
     locations: I32Ptr  # likewise: where in its buffer each item lies
     hit_miss_counts: I32Ptr  # [spans, heads, 2]
     layout: StructPtr[ItemLayout]
-    # Each selected item's entry becomes `first_hot_item + buffer * capacity + location`.
+    # Each selected item's entry becomes `first_hot_item + buffer * capacity + location`. That of
+    # a draft's miss becomes the host page if items are pages, and otherwise -1.
     out: StructPtr[BlockTableArgs]
     first_hot_item: int
 

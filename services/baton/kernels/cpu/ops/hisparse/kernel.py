@@ -113,11 +113,22 @@ def _max_log_softmax(
 
 @jitted
 def swap_in(op: args.SwapInArgs, task: int, thread: int) -> None:
-    """Updates one head's LRU order in a single pass over its buffer, and fetches the misses."""
+    """Serves one head of a decode span, and then of its drafts, whose own tasks do nothing."""
     span, head = divmod(task, op.num_kv_heads)
-    buffer, length = op.buffers[span], op.spans.seq_lens[span]
-    if buffer < 0:
+    buffer = op.buffers[span]
+    if buffer < 0 or (span > 0 and op.buffers[span - 1] == buffer):
         return
+    _update_buffer(op, span, head, thread)
+    num_items, draft = _locate_task(op, span, head)[0], span + 1
+    while draft < op.spans.num_spans[0] and op.buffers[draft] == buffer:
+        _locate_draft_items(op, draft, head, thread, num_items)
+        draft += 1
+
+
+@jitted
+def _update_buffer(op: args.SwapInArgs, span: int, head: int, thread: int) -> None:
+    """Updates one head's LRU order in a single pass over its buffer, and fetches the misses."""
+    buffer, length = op.buffers[span], op.spans.seq_lens[span]
     num_items, selected, pages = _locate_task(op, span, head)
     num_selected = min(num_items, op.top_k)
     # `newest` is the item that received a row in this step, or -1 if none did. If it is not
@@ -171,8 +182,39 @@ def swap_in(op: args.SwapInArgs, task: int, thread: int) -> None:
     # is a hit instead if an earlier layer that shares this KV has swapped it in.
     begins_item = is_newest_missing and (length // op.tokens_per_row - 1) % op.item_rows == 0
     num_misses = num_selected - num_hits - begins_item
-    op.hit_miss_counts[2 * task] += num_selected - num_misses
-    op.hit_miss_counts[2 * task + 1] += num_misses
+    _count(op, span, head, num_selected, num_misses)
+
+
+@jitted
+def _locate_draft_items(
+    op: args.SwapInArgs, span: int, head: int, thread: int, first_draft_item: int
+) -> None:
+    """Points a draft at its hits in the buffer, and at its other items in the host pages."""
+    num_items, selected, pages = _locate_task(op, span, head)
+    num_selected, ranks = min(num_items, op.top_k), op.workspaces[thread].ranks
+    buffer, num_misses = op.buffers[span], 0
+    offset = (buffer * op.num_kv_heads + head) * op.capacity
+    out = op.out.pages + (span * op.out.stride + head * op.out.head_stride)
+    for index in range(num_selected):
+        ranks[selected[index]] = index + 1
+    for entry in range(offset, offset + op.capacity):
+        item = op.items[entry]
+        if item >= 0 and ranks[item]:
+            out[ranks[item] - 1] = op.first_hot_item + buffer * op.capacity + op.locations[entry]
+            ranks[item] = 0
+    for index in range(num_selected):
+        item = selected[index]
+        if ranks[item]:
+            out[index], ranks[item] = pages[item] if op.item_rows > 1 else -1, 0
+            num_misses += item < first_draft_item
+    _count(op, span, head, num_selected, num_misses)
+
+
+@jitted
+def _count(op: args.SwapInArgs, span: int, head: int, num_selected: int, num_misses: int) -> None:
+    counts = op.hit_miss_counts + 2 * (span * op.num_kv_heads + head)
+    counts[0] += num_selected - num_misses
+    counts[1] += num_misses
 
 
 @jitted

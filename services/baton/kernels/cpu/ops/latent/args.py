@@ -28,7 +28,7 @@ class LatentCacheArgs(Struct):
     selection: abi.I32Rows = abi.NO_ROWS  # an indexer's choice for each row of the batch
     # With HiSparse, a span that has a hot buffer reads its selected rows from that buffer.
     hot_buffers: I32Ptr = 0  # [spans]: negative for a span that has none
-    hot_table: StructPtr[common.BlockTableArgs] = 0  # the hot row of each selected row
+    hot_table: StructPtr[common.BlockTableArgs] = 0  # the hot row of each selected row, or -1
     hot_memory: int = 0
 
 

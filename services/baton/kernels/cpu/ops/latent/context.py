@@ -96,8 +96,12 @@ def list_chunk(
     count = min(end - start, capacity)
     if not_null(cache.hot_buffers) and cache.hot_buffers[span] >= 0:
         hot_rows = cache.hot_table.pages + (span * cache.max_visible + start)
+        selected = cache.selection.data + (row * cache.selection.stride + start)
         for index in range(count):
-            out[index] = cache.hot_memory + hot_rows[index] * cache.vector_bytes
+            if hot_rows[index] >= 0:
+                out[index] = cache.hot_memory + hot_rows[index] * cache.vector_bytes
+            else:
+                out[index] = row_address(cache, span, selected[index])
     elif not_null(cache.selection.data):
         selected = cache.selection.data + (row * cache.selection.stride + start)
         for index in range(count):

@@ -26,6 +26,8 @@ REHEARSAL_SETTINGS = {"device": "cpu", "kernel_backend": "cuda"}
 
 
 def worker_settings(**settings: Any) -> WorkerSettings:
+    """Returns settings with no drafter, since the answers of random weights repeat themselves."""
+    settings.setdefault("speculative_algorithm", "none")
     return WorkerSettings(model_path="none", role="unified", **settings)
 
 

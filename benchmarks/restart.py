@@ -80,6 +80,7 @@ def serving(model: str, flags: Sequence[str]) -> Iterator[LoggedServer]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "baton", "serve", "--model", model, "--port", str(port)]
+    command += "--speculative-algorithm", "none"
     process = subprocess.Popen(
         [*command, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

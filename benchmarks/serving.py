@@ -83,7 +83,13 @@ async def generate(client: BenchClient, prompt: list[int], count: int) -> tuple[
 
 @contextmanager
 def serve(flags: Sequence[object]) -> Iterator[RunningServer]:
+    """Runs `baton serve`, with no drafter unless `flags` choose one.
+
+    Answers to random words, and those of random weights, repeat themselves and would flatter it.
+    """
     command = [sys.executable, "-m", "baton", "serve", "--port", "0", "--log-level", "warning"]
+    if not any(str(flag).startswith("--speculative") for flag in flags):
+        command += "--speculative-algorithm", "none"
     with subprocess.Popen(
         [*command, *map(str, flags)], stdout=subprocess.PIPE, text=True
     ) as process:

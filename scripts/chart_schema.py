@@ -26,6 +26,7 @@ NOT_SETTINGS = {
     *("cluster_token", "api_key", "discovery", "drain_timeout", "log_format", "device", "tp_size"),
     *("base_gpu_id", "hicache_storage", "ttft_target", "itl_target"),
     *("revision", "admin_api_key"),
+    *("speculative_draft_model_path", "speculative_draft_model_revision"),
     *("dp_size", "ep_size", "nnodes", "node_rank", "dist_init_addr"),
 }
 
@@ -39,6 +40,9 @@ def settings_of(settings: type[BaseModel]) -> Schema:
         return {k: v for k, v in schema.items() if k not in ("title", "description", "default")}
 
     fields = settings.model_json_schema(by_alias=False)["properties"]
+    if algorithm := fields.get("speculative_algorithm"):  # The setting takes any case.
+        names = algorithm["enum"]
+        algorithm["enum"] = sorted({*map(str.lower, names), *map(str.upper, names)})
     return closed(
         {k.replace("_", "-"): bare(v) for k, v in fields.items() if k not in NOT_SETTINGS}
     )

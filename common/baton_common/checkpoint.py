@@ -7,13 +7,17 @@ import os
 import re
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from baton_common.errors import StartupError
+from baton_common.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=EngineSettings)
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 # Subfolders hold the model in other formats. Only their chat templates are downloaded.
@@ -41,6 +45,45 @@ def locate_checkpoint(model: str, *, weights: bool, revision: str | None = None)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json")
     return folder
+
+
+def locate_draft_checkpoint(settings: EngineSettings, *, weights: bool = False) -> Path:
+    """Returns the local folder of `--speculative-draft-model-path`, at its revision."""
+    path, revision = (
+        settings.speculative_draft_model_path,
+        settings.speculative_draft_model_revision,
+    )
+    assert path
+    folder = Path(os.path.expanduser(path))
+    if os.path.isdir(folder) and revision not in (None, revision_of(folder)):
+        raise StartupError("it is a folder, and --speculative-draft-model-revision is for the hub")
+    return locate_checkpoint(path, weights=weights, revision=revision)
+
+
+def pin_draft_model(settings: S, *, as_folder: bool = False, weights: bool = False) -> S:
+    """Returns the settings with the commit to which the draft model's revision points now.
+
+    With `as_folder`, they also name its local folder, so that no later step asks the hub.
+    """
+    if not settings.speculative_draft_model_path:
+        return settings
+    with naming_the_drafter(settings):
+        folder = locate_draft_checkpoint(settings, weights=weights)
+    changes = {"speculative_draft_model_revision": revision_of(folder)}
+    if as_folder:
+        changes["speculative_draft_model_path"] = str(folder.absolute())
+        changes["given_draft_model_path"] = settings.draft_model_name
+    return settings.model_copy(update=changes)
+
+
+@contextmanager
+def naming_the_drafter(settings: EngineSettings) -> Iterator[None]:
+    """Makes a `StartupError` say that it is about the draft model, and not the target model."""
+    try:
+        yield
+    except StartupError as error:
+        name = settings.draft_model_name or f"in {settings.model_name}"
+        raise StartupError(f"the draft model {name} cannot be used: {error}") from error
 
 
 def resolve_revision(model: str, revision: str | None) -> str | None:

@@ -6,6 +6,7 @@ shared by the router, the workers and their grammar processes.
 """
 
 import fcntl
+import filecmp
 import hashlib
 import logging
 import os
@@ -77,6 +78,26 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
         except OSError as error:
             _warn_of_no_cache(str(error))
         return loaded
+
+
+@cache
+def vocabulary_mismatch(first: Path, second: Path) -> float:
+    """Returns the share of token ids that mean different tokens to the tokenizers of two folders.
+
+    Added tokens do not count, and the result is 0 if either folder has no tokenizer.
+    """
+    files = [folder / "tokenizer.json" for folder in (first, second)]
+    if all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False):
+        return 0.0
+    if not ((one := read_tokenizer(first)) and (other := read_tokenizer(second))):
+        return 0.0
+    from tokenizers import Tokenizer  # Most workers never need it.
+
+    ids, other_ids = (
+        Tokenizer.from_buffer(each.serialized).get_vocab(with_added_tokens=False)
+        for each in (one, other)
+    )
+    return 1 - len(ids.items() & other_ids.items()) / max(1, len(ids), len(other_ids))
 
 
 def _matching_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

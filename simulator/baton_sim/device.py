@@ -148,7 +148,10 @@ class CheckingDevice:
         self.computed_tokens += (rows := plan.num_tokens)
         rows += sum([span.drafts.max_tokens for span in plan.spans if span.drafts])
         seconds = (STEP_SECONDS + rows * TOKEN_SECONDS) * self._random.uniform(0.5, 1.5)
-        return self._steps.submit(seconds, lambda: self._step(plan), plan.masks)
+        # The spans are resolved when the step begins, since they depend on the step before it.
+        return self._steps.submit(
+            seconds, lambda: self._step(plan, self._states.update(plan)), plan.masks
+        )
 
     def gather(self, extents: Sequence[StagingExtent]) -> asyncio.Future[Checksums]:
         """Copies KV from the pools to the staging buffer."""
@@ -185,8 +188,7 @@ class CheckingDevice:
         """Returns a copy's duration. Some outlast a step, so that both orders get tested."""
         return COPY_SECONDS * self._random.lognormvariate(0, 1.2)
 
-    def _step(self, plan: Plan) -> StepResult:
-        spans = self._states.update(plan)
+    def _step(self, plan: Plan, spans: Sequence[InputSpan]) -> StepResult:
         # Apply each copy at the latest moment that a real step might, to expose ordering bugs.
         host_copies = plan.host_copies or HostCopyPlan()
         self._apply_host_copies(host_copies.write_backs)

@@ -322,6 +322,24 @@ def test_a_commit_or_a_folder_needs_no_resolving(model):
     }
 
 
+def test_a_draft_model_is_pinned_like_the_model_and_reaches_only_pools_that_use_it(defaults):
+    without = {"settings": {"speculative-algorithm": "ngram"}}
+    objects = render({"model": {"draftPath": "org/small"}, "prefill": without})
+    _, resolver = pod(objects, "router")["spec"]["initContainers"]
+    model, *_, name, key = resolver["args"]
+    decode = variables_of(objects, "decode")
+    assert model == decode["BATON_SPECULATIVE_DRAFT_MODEL_PATH"]["value"] == "org/small"
+    source = decode["BATON_SPECULATIVE_DRAFT_MODEL_REVISION"]["valueFrom"]
+    assert source == {"configMapKeyRef": {"name": name, "key": key}}
+    assert source != decode["BATON_REVISION"]["valueFrom"]
+    assert not any("DRAFT" in variable for variable in variables_of(objects, "prefill"))
+    assert workers_service(objects) == workers_service(defaults)
+
+    pinned = render({"model": {"draftPath": "org/small", "draftRevision": "b2" * 20}})
+    assert len(pod(pinned, "router")["spec"]["initContainers"]) == 1
+    assert settings(pinned, "prefill").speculative_draft_model_revision == "b2" * 20
+
+
 def test_a_host_tier_is_limited_to_the_memory_that_its_pod_has_reserved(defaults):
     objects = render(
         SMALL_POOLS
@@ -559,6 +577,9 @@ def test_monitoring_has_every_part_every_dashboard_and_this_releases_alerts(ever
         ("auth.existingSecret=mine,auth.adminApiKey=x", "put them in that Secret"),
         ("auth.requireApiKey=false,auth.extraApiKeys={x}", "would be ignored"),
         ("model.path=/models/mine,model.revision=v2", "model.path is a folder"),
+        ("model.draftRevision=v2", "needs a model.draftPath on the hub"),
+        ("model.draftPath=a/b,workers.settings.speculative-algorithm=none", "would be ignored"),
+        ("decode.settings.speculative-algorithm=eagle3", "decode workers needs model.draftPath"),
         ("redis.enabled=true,decode.resources.requests.memory=null", "the host tier needs"),
         ("modelCache.existingClaim=mine", "need modelCache.enabled"),
         ("decode.resources.limits.nvidia\\.com/gpu=2", "GPUs from decode.tp"),

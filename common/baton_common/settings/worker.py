@@ -183,6 +183,11 @@ class EngineSettings(ParallelSettings, ProcessSettings):
         return self.given_draft_model_path or self.speculative_draft_model_path
 
     @property
+    def names_a_drafter(self) -> bool:
+        """Whether the user chose the drafter. One that `auto` finds never stops a start."""
+        return self.speculative_algorithm != "auto" or bool(self.speculative_draft_model_path)
+
+    @property
     def max_logits_rows(self) -> int:
         """The most rows of logits in one step. Drafts use those that the requests leave."""
         running = self.max_running_requests

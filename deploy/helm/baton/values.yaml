@@ -8,6 +8,11 @@ model:
   revision: ""
   # The name that clients ask for. Default: the path.
   servedName: ""
+  # A draft model or an EAGLE-3 head for speculative decoding, given like the path. A pool goes
+  # without it if its settings have `speculative-algorithm: none` or `NGRAM`.
+  draftPath: ""
+  # Its branch, tag or commit on the hub, which is resolved once, as the model's is.
+  draftRevision: ""
 
 # cuda or cpu. It chooses the workers' image. With cuda, a worker gets a GPU for each rank.
 device: cuda

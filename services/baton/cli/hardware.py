@@ -16,6 +16,7 @@ SIZING_FLAGS = (
     *("decode_tp", "decode_dp", "decode_ep", "decode_nnodes"),
     *("max_total_tokens", "mem_fraction_static", "state_memory_ratio"),
     *("max_running_requests", "chunked_prefill_size"),
+    *("speculative_algorithm", "speculative_draft_model_path"),
     *("enable_hisparse", "hisparse_config", "enable_hierarchical_cache", "hicache_ratio"),
 )
 

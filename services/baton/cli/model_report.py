@@ -12,7 +12,7 @@ from baton.cluster.process_settings import count_gpus, with_default_workers
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.quantization.config import describe_quantization
 from baton.startup.capacity import WorkerEstimate
-from baton_common.checkpoint import locate_checkpoint
+from baton_common.checkpoint import locate_checkpoint, pin_draft_model
 from baton_common.errors import StartupError
 from baton_common.settings import ServeSettings
 
@@ -32,6 +32,7 @@ class ModelReport:
     parameters: int | None = None
     weight_bytes: int | None = None
     layout: str | None = None
+    drafter: str | None = None  # the speculative algorithm, as far as the small files show it
     chat: ChatReport = field(default_factory=ChatReport)
     workers: tuple[RoleSizing, ...] = ()  # only for GPUs that were described
 
@@ -54,6 +55,7 @@ class ModelReport:
             "loads": f"yes, as {self.model_type} with a context of {self.context_length:,}",
             "weights": f"{self.weight_format}, computed in {self.dtype}",
             "size": f"{gib:,.2f} GiB and {self.parameters:,} parameters on a rank of {self.layout}",
+            "drafter": str(self.drafter),
             "fits": "yes" if self.fits else "no" if self.workers else f"not here: {self.reason}",
         }
 
@@ -65,6 +67,8 @@ def describe_model(settings: ServeSettings, hardware: TargetHardware) -> ModelRe
         folder = locate_checkpoint(settings.model_path, weights=False, revision=settings.revision)
         report = replace(report, chat=describe_chat(settings, folder))
         raw_config = read_model_config(folder)
+        paths = {"model_path": str(folder.absolute()), "given_model_path": settings.model_path}
+        settings = pin_draft_model(settings.model_copy(update=paths), as_folder=True)
         estimates = sizing.estimate_roles(settings, hardware, raw_config)
     except StartupError as error:
         return replace(report, reason=str(error))
@@ -98,4 +102,5 @@ def _with_first_rank(report: ModelReport, estimate: WorkerEstimate) -> ModelRepo
         parameters=rank.num_parameters,
         weight_bytes=rank.weight_bytes,
         layout=str(estimate.settings.parallel_config),
+        drafter=estimate.speculative_algorithm,
     )

@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.cli.hardware import TargetHardware
 from baton.cli.options import flag_name
@@ -102,6 +102,8 @@ def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Js
         capacity = estimate.capacity_on(gpu_bytes)
         notes += _capacity_notes(estimate, capacity)
     except StartupError as error:
+        if estimate.speculative_algorithm == "NEXTN" and not settings.names_a_drafter:
+            return _size_without_mtp(estimate, hardware, raw_config)
         notes.append(f"A worker would refuse to start: {error}.")
     is_short = capacity and capacity.pools.tokens < context
     if is_short:
@@ -119,6 +121,18 @@ def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Js
     )
     layout = str(settings.parallel_config)
     return RoleSizing(settings.role, layout, bool(capacity), ranks, tuple(notes))
+
+
+def _size_without_mtp(
+    estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Json
+) -> RoleSizing:
+    """Sizes a role as a worker would start if the MTP layer that `auto` chose did not fit."""
+    settings = estimate.settings.model_copy(update={"speculative_algorithm": "NGRAM"})
+    working_bytes = _bytes(hardware.working_memory_gb)
+    smaller = WorkerEstimate.from_config(settings, raw_config, working_bytes=working_bytes)
+    role = size_role(smaller, hardware, raw_config)
+    note = "The MTP layer is left out for lack of room, so the drafter is NGRAM."
+    return replace(role, notes=(*role.notes, note))
 
 
 def _table_rows(ranks: Sequence[RankSizing]) -> Iterator[Sequence[str]]:
@@ -139,6 +153,11 @@ def _capacity_notes(estimate: WorkerEstimate, capacity: CapacityEstimate) -> Ite
     if states:
         size = sum(group.page_bytes for group in groups if group.spec.is_recurrent)
         yield f"A rank's pools include {min(states):,} recurrent states of {size / 2**20:,.1f} MiB."
+    if draft := estimate.profiles[0].draft:
+        yield (
+            f"The weights include {_gib(draft.packed_bytes)} GiB for the "
+            f"{estimate.speculative_algorithm} drafter, and the pools include its KV."
+        )
     yield from pools.extension.capacity_notes(pools.max_total_tokens)
     if capacity.host_bytes:
         yield f"KV takes {_gib(capacity.host_bytes)} GiB of each machine's host memory."

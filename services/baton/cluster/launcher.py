@@ -57,15 +57,12 @@ def run(settings: ServeSettings) -> None:
         log.info("starting %s on %s", settings.model_path, _worker_summary(settings))
         if settings.ray_address:
             stack.enter_context(job.connect(settings.ray_address))
-        folder = _download_model(settings)
+        settings = _download_models(settings)
         settings = settings.model_copy(
             update={
                 "port": port,
                 "grpc_port": grpc_port,
-                "model_path": str(folder.absolute()),
-                "revision": checkpoint.revision_of(folder),  # for workers that download it on Ray
-                "given_model_path": settings.model_path,
-                "served_model_name": settings.served_model_name or settings.model_path,
+                "served_model_name": settings.served_model_name or settings.model_name,
                 "cluster_token": settings.cluster_token or SecretStr(secrets.token_urlsafe(32)),
             }
         )
@@ -92,16 +89,23 @@ def run(settings: ServeSettings) -> None:
         asyncio.run(supervise_on_ray() if settings.ray_address else supervise())
 
 
-def _download_model(settings: ServeSettings) -> Path:
-    """Returns the model's folder. Weights are downloaded only if its small files are accepted."""
-    model = settings.model_path
-    folder = checkpoint.locate_checkpoint(model, weights=False, revision=settings.revision)
-    needs_weights = settings.load_format != "dummy" and not settings.ray_address
-    if not needs_weights or Path(model).expanduser().is_dir() or checkpoint.weight_files(folder):
-        return folder
+def _download_models(settings: ServeSettings) -> ServeSettings:
+    """Returns the settings with the folders and the commits of the model and any draft model.
+
+    Weights are downloaded only if the small files of both are accepted.
+    """
+    model, revision = settings.model_path, settings.revision
+    folder = checkpoint.locate_checkpoint(model, weights=False, revision=revision)
+    pinned = _with_folders(settings, folder, draft_weights=False)
+    if settings.load_format == "dummy" or settings.ray_address:
+        return pinned
+    model_is_missing = _lacks_weights(model, pinned.model_path)
+    draft_is_missing = _lacks_weights(pinned.draft_model_name, pinned.speculative_draft_model_path)
+    if not (model_is_missing or draft_is_missing):
+        return pinned
     preflight = subprocess.run(
         [sys.executable, "-P", "-m", "baton.cluster.preflight"],
-        input=settings.model_copy(update={"model_path": str(folder)}).to_json().encode(),
+        input=pinned.to_json().encode(),
         stdout=subprocess.PIPE,
         preexec_fn=parent_death_hook(),
         check=False,
@@ -109,7 +113,26 @@ def _download_model(settings: ServeSettings) -> Path:
     if preflight.returncode:
         reason = preflight.stdout.decode(errors="replace")
         raise StartupError(reason or f"checking {model} ended with status {preflight.returncode}")
-    return checkpoint.locate_checkpoint(model, weights=True, revision=settings.revision)
+    if model_is_missing:
+        folder = checkpoint.locate_checkpoint(model, weights=True, revision=revision)
+    return _with_folders(settings, folder, draft_weights=draft_is_missing)
+
+
+def _with_folders(settings: ServeSettings, folder: Path, *, draft_weights: bool) -> ServeSettings:
+    changes = {
+        "model_path": str(folder.absolute()),
+        "revision": checkpoint.revision_of(folder),  # for workers that download it on Ray
+        "given_model_path": settings.model_path,
+    }
+    settings = settings.model_copy(update=changes)
+    return checkpoint.pin_draft_model(settings, as_folder=True, weights=draft_weights)
+
+
+def _lacks_weights(name: str | None, folder: str | None) -> bool:
+    """Whether a model is on the hub, and its copy in `folder` has no weights yet."""
+    if not (name and folder):
+        return False
+    return not (Path(name).expanduser().is_dir() or checkpoint.weight_files(Path(folder)))
 
 
 def _make_planner(settings: ServeSettings, platform: ScalingPlatform) -> PlannerLoop:

@@ -16,7 +16,9 @@ from baton.models.config import read_model_config
 from baton.models.loading.eos import read_eos_token_ids
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
+from baton.speculative.drafters import TargetCheckpoint
 from baton.startup import load, memory_plan, weights
+from baton.startup.drafter import choose_algorithm, find_draft_checkpoint
 from baton.transfer.select import choose_transport
 from baton_common import logs
 from baton_common.errors import StartupError
@@ -36,13 +38,19 @@ def check_workers(settings: ServeSettings, folder: Path) -> None:
         each.role: each for each in processes if isinstance(each, WorkerSettings)
     }.values():
         device, shard = select_device(worker, 0), Shard.for_rank(worker.parallel_config, 0)
-        family, config = memory_plan.resolve_model(worker, read_model_config(folder))
+        family, config = memory_plan.resolve_model(worker, raw_config := read_model_config(folder))
         shard.check_tp_size(config)
         overrides = worker.json_model_override_args
         read_eos_token_ids(folder, family.DEFAULTS, config.vocab_size, overrides)
+        draft = None
+        if worker.names_a_drafter:
+            target = TargetCheckpoint.without_weights(worker, folder, raw_config, config)
+            draft = find_draft_checkpoint(choose_algorithm(worker, target), worker, target, shard)
         model = family, config, RandomTensorSource(), shard
         free_bytes = load.free_device_bytes(worker, device)
-        profile = memory_plan.profile_model(worker, device, *model, free_bytes=free_bytes)
+        profile = memory_plan.profile_model(
+            worker, device, *model, free_bytes=free_bytes, draft=draft
+        )
         weights.check_fits(profile, shared=worker.weight_cache_mode != "off", resident=True)
 
 

@@ -157,10 +157,11 @@ def ray_process_settings(
     """
     uses_gpus = has_gpus and settings.device == "auto" and settings.kernel_backend != "cpu"
     device = "cuda" if uses_gpus or settings.device == "cuda" else "cpu"
-    given = settings.model_name
     common = _inherited_fields(settings, EngineSettings) | {
-        # A Hugging Face model is passed by name, so that each node downloads it into its own cache.
-        "model_path": settings.model_path if Path(given).expanduser().is_dir() else given,
+        "model_path": _path_on_ray(settings.model_name, settings.model_path),
+        "speculative_draft_model_path": _path_on_ray(
+            settings.draft_model_name, settings.speculative_draft_model_path
+        ),
         "device": device,
         "discovery": settings.discovery,
     }
@@ -176,6 +177,11 @@ def ray_process_settings(
         expected_workers=sum(settings.worker_counts.values()),
     )
     return router, by_role
+
+
+def _path_on_ray(name: str | None, folder: str | None) -> str | None:
+    """Passes a model on the hub by its name, so that each node downloads it into its own cache."""
+    return folder if name and Path(name).expanduser().is_dir() else name
 
 
 def _weight_cache_fields(

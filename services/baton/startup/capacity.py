@@ -6,6 +6,7 @@ If the model does not fit, `find_suggestions` searches for the smallest changes 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from baton.cache.spec import FLOAT_BYTES
 from baton.models.config import Json, ModelConfig
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
+from baton.speculative.drafters import TargetCheckpoint
 from baton.startup import memory_plan
+from baton.startup.drafter import choose_algorithm, find_draft_checkpoint
 from baton.startup.memory_plan import MemoryProfile, PoolSizes
 from baton_common.errors import StartupError
 from baton_common.parallel_config import ParallelConfig
@@ -57,6 +60,7 @@ class WorkerEstimate:
     config: ModelConfig
     profiles: Sequence[MemoryProfile]  # by rank
     working_bytes: int
+    speculative_algorithm: str  # never `auto`
 
     @classmethod
     def from_config(
@@ -79,10 +83,26 @@ class WorkerEstimate:
         shards = [Shard.for_rank(settings.parallel_config, rank) for rank in ranks]
         shards[0].check_tp_size(config)
         model = family, config, RandomTensorSource()
-        profiles = {s: memory_plan.profile_model(settings, _GPU, *model, s) for s in set(shards)}
+        folder = Path(settings.model_path)
+        target = TargetCheckpoint.without_weights(settings, folder, raw_config, config)
+        algorithm = choose_algorithm(settings, target)
+
+        def profile(shard: Shard) -> MemoryProfile:
+            draft = find_draft_checkpoint(algorithm, settings, target, shard)
+            return memory_plan.profile_model(settings, _GPU, *model, shard, draft=draft)
+
+        try:
+            profiles = {shard: profile(shard) for shard in set(shards)}
+        except StartupError:
+            if settings.names_a_drafter or algorithm == "NGRAM":
+                raise
+            algorithm = "NGRAM"  # as a worker does if it cannot use the checkpoint's MTP layer
+            profiles = {shard: profile(shard) for shard in set(shards)}
         if working_bytes is None:
             working_bytes = _estimate_working_bytes(config, profiles[shards[0]])
-        return cls(settings, config, [profiles[shard] for shard in shards], working_bytes)
+        return cls(
+            settings, config, [profiles[shard] for shard in shards], working_bytes, algorithm
+        )
 
     def capacity_on(self, gpu_bytes: int) -> CapacityEstimate:
         """Returns the capacity on GPUs of this size, or raises the worker's own `StartupError`."""

@@ -1,7 +1,5 @@
 """Chooses a worker's drafter, and works out what its draft model takes without reading weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,12 @@ from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, 
 from baton.models.shard import Shard
 from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, find_drafter
 from baton.speculative.drafters.eagle3 import is_head
-from baton_common.checkpoint import locate_checkpoint, revision_of
+from baton_common.checkpoint import (
+    locate_checkpoint,
+    locate_draft_checkpoint,
+    naming_the_drafter,
+    revision_of,
+)
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
@@ -45,9 +48,9 @@ def choose_algorithm(settings: WorkerSettings, target: TargetCheckpoint) -> str:
     """Returns `--speculative-algorithm`, with `auto` resolved."""
     if settings.speculative_algorithm != "auto":
         return settings.speculative_algorithm
-    if path := settings.speculative_draft_model_path:
+    if settings.speculative_draft_model_path:
         with naming_the_drafter(settings):
-            raw_config = read_model_config(locate_checkpoint(path, weights=False))
+            raw_config = read_model_config(locate_draft_checkpoint(settings))
         return "EAGLE3" if is_head(raw_config) else "STANDALONE"
     return "NGRAM"
 
@@ -72,13 +75,3 @@ def find_draft_checkpoint(
         revision = revision_of(spec.folder)
         folder = locate_checkpoint(spec.model_path, weights=True, revision=revision)
         return DraftCheckpoint(spec, folder, SafetensorsSource(folder, spec.config.tensor_renames))
-
-
-@contextmanager
-def naming_the_drafter(settings: WorkerSettings) -> Iterator[None]:
-    """Makes a `StartupError` say that it is about the draft model, and not the target model."""
-    try:
-        yield
-    except StartupError as error:
-        path = settings.speculative_draft_model_path or f"in {settings.model_path}"
-        raise StartupError(f"the draft model {path} cannot be used: {error}") from error

@@ -24,7 +24,8 @@ from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import TensorSource
 from baton.models.shard import Shard
 from baton.startup import free_memory
-from baton.startup.drafter import DraftCheckpoint, naming_the_drafter
+from baton.startup.drafter import DraftCheckpoint
+from baton_common.checkpoint import naming_the_drafter
 from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings

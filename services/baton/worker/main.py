@@ -30,7 +30,7 @@ def run(settings: WorkerSettings) -> None:
     select.choose_transport(settings)  # fails early if `--transport` cannot be used
     # Pin the revision, so that all ranks and nodes load one commit even if the branch moves.
     commit = checkpoint.resolve_revision(settings.model_path, settings.revision)
-    settings = settings.model_copy(update={"revision": commit})
+    settings = checkpoint.pin_draft_model(settings.model_copy(update={"revision": commit}))
     # A normal exit would wait for a hung step, or finalize Python while a thread is loading.
     try:
         process.run(lambda: (headless_node.serve if settings.node_rank else _serve)(settings))

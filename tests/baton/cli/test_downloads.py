@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from tests.router.small_tokenizers import byte_level, save_tokenizer
-from tests.support.cluster import environment, run_baton
+from tests.router.small_tokenizers import byte_fallback, byte_level, save_tokenizer
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster import Cluster, environment, run_baton, wait_for
 from tests.support.stand_in_hub import stand_in_hub
 
 MODEL, COMMIT = "owner/model", "a" * 40
@@ -126,3 +127,36 @@ def test_serve_warns_that_a_model_cannot_chat_before_it_downloads_the_weights(tm
     result = serve(tmp_path, LLAMA, cut=["model.safetensors"])
     assert 0 < result.stderr.index("cannot chat") < result.stderr.index("was interrupted")
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.full
+def test_serve_refuses_a_draft_model_with_another_tokenizer_before_any_download(tmp_path):
+    (draft := tmp_path / "draft").mkdir()
+    save_tokenizer(draft, byte_fallback(), "llama")
+    (draft / "config.json").write_text(json.dumps(LLAMA))
+    result = serve(tmp_path, LLAMA, "--speculative-draft-model-path", draft)
+    assert f"the draft model {draft} cannot be used" in result.stderr.splitlines()[-1]
+    assert "of its token ids mean other tokens" in result.stderr.splitlines()[-1]
+    assert "model.safetensors" not in downloaded(tmp_path)
+
+
+@pytest.mark.full
+def test_serve_downloads_a_draft_model_at_its_revision_and_reports_its_drafts(tmp_path):
+    model, draft = (tiny_checkpoint(tmp_path / name) for name in ("model", "draft"))
+    # The draft model has the same vocabulary, in a file with other bytes.
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer, sort_keys=True))
+    flags = "--speculative-draft-model-path", MODEL, "--speculative-draft-model-revision", "v2"
+    flags += "--unified", 1, "--disable-adaptive-speculation", "--speculative-num-steps", 3
+    with stand_in_hub(MODEL, {COMMIT: draft}) as (url, branches):
+        branches["v2"] = COMMIT
+        with Cluster(model, *flags, env=variables(tmp_path, url)) as cluster:
+            meta = cluster.generate(range(10, 30), max_new_tokens=41)["meta_info"]
+            wait_for(lambda: cluster.workers()[0]["work"]["accepted_tokens"] == 30, 5, cluster.log)
+            [worker] = cluster.workers()
+            status = run_baton("status", "--url", cluster.url).stdout
+    assert (meta["spec_verify_ct"], meta["spec_accept_rate"]) == (10, 1)
+    assert (worker["speculative_algorithm"], worker["draft_model"]) == ("STANDALONE", MODEL)
+    assert f"speculative decoding: STANDALONE with {MODEL}, up to 3 drafts" in cluster.log()
+    assert "accepted length 4.00, 30 of 30 drafts (100%) accepted" in status
+    assert "model.safetensors" in downloaded(tmp_path)

@@ -73,3 +73,31 @@ def test_a_flag_that_describes_a_model_needs_one():
     status, output = doctor("--tp 2")
     assert status == 1
     assert "--model-path (or BATON_MODEL_PATH) is required" in output
+
+
+def test_a_draft_model_counts_in_the_weights_and_in_the_kv(tmp_path):
+    folder = config_folder(tmp_path / "model", LLAMA_8B)
+    draft = config_folder(tmp_path / "draft", LLAMA_8B | {"num_hidden_layers": 8})
+    _, plain = report(folder, "--gpu-memory-gb 80")
+    _, found = report(folder, f"--gpu-memory-gb 80 --speculative-draft-model-path {draft}")
+    _, alone = report(draft, "--gpu-memory-gb 80")
+    assert (plain["drafter"], found["drafter"]) == ("NGRAM", "STANDALONE")
+    expected = plain["weight_bytes"] + alone["weight_bytes"]
+    assert found["weight_bytes"] == pytest.approx(expected, rel=0.01)
+    assert f"at {(32 + 8) * 4096:,} bytes per token" in found["workers"][0]["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("/no/such", "the draft model /no/such cannot be used: there is no folder"),
+        ("{draft}", "its vocabulary has 256 tokens"),
+        ("{draft} --speculative-draft-model-revision v2", "-revision is for the hub"),
+    ],
+)
+def test_a_draft_model_that_cannot_work_is_refused(tmp_path, flags, reason):
+    flags = flags.format(draft=config_folder(tmp_path / "draft", TINY))
+    folder = config_folder(tmp_path / "model", LLAMA_8B)
+    status, found = report(folder, f"--gpu-memory-gb 80 --speculative-draft-model-path {flags}")
+    assert (status, found["loads"]) == (1, False)
+    assert reason in found["reason"]

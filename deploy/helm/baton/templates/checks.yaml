@@ -26,6 +26,21 @@
 {{- fail "model.revision is for a model on the hub, but model.path is a folder" }}
 {{- end }}
 
+{{- with $values.model }}
+{{- if and .draftRevision (regexMatch "^([/.~]|$)" (.draftPath | default "")) }}
+{{- fail "model.draftRevision needs a model.draftPath on the hub" }}
+{{- end }}
+{{- if and .draftPath (not (or (include "baton.draftEnv" (list $ "prefill")) (include "baton.draftEnv" (list $ "decode")))) }}
+{{- fail "model.draftPath would be ignored, since the speculative-algorithm of both pools takes no draft model" }}
+{{- end }}
+{{- end }}
+{{- range $role := list "prefill" "decode" }}
+{{- $algorithm := include "baton.algorithm" (list $ $role) }}
+{{- if and (has $algorithm (list "standalone" "eagle3")) (not $values.model.draftPath) }}
+{{- fail (printf "the speculative-algorithm %s of the %s workers needs model.draftPath" (upper $algorithm) $role) }}
+{{- end }}
+{{- end }}
+
 {{- with $values.modelCache }}
 {{- if and .existingClaim .hostPath }}
 {{- fail "give modelCache.existingClaim or modelCache.hostPath, not both" }}

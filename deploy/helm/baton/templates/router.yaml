@@ -28,9 +28,9 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             {{- include "baton.anyOf" (list . "router") | nindent 12 }}
-      {{- if include "baton.resolvesRevision" . }}
+      {{- with include "baton.revisionContainers" . }}
       initContainers:
-        - {{ include "baton.revisionContainer" . | indent 10 | trim }}
+        {{- trim . | nindent 8 }}
       {{- end }}
       containers:
         - name: router

@@ -107,6 +107,7 @@ spec:
           command: [{{ if $rdma.enabled }}with-ipc-lock, {{ end }}baton, worker, --role, {{ $role }}]
           env:
             {{- include "baton.servingEnv" $ | nindent 12 }}
+            {{- include "baton.draftEnv" (list $ $role) | indent 12 }}
             - name: BATON_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}

@@ -4,15 +4,16 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 from baton.models.config import Json, ModelConfig
 from baton.models.layers.decoder import DecoderModel
-from baton.models.loading.tensors import TensorSource
+from baton.models.loading.tensors import RandomTensorSource, TensorSource
 from baton.models.loading.weights import Weights
 from baton.runner.draft_model import DraftContext, DraftModel
 from baton.scheduler.proposer import Proposer
 from baton.speculative.head import DraftHead
+from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
@@ -30,6 +31,16 @@ class TargetCheckpoint:
     raw_config: Json  # with the overrides applied
     config: ModelConfig
     tensors: TensorSource
+
+    @classmethod
+    def without_weights(
+        cls, settings: WorkerSettings, folder: Path, raw_config: Json, config: ModelConfig
+    ) -> Self:
+        """Describes a model by its small files alone. `raw_config` has no overrides yet."""
+        overridden = apply_overrides(raw_config, settings.json_model_override_args)
+        return cls(
+            folder=folder, raw_config=overridden, config=config, tensors=RandomTensorSource()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ from baton.runner.draft_model import DraftContext
 from baton.speculative.acceptance import AcceptanceProposer
 from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, check_vocab_size
 from baton.speculative.head import Combine, DraftHead, HeadDraftModel
-from baton_common.checkpoint import locate_checkpoint, revision_of
+from baton_common.checkpoint import locate_checkpoint, locate_draft_checkpoint, revision_of
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
@@ -112,7 +112,7 @@ def is_head(raw: Json) -> bool:
 def find_model(settings: WorkerSettings, target: TargetCheckpoint) -> DraftModelSpec[DraftHead]:
     path = settings.speculative_draft_model_path
     assert path
-    folder = locate_checkpoint(path, weights=False)
+    folder = locate_draft_checkpoint(settings)
     config = _parse_config(read_model_config(folder), target.config, settings)
     _check_target(config, target.config)
     if target.tensors.has_files:

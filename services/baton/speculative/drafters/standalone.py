@@ -17,11 +17,13 @@ from baton.speculative.acceptance import AcceptanceProposer
 from baton.speculative.draft_runner import Chain, DraftRunner
 from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, check_vocab_size
 from baton.speculative.drafters.eagle3 import is_head
-from baton_common.checkpoint import locate_checkpoint
+from baton_common.checkpoint import locate_draft_checkpoint
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
+from baton_common.tokenizer import vocabulary_mismatch
 
 _MAX_CATCH_UP_TOKENS = 256  # in one step
+_MAX_VOCABULARY_MISMATCH = 0.01  # Related models may rename their reserved tokens.
 
 create_proposer = AcceptanceProposer
 
@@ -29,12 +31,17 @@ create_proposer = AcceptanceProposer
 def find_model(settings: WorkerSettings, target: TargetCheckpoint) -> DraftModelSpec[DecoderModel]:
     path = settings.speculative_draft_model_path
     assert path
-    folder = locate_checkpoint(path, weights=False)
+    folder = locate_draft_checkpoint(settings)
     if is_head(raw_config := read_model_config(folder)):
         raise StartupError("it is a head, not a language model. Use --speculative-algorithm EAGLE3")
     family = find_family(raw_config)
     config = parse_config(raw_config, family.DEFAULTS, settings.kv_cache_dtype)
     check_vocab_size(config, target.config)
+    if (share := vocabulary_mismatch(folder, target.folder)) > _MAX_VOCABULARY_MISMATCH:
+        raise StartupError(
+            f"{share:.0%} of its token ids mean other tokens to the model. Choose a draft model "
+            "with the same tokenizer, or --speculative-algorithm NGRAM"
+        )
     return DraftModelSpec(
         folder=folder,
         model_path=path,

@@ -58,7 +58,7 @@ def decode(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
         )
         name, idle = f"GPU idle between decode steps, batch {batch}", 100 * (1 - alone / pace)
         yield Figure(name, idle, "%", f"a queued step takes {alone * 1e3:.2f} ms", most=3)
-    _refuse_fallback(settings, model)
+    refuse_fallback(settings, model)
 
 
 def prefill(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
@@ -71,7 +71,7 @@ def prefill(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
     name = f"Prefill of {sizes.prompt} tokens, of the matmul rate"
     detail = f"{seconds * 1e3:.1f} ms, {reached / 1e12:.0f} TFLOP/s"
     yield Figure(name, 100 * reached / rate, "%", detail, least=65)
-    _refuse_fallback(settings, model)
+    refuse_fallback(settings, model)
 
 
 def copies(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
@@ -111,7 +111,7 @@ def _whole_batches(steps: list[StepTiming], batch: int) -> list[StepTiming]:
     return [step for step in steps if step.spans == step.rows == batch][1:]
 
 
-def _refuse_fallback(settings: WorkerSettings, model: TimedEngine) -> None:
+def refuse_fallback(settings: WorkerSettings, model: TimedEngine) -> None:
     """Fails the command if attention fell back to Triton although that was not asked for."""
     description = model.backend.description
     is_unasked = settings.attention_backend != "triton" and "Triton attention" in description
@@ -138,6 +138,7 @@ def main(sections: list[str], attention_backend: str, rehearse: bool) -> Iterato
         device="cpu" if rehearse else "cuda",
         kernel_backend="cuda",
         attention_backend=attention_backend,
+        speculative_algorithm="none",
         max_running_requests=max(sizes.batches),
         max_total_tokens=max(sizes.batches) * (sizes.context + sizes.steps) + 2 * sizes.prompt,
         chunked_prefill_size=sizes.prompt,

@@ -23,6 +23,13 @@ LLAMA_8B: Shape = {
     "rope_theta": 500_000,
     "dtype": "bfloat16",
 }
+LLAMA_1B: Shape = LLAMA_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
 QWEN3_235B: Shape = {  # only the fields that determine its KV's shape
     "num_hidden_layers": 94,
     "num_key_value_heads": 4,

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import cast
 
@@ -18,13 +19,16 @@ from baton.kernels.params import NormParams
 from baton.kernels.select import select_backend, select_sampler, torch_threads
 from baton.models.config import ModelConfig, parse_config
 from baton.models.families import find_family
+from baton.models.layers.decoder import DecoderModel
 from baton.models.loading.weights import Weights
 from baton.models.shard import Axis, Shard
 from baton.runner.model_runner import ModelRunner
 from baton.scheduler.events import RequestArrived, SchedulerActions
 from baton.scheduler.plan import Plan, StepResult
+from baton.scheduler.proposer import Proposer
 from baton.scheduler.request import Request
 from baton.scheduler.scheduler import Scheduler
+from baton.speculative.drafters.standalone import StandaloneDraftModel
 from baton_common.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Submit
 from benchmarks.device_timing import timed_on_device
@@ -42,24 +46,29 @@ class StepTiming:
     launched: float
     finished: float = 0  # when the host had its result
     on_device: float = 0  # the step's device time in seconds; measured only with `held=True`
+    drafts: int = 0  # those that it verified, which `rows` does not count
+    draft_pass: float = 0  # the mean seconds of a draft model's pass, with its sampling
 
 
 class TimedEngine:
     """An engine like a worker's, whose random weights are generated on the device."""
 
-    def __init__(self, settings: WorkerSettings, shape: Shape) -> None:
+    def __init__(self, settings: WorkerSettings, shape: Shape, draft: Shape | None = None) -> None:
+        """`draft` is the shape of a standalone draft model."""
         assert settings.max_total_tokens
         self._settings, self._pool_tokens = settings, settings.max_total_tokens
-        family = find_family(shape)
-        self.config = config = parse_config(shape, family.DEFAULTS)
         self.backend = backend = select_backend(settings, getattr(torch, shape["dtype"]))
-        weights = _RandomWeights(config, backend)
-        model = family.build(config, cast(Weights, weights))  # Llama needs only these methods.
-        torch.set_num_threads(torch_threads(settings))
-        num_read = weights.parameters - model.num_lookup_parameters
-        self.step_bytes = num_read * backend.dtype.itemsize
+        model, self.step_bytes = _random_model(shape, backend)
+        self.config = config = model.config
         self.groups = model.kv_groups(shape["dtype"], settings.page_size)
-        self._chunk, spans = settings.max_prefill_tokens(on_gpu=True), settings.max_running_requests
+        create_draft_model, self.draft_step_bytes = None, 0
+        if draft:
+            draft_model, self.draft_step_bytes = _random_model(draft, backend)
+            (group,) = draft_model.kv_groups(shape["dtype"], settings.page_size)
+            self.groups += (replace(group, name="draft", drafter_id="random"),)
+            create_draft_model = partial(StandaloneDraftModel, draft_model)
+        torch.set_num_threads(torch_threads(settings))
+        self._chunk, spans = settings.max_prefill_tokens(on_gpu=True), settings.max_logits_rows
         self._runner = ModelRunner(
             model.forward,
             backend,
@@ -69,10 +78,17 @@ class TimedEngine:
             staging=torch.empty(0),
             limits=BatchLimits(self._chunk + spans, spans, config.context_length),
             vocab_size=config.vocab_size,
+            create_draft_model=create_draft_model,
         )
 
     def run(
-        self, requests: int, prompt: int, output: int, *, held: bool = False
+        self,
+        requests: int,
+        prompt: int,
+        output: int,
+        *,
+        held: bool = False,
+        proposer: Proposer | None = None,
     ) -> list[StepTiming]:
         """Serves `requests` random prompts to the end, and returns the timing of each step.
 
@@ -84,13 +100,14 @@ class TimedEngine:
             Submit(tokens=each.astype("<i4").tobytes(), max_tokens=output, sampling=GREEDY)
             for each in prompts
         ]
-        asyncio.run(self._serve(timed, submits))
+        asyncio.run(self._serve(timed, submits, proposer))
         return timed.steps
 
-    async def _serve(self, runner: RankRunner, submits: Sequence[Submit]) -> None:
-        scheduler = Scheduler(
-            KVCacheManager(self.groups, self._pool_tokens), self._settings, self._chunk
-        )
+    async def _serve(
+        self, runner: RankRunner, submits: Sequence[Submit], proposer: Proposer | None
+    ) -> None:
+        cache = KVCacheManager(self.groups, self._pool_tokens)
+        scheduler = Scheduler(cache, self._settings, self._chunk, proposer=proposer)
         executor = LocalRankExecutor(runner, is_synchronous=False)
         engine = Engine(scheduler, executor)
         for index, submit in enumerate(submits):
@@ -127,6 +144,8 @@ class _TimedRunner:
         def result() -> StepResult:
             step_result = wait()
             timing.finished, timing.on_device = perf_counter(), seconds()
+            timing.drafts = sum(count for count, _ in step_result.draft_counts)
+            timing.draft_pass = step_result.draft_seconds / max(step_result.num_draft_passes, 1)
             return step_result
 
         return result
@@ -136,6 +155,15 @@ class _TimedRunner:
 
     def scatter(self, extents: Sequence[StagingExtent]) -> Checksums:
         return self._runner.scatter(extents)
+
+
+def _random_model(shape: Shape, backend: KernelBackend) -> tuple[DecoderModel, int]:
+    """Returns a model with random weights, and the bytes of them that a decode step reads."""
+    family = find_family(shape)
+    config = parse_config(shape, family.DEFAULTS)
+    weights = _RandomWeights(config, backend)
+    model = family.build(config, cast(Weights, weights))  # Llama needs only these methods.
+    return model, (weights.parameters - model.num_lookup_parameters) * backend.dtype.itemsize
 
 
 class _RandomWeights:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -45,7 +46,8 @@ class CheckPart:
 PARTS = {
     "kernels": CheckPart(
         "every CUDA kernel against the reference",
-        tests=f"{_CUDA} -m gpu --ignore {_CUDA}/test_families.py",
+        tests=f"{_CUDA} -m gpu --ignore {_CUDA}/test_families.py "
+        f"--ignore {_CUDA}/test_speculation.py",
         rehearsed="-k test_kernels.py",
         extra=FLASHINFER,
     ),
@@ -84,6 +86,14 @@ PARTS = {
         oracle=TRANSFORMERS,
         by_case=True,
     ),
+    "speculation": CheckPart(
+        "answers with forced drafts, in graphs, eagerly and through a cluster",
+        tests=f"{_CUDA}/test_speculation.py tests/gpu/check_speculation.py",
+        rehearsed="-k 'cascade or through_a_cluster'",
+        extra=FLASHINFER,
+        oracle=TRANSFORMERS,
+        by_case=True,
+    ),
     "heads": CheckPart(
         "the head mappings, with all ranks' pools on one GPU", tests="tests/gpu/check_heads.py"
     ),
@@ -102,6 +112,11 @@ PARTS = {
             "benchmarks.gpu decode --attention-backend triton",
             "benchmarks.gpu prefill --attention-backend triton",
         ],
+    ),
+    "speed-speculation": CheckPart(
+        "its steps with drafts against plain steps, and a draft model's pass",
+        benchmarks=["benchmarks.gpu_speculation verify", "benchmarks.gpu_speculation draft"],
+        extra=FLASHINFER,
     ),
     "speed-kernels": CheckPart(
         "one layer of each other kind against the GPU's limits",
@@ -200,7 +215,7 @@ def run_part(part: CheckPart, runner: CheckRunner, missing: Sequence[str]) -> It
             return
     if part.tests:
         selection = f"{part.tests} {part.rehearsed}" if runner.rehearse else part.tests
-        yield from runner.tests(selection.split(), by_case=part.by_case)
+        yield from runner.tests(shlex.split(selection), by_case=part.by_case)
     for command in part.benchmarks:
         yield runner.benchmark(*command.split())
 

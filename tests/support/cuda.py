@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -19,6 +20,7 @@ from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
 from baton.runner.model_runner import ModelRunner
 from baton.runner.request_states import InputSpan
+from baton.speculative.drafters.standalone import StandaloneDraftModel
 from baton.startup.load import load_model
 from baton_common.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
@@ -44,11 +46,20 @@ def load_cuda(model, **settings):
 
 
 def random_executor(
-    backend, sampler, *, spans=2, rows=256, context_length=256, kv="auto", hisparse=False, **shape
+    backend,
+    sampler,
+    *,
+    spans=2,
+    rows=256,
+    context_length=256,
+    kv="auto",
+    hisparse=False,
+    drafts=False,
+    **shape,
 ):
     """Returns a `ModelRunner` with random weights, by default for a Qwen3 with biases.
 
-    Its pools hold 256 tokens, in pages of 16.
+    Its pools hold 256 tokens, in pages of 16. With `drafts`, the model is also its own draft model.
     """
     written = SHAPE | {"model_type": "qwen3", "attention_bias": "model_type" not in shape} | shape
     family = find_family(written)
@@ -65,16 +76,18 @@ def random_executor(
         sparse = replace(sparse, num_buffers=spans, prefill_scratch_tokens=spans * context_length)
         sparse = replace(sparse, max_drafts=spans)
         extension = HiSparseExtension(sparse, groups[sparse.group_index])
+    draft_groups = [replace(each, drafter_id="same") for each in groups if drafts]
     return ModelRunner(
         model.forward,
         backend,
         sampler,
-        groups=groups,
+        groups=[*groups, *draft_groups],
         hooks=extension.runner_hooks(limits),
         pool_tokens=256,
         staging=torch.zeros(2**25, dtype=torch.uint8, device=backend.device),
         limits=limits,
         vocab_size=config.vocab_size,
+        create_draft_model=partial(StandaloneDraftModel, model) if drafts else None,
     )
 
 

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from baton.engine.step_cost_fit import StepCostFit
+from baton.engine.step_work import StepWork
 from baton_common.step_cost import StepCost, StepSize
 
 # The proportions of each are far from the prior's, and from each other's.
@@ -49,6 +50,26 @@ def test_the_fit_finds_a_machines_costs_despite_noise_and_stalls(cost):
     fit = StepCostFit(lambda: 0)
     run_steps(fit, cost, 600, noise=0.1, stall_share=0.03)
     assert largest_error(fit, cost) < 0.12
+
+
+@pytest.mark.parametrize("reads_for_each_draft", [False, True])
+def test_a_decode_worker_learns_whether_each_draft_reads_the_context(reads_for_each_draft):
+    """Steps without drafts cannot tell the cost of reading KV from that of attending to it."""
+    gpu, fit, random = MACHINES["GPU"], StepCostFit(lambda: 0), Random(0)
+    per_read = gpu.per_context_token * reads_for_each_draft
+
+    def with_drafts(batch_size, context, drafts):
+        tokens = batch_size * context
+        size = StepWork(batch_size, tokens, 0, 0, 0, 0, drafts, drafts * context).size
+        return size, gpu.seconds(size) + drafts * context * per_read
+
+    for step in range(1000):
+        drafts = random.randint(0, 8) if step > 500 else 0
+        size, seconds = with_drafts(random.randint(1, 4), random.randint(1000, 60_000), drafts)
+        fit.add(size, seconds * random.uniform(0.97, 1.03))
+    for drafts in 0, 4:
+        size, seconds = with_drafts(1, 50_000, drafts)
+        assert fit.cost.seconds(size) == pytest.approx(seconds, rel=0.05)
 
 
 def test_few_steps_exceed_the_cautious_cost():

@@ -150,7 +150,7 @@ class CudaForward:
         dp_shape = self._dispatcher.step_shape if self._dispatcher else None
         num_tokens = max(dp_shape.num_tokens) if dp_shape else len(batch.input_ids)
         index = bisect_left(self._graph_sizes, num_tokens)
-        if index == len(self._graph_sizes):
+        if not num_tokens or index == len(self._graph_sizes):
             return None
         if self._is_draft_model:
             has_logits = any(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 pytest.importorskip("triton")
 pytest.importorskip("flashinfer")
@@ -15,8 +16,9 @@ from baton.kernels.cuda.ops import CudaOps
 from baton.kernels.cuda.sampling import sample
 from baton.kernels.interface import ExpertWeights
 from baton.kernels.params import MoERouting
+from baton.kernels.streams import DeviceStream
 from baton.runner.request_states import InputSpan, plan_from_spans
-from baton.scheduler.plan import PageCopy
+from baton.scheduler.plan import Drafts, PageCopy
 from baton_proto.v1.worker_pb2 import Sampling
 from tests.support.cuda import (
     FOR_FLASHINFER,
@@ -81,6 +83,34 @@ def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
         for rows in (1, 7):
             executor.launch(plan_from_spans(idle_spans(executor, 5, 40 - rows, 40)))
     assert (traffic.downloads, launches.count("_sample")) == (2, 2)
+
+
+@pytest.mark.parametrize("attention", ["triton", "flashinfer"])
+def test_a_draft_pass_is_queued_before_the_host_waits_for_the_last(monkeypatch, attention):
+    events = skip_launches(monkeypatch)
+    pinned = FlashInferKernels(monkeypatch).pinned
+    monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
+    monkeypatch.setattr(
+        compiled,
+        "graph_capturer",
+        lambda device: lambda work: (work(), lambda: events.append("replay"))[1],
+    )
+    monkeypatch.setattr(DeviceStream, "record_for_host", lambda _: lambda: events.append("wait"))
+    backend = CudaBackend(META, torch.bfloat16, attention=attention)
+    executor = random_executor(backend, sample, spans=8, head_dim=128, drafts=True)
+    spans = [
+        replace(span, sampling=EVERY_OPTION, is_first=True, drafts=Drafts(count))
+        for span, count in zip(idle_spans(executor, 2, 39, 40), (3, 2), strict=True)
+    ]
+    for span in spans:
+        span.tokens = np.zeros(48, np.int32)
+
+    events.clear()
+    with Traffic(pinned):
+        read_result = executor.launch(plan_from_spans(spans))
+    run = ["replay", "_sample"]
+    assert events == [*run, *run, "wait", *run, "wait", "wait", *run, "wait"]
+    assert read_result().draft_counts == [(3, 3), (2, 2)]  # every download gives zeros
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -14,6 +14,7 @@ from baton.runner.request_states import plan_from_spans
 from baton.scheduler.plan import Drafts, PageCopy
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cuda import FOR_FLASHINFER, ON_GPU, load_cuda
+from tests.support.eagle3 import TorchHead, Variant
 from tests.support.families import family_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import ManualRequest, load_small, random_tokens, step
@@ -193,6 +194,14 @@ def standalone(folder, family):
     }
 
 
+def eagle3(folder, family):
+    head = TorchHead(Variant(window=8)).save(folder / "head")
+    return family_checkpoint(folder / "model", family), {
+        "speculative_algorithm": "EAGLE3",
+        "speculative_draft_model_path": str(head),
+    }
+
+
 def sample_drafts(loaded, monkeypatch):
     """Runs steps with a draft model. Returns the requests, their drafts and its confidences."""
     runner, chains = loaded.runner._draft_model._runner, []
@@ -208,7 +217,9 @@ def sample_drafts(loaded, monkeypatch):
 
 
 @with_and_without_graphs
-@pytest.mark.parametrize(("write", "family"), [(standalone, "llama"), (standalone, "gemma3_text")])
+@pytest.mark.parametrize(
+    ("write", "family"), [(standalone, "llama"), (standalone, "gemma3_text"), (eagle3, "llama")]
+)
 def test_a_draft_model_samples_the_drafts_of_the_reference(
     tmp_path, passes, monkeypatch, write, family, has_graphs
 ):

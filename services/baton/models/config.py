@@ -162,6 +162,11 @@ class ModelConfig(KeyedConfig):
         return GluParams(_ACTIVATIONS[self.hidden_act])
 
     @property
+    def num_residual_streams(self) -> int:
+        """The number of hidden states in the residual stream. Hyper-connections have several."""
+        return 1
+
+    @property
     def residual_scale(self) -> float:
         """The factor by which the family scales each block's output before the residual addition.
 

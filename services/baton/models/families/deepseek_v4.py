@@ -109,6 +109,10 @@ class DeepseekV4Config(ModelConfig):
         *("num_experts_per_tok", "scoring_func", "routed_scaling_factor", "swiglu_limit"),
     )
 
+    @property
+    def num_residual_streams(self) -> int:
+        return self.hc_mult
+
     @classmethod
     def normalize_config(cls, config: Json) -> Json:
         layers = range(config["num_hidden_layers"])

@@ -361,7 +361,7 @@ def _hidden_state(ops: Ops, residual: Tensor, target: ModelConfig) -> Tensor:
 
     That undoes `residual_scale`, and takes the mean of hyper-connections' streams, as vLLM does.
     """
-    num_streams = residual.shape[1] // target.hidden_size
+    num_streams = target.num_residual_streams
     if (factor := target.residual_scale / num_streams) == 1:
         return residual
     state, *others = ops.split(residual, [target.hidden_size] * num_streams)

@@ -59,12 +59,12 @@ class ManualRequest:
         tokens[: end - pending] = known[: end - pending]
         self.computed = end
         sampling = self.sampling if end == len(known) else None
-        pages, skipped = zip(*self._tables(start, end), strict=True)
+        pages, skipped = zip(*self.tables_for(start, end), strict=True)
         return InputSpan(
             self.req_index, start, end, tokens, pending, len(self.prompt), pages, sampling, skipped
         )
 
-    def _tables(self, start, end):
+    def tables_for(self, start, end):
         """Yields each KV cache group's table and skipped pages. A window reuses pages in a ring."""
         for group, own in zip(self.groups, [self.pages, *self.tables[1:]], strict=True):
             if group.is_full_attn:

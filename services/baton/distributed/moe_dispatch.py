@@ -6,6 +6,10 @@ all-reduce after the layer completes the sum.
 
 Every token is sent to every rank of the EP group, wherever it is routed. The shapes are therefore
 known before the step begins, and no imbalance between experts can overflow a buffer.
+
+A draft model may share its experts too, and each DP group decides alone how many passes it makes.
+So a group announces each of its forward passes, and says whether it is a draft pass. While any
+group announces one, the others take part in it without tokens, and then announce theirs again.
 """
 
 from collections.abc import Sequence
@@ -18,6 +22,7 @@ from torch.distributed import ProcessGroup
 
 # Newer versions of torch deprecate `all_gather_into_tensor` in favor of `all_gather_single`.
 all_gather_into = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_MAX_SHARED_VALUES = 12  # every announcement has room for this many
 
 
 class MoELayer(Protocol):
@@ -38,12 +43,12 @@ class RoutedTokens(NamedTuple):
 
 @dataclass(frozen=True)
 class DPStepShape:
-    """The batch sizes of all DP groups in the current step, indexed by DP rank."""
+    """The batch sizes of all DP groups in the current forward pass, indexed by DP rank."""
 
     num_tokens: Sequence[int]
-    num_output_tokens: Sequence[int]  # the tokens whose logits are needed
+    num_output_tokens: Sequence[int]  # the tokens in the layers that are `only_logits_rows`
     is_decode: bool  # true if every group's batch is a pure decode batch
-    shared_values: Sequence[Sequence[int]] = ()  # those of each group's plan
+    is_draft: bool = False  # whether the pass is the draft model's
 
 
 @dataclass(frozen=True)
@@ -82,18 +87,28 @@ class MoEDispatcher:
         self.ep_group = ep_group
         self.dp_size = ep_group.size if ep_group else 1
         self.step_shape = DPStepShape((), (), False)
+        self.shared_values: Sequence[Sequence[int]] = ()  # of each group, in the latest step
         # The number of tokens that were routed to each local expert, summed over all layers.
         self.expert_load = torch.zeros(len(local_experts), dtype=torch.int64, device=device)
 
     def sync_step_shape(
         self, num_tokens: int, num_outputs: int, is_decode: bool, shared_values: Sequence[int] = ()
     ) -> DPStepShape:
-        """Exchanges batch sizes at the start of a step. An idle DP group passes 0 tokens."""
-        local = [num_tokens, num_outputs, int(is_decode), *shared_values]
-        gathered = self.ep_group.all_gather(local) if self.ep_group else [local]
-        tokens, outputs, decodes, *_ = zip(*gathered, strict=True)
-        self.step_shape = DPStepShape(tokens, outputs, all(decodes), [row[3:] for row in gathered])
-        return self.step_shape
+        """Announces a pass of the target model. An idle DP group passes 0 tokens.
+
+        If the result `is_draft`, the caller must run an idle draft pass, and then call this again.
+        """
+        return self._exchange([False, num_tokens, num_outputs, is_decode], shared_values)
+
+    def sync_draft_shape(self, num_tokens: int, num_outputs: int, is_decode: bool) -> None:
+        """Announces a pass of a draft model, all of whose MoE layers are `only_logits_rows`.
+
+        A pass that only writes KV therefore reaches no expert, and needs no other group.
+        """
+        if num_outputs:
+            self._exchange([True, num_tokens, num_outputs, is_decode], ())
+        else:
+            self.step_shape = DPStepShape([num_tokens] * self.dp_size, [0] * self.dp_size, False)
 
     def pad_step_shape(self, size: int, *, has_logits: bool = True) -> None:
         """Records that every DP group pads this decode step to `size` tokens, for a CUDA graph."""
@@ -133,6 +148,19 @@ class MoEDispatcher:
             parts = self.ep_group.all_to_all(outputs.contiguous(), counts, [count] * self.dp_size)
             outputs = parts.view(self.dp_size, count, parts.shape[1]).sum(0)
         return outputs if residual is None else outputs.add_(residual)
+
+    def _exchange(self, announcement: Sequence[int], shared_values: Sequence[int]) -> DPStepShape:
+        assert len(shared_values) <= _MAX_SHARED_VALUES
+        padding = [0] * (_MAX_SHARED_VALUES - len(shared_values))
+        local = [*announcement, *shared_values, *padding]
+        gathered = self.ep_group.all_gather(local) if self.ep_group else [local]
+        is_draft = any(row[0] for row in gathered)
+        sizes = [row[1:4] if row[0] == is_draft else [0, 0, True] for row in gathered]
+        tokens, outputs, decodes = zip(*sizes, strict=True)
+        self.step_shape = DPStepShape(tokens, outputs, all(decodes), is_draft)
+        if not is_draft:
+            self.shared_values = [row[4 : 4 + len(shared_values)] for row in gathered]
+        return self.step_shape
 
     def _token_counts(self, layer: MoELayer) -> Sequence[int]:
         shape = self.step_shape

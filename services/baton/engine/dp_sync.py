@@ -4,15 +4,45 @@ Such groups take one *joint step*, which lasts as long for each of them. They th
 the same rule, and fit their cost models to the same description of it: the largest decode batch of
 any group, plus the most prompt work of any group. Each group's numbers travel with the batch sizes
 that the runners exchange at the start of a step, and the other groups have them when it ends.
+
+Drafts lengthen the joint step, but groups that draft at the same time share that cost. So a group's
+drafts must pay only for its share of the streams in the groups that would not draft themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.engine.step_work import StepWork
 from baton.scheduler.events import PeerLoad
 from baton.scheduler.plan import Plan, StepResult
+
+
+class _GroupStep(NamedTuple):
+    """What a group tells the others about its part of a step. It travels as a list of integers."""
+
+    has_streams: int
+    wants_drafts: int  # as in `Speculator`
+    draft_microseconds: int  # spent in the draft model's passes
+    work: StepWork
+
+    @classmethod
+    def parse(cls, values: Sequence[int]) -> "_GroupStep":
+        return cls(values[0], values[1], values[2], StepWork(*values[3:]))
+
+    def attach(self, plan: Plan) -> Plan:
+        return replace(plan, shared_values=(*self[:3], *self.work))
+
+
+def with_real_drafts(plan: Plan, num_drafts: Sequence[int], draft_seconds: float) -> Plan:
+    """Corrects a plan's `shared_values` once its drafts have been sampled.
+
+    `num_drafts` has a number for each span with `drafts`, which may be less than it allows.
+    """
+    work = StepWork.of(plan, StepResult((), (), draft_counts=[(n, 0) for n in num_drafts]))
+    step = _GroupStep.parse(plan.shared_values)
+    return step._replace(draft_microseconds=round(1e6 * draft_seconds), work=work).attach(plan)
 
 
 class DPStepSync:
@@ -44,7 +74,7 @@ class DPStepSync:
         """
         return self._has_streams or self.others.has_streams
 
-    def start_step(self, plan: Plan, *, has_streams: bool) -> Plan:
+    def start_step(self, plan: Plan, *, has_streams: bool, wants_drafts: bool) -> Plan:
         """Counts a step of this group, and tells the others if it is the first to get this far.
 
         Returns the plan, with what the other groups should know about it.
@@ -53,16 +83,21 @@ class DPStepSync:
         if self.observe(self._num_started):
             self._announce(self._num_started)
         self._has_streams = has_streams
-        return replace(plan, shared_values=(int(has_streams), *StepWork.of(plan)))
+        return _GroupStep(int(has_streams), int(wants_drafts), 0, StepWork.of(plan)).attach(plan)
 
-    def finish_step(self, result: StepResult) -> StepWork:
-        """Updates `others`, and returns the work of the joint step."""
-        groups = result.shared_values
-        others = [values for rank, values in enumerate(groups) if rank != self._dp_rank]
-        has_streams, batch_size, context_tokens, *_ = map(max, zip(*others, strict=True))
-        self.others = PeerLoad(batch_size, context_tokens, bool(has_streams))
-        _, *work = map(max, zip(*groups, strict=True))
-        return StepWork(*work)
+    def finish_step(self, result: StepResult) -> tuple[StepWork, float]:
+        """Updates `others`. Returns the work of the joint step, and its seconds of draft passes."""
+        groups = [_GroupStep.parse(values) for values in result.shared_values]
+        others = [group for rank, group in enumerate(groups) if rank != self._dp_rank]
+        undrafted = [group.work.decode_tokens for group in others if not group.wants_drafts]
+        self.others = PeerLoad(
+            batch_size=max(group.work.decode_tokens for group in others),
+            context_tokens=max(group.work.decode_context_tokens for group in others),
+            has_streams=any(group.has_streams for group in others),
+            delayed_streams=sum(undrafted) / (len(groups) - len(undrafted)),
+        )
+        work = StepWork(*map(max, zip(*[group.work for group in groups], strict=True)))
+        return work, max(group.draft_microseconds for group in groups) / 1e6
 
     def observe(self, num_steps: int) -> bool:
         """Records that some group has started `num_steps`. Returns True for a new maximum."""

@@ -191,11 +191,12 @@ class Engine:
         work, seconds = StepWork.of(plan, result), self._last_step_seconds
         if plan.spans:
             self.stats.work.add_step(work, result, seconds)
+        draft_seconds = result.draft_seconds
         if self._dp_sync:
-            work = self._dp_sync.finish_step(result)
+            work, draft_seconds = self._dp_sync.finish_step(result)
             self.scheduler.handle(self._dp_sync.others)
         if any(work):
-            self.stats.step_cost.add(work.size, seconds - result.draft_seconds)
+            self.stats.step_cost.add(work.size, seconds - draft_seconds)
             if cost := self.stats.step_cost.cautious_cost:
                 self.scheduler.handle(StepMeasured(seconds, cost))
 
@@ -231,7 +232,8 @@ class Engine:
         if not self._dp_sync:
             return plan
         has_streams = self.scheduler.prefill.has_streams(self.scheduler.running.values())
-        return self._dp_sync.start_step(plan, has_streams=has_streams)
+        wants_drafts = bool(self.scheduler.speculator and self.scheduler.speculator.wants_drafts)
+        return self._dp_sync.start_step(plan, has_streams=has_streams, wants_drafts=wants_drafts)
 
     def _next_plan(self) -> Plan | None:
         """Returns the scheduler's next plan, or an idle one if other DP groups are ahead."""

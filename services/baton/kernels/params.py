@@ -96,7 +96,8 @@ class LocalExperts:
 
     expert_ids: range
     hidden_size: int  # an idle DP group has no activations from which to learn it
-    only_logits_rows: bool  # whether the layer comes after `Ops.keep_logits_rows`
+    # Whether the layer comes after `Ops.keep_logits_rows`, if no `HiddenStateTap` keeps all rows.
+    only_logits_rows: bool
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,8 @@ class ModelConfig(KeyedConfig):
     max_position_embeddings: PositiveInt
     dtype: str | None = None
     quant_config: QuantizationConfig | None = Field(None, serialization_alias="quantisation")
+    # In the config of an MTP layer, the module of each layer. See `layer_name`.
+    layer_names: tuple[str, ...] = ()
 
     # The last three fields come from the worker's settings. They are part of the config because
     # they change the KV that the model computes, and therefore the key under which it is stored.
@@ -116,7 +118,7 @@ class ModelConfig(KeyedConfig):
         *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
         *("rms_norm_eps", "attention_bias", "mlp_bias", "tie_word_embeddings"),
         *("rope_parameters", "layer_types", "sliding_window", "kv_format", "quantisation"),
-        *("dense_layers", "online_quantization"),
+        *("dense_layers", "online_quantization", "layer_names"),
     )
 
     @classmethod
@@ -146,6 +148,10 @@ class ModelConfig(KeyedConfig):
 
     def mlp_widths(self) -> Sequence[int]:
         return [self.intermediate_size]
+
+    def layer_name(self, layer: int) -> str:
+        """Returns the module under which the checkpoint has a layer's tensors."""
+        return self.layer_names[layer] if self.layer_names else f"model.layers.{layer}"
 
     def layers_of_type(self, kind: str) -> list[int]:
         kinds = self.layer_types or [FULL_ATTENTION] * self.num_hidden_layers
@@ -271,10 +277,10 @@ def parse_config(
     """
     schema: type[ModelConfig] = defaults.get("schema", ModelConfig)
     try:
-        config = _without_nulls({**defaults, **_text_config(raw)})
+        config = _without_nulls({**defaults, **text_config(raw)})
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
         config["dense_layers"], config["online_quantization"] = None, ""
-        config["context_length"] = context_length
+        config["context_length"], config["layer_names"] = context_length, ()
         config["quant_config"] = parse_quantization_config(config)
         _check_fixed_keys(config, {**_FIXED_KEYS, **schema.fixed_keys})
         if type(layers := config["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
@@ -349,7 +355,7 @@ def windowed_layer_types(config: Json, rope: Json) -> list[str]:
     return config.get("layer_types") or [kind] * config["num_hidden_layers"]
 
 
-def _text_config(raw: Json) -> Json:
+def text_config(raw: Json) -> Json:
     """Returns a multimodal config's text part, with the outer keys that apply to all parts."""
     if "text_config" not in raw:
         return raw

@@ -21,6 +21,7 @@ _OMITTED = {
     "attn_output_gate": True,
     "output_gate_type": "silu",
     "latent_norm_eps": 1e-6,
+    "layer_names": (),
 }
 # Fields that need not be listed. The storage key includes the dtype that the worker really uses.
 _NOT_IN_KEY = "max_position_embeddings", "dtype"

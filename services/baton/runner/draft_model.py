@@ -57,6 +57,9 @@ class DraftModel(Protocol):
         tokens are all on the host. It may overwrite their `tokens` from their ends on.
         """
 
+    def run_idle(self) -> None:
+        """Runs this rank's experts for a draft pass of other DP groups, if it shares any."""
+
     def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
         """Is called once any step has queued its sampling, and should not wait for the device.
 

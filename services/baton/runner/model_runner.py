@@ -14,6 +14,8 @@ from baton.cache.host.copies import HostCopy, HostCopyPlan
 from baton.cache.host.pool import HostPool
 from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
+from baton.distributed.moe_dispatch import DPStepShape
+from baton.engine.dp_sync import with_real_drafts
 from baton.engine.executor import Checksums, StagingExtent
 from baton.kernels.interface import (
     BatchLimits,
@@ -63,11 +65,12 @@ class ModelRunner:
         host: HostPool | None = None,
         hooks: Sequence[RunnerHook] = (),
         create_draft_model: DraftModelFactory | None = None,
+        num_layers: int = 0,
     ) -> None:
         """Allocates a KV pool for each of `groups`, and has the backend prepare `forward`.
 
         `forward` is like `DecoderModel.forward`. `num_pages` gives the number of pages in each
-        pool. By default, each holds `pool_tokens`.
+        pool. By default, each holds `pool_tokens`. `num_layers` is needed with a draft model.
         """
         pages = num_pages or [group.pages_for(pool_tokens) for group in groups]
         self._backend = backend
@@ -106,6 +109,8 @@ class ModelRunner:
                 )
                 self._draft_model = create_draft_model(context)
                 forward = partial(forward, tap=self._draft_model.tap)
+            tap = self._draft_model.tap if self._draft_model else None
+            self._keeps_all_rows = tap is not None and num_layers in tap.layers
             own = pools[:num_own]
             self._forward = backend.compile(lambda ops: forward(ops, own), limits, collectives)
         self._step_stream.synchronize()  # the copy stream must find the pools ready
@@ -194,7 +199,7 @@ class ModelRunner:
             read_result = run(plan, spans) if spans else self._run_idle(plan)
         wait = self._step_stream.record_for_host()
         dispatcher = self._moe_dispatcher if plan.shared_values else None
-        shared = dispatcher.step_shape.shared_values if dispatcher else ()
+        shared = dispatcher.shared_values if dispatcher else ()
 
         def wait_for_result() -> StepResult:
             wait()  # even if nothing is sampled, because a gather on the copy stream may follow
@@ -204,11 +209,22 @@ class ModelRunner:
 
     def _run_idle(self, plan: Plan) -> Callable[[], StepResult]:
         """Queues a step without spans, which runs this rank's experts for other DP groups."""
-        if dispatcher := self._moe_dispatcher:
-            shape = dispatcher.sync_step_shape(0, 0, True, plan.shared_values)
-            if any(shape.num_tokens):
-                self._forward(ForwardBatch.empty(self._device, len(self._target_groups)))
+        if self._moe_dispatcher:
+            batch = ForwardBatch.empty(self._device, len(self._target_groups))
+            if any(self._sync_step_shape(plan, batch).num_tokens):
+                self._forward(batch)
         return lambda: StepResult((), ())
+
+    def _sync_step_shape(self, plan: Plan, batch: ForwardBatch) -> DPStepShape:
+        """Announces the target model's batch, and serves other groups' remaining draft passes."""
+        assert self._moe_dispatcher
+        num_tokens = len(batch.input_ids)
+        num_outputs = num_tokens if self._keeps_all_rows else len(batch.logits_indices)
+        announcement = num_tokens, num_outputs, batch.is_decode, plan.shared_values
+        while (shape := self._moe_dispatcher.sync_step_shape(*announcement)).is_draft:
+            assert self._draft_model
+            self._draft_model.run_idle()
+        return shape
 
     def _run_model(self, plan: Plan, spans: Sequence[InputSpan]) -> Callable[[], StepResult]:
         """Queues the forward pass and the sampling, and returns a function to read their result."""
@@ -248,6 +264,8 @@ class ModelRunner:
         layouts = [hook.chain_layout() for hook in self._hooks]
         verification = Verification(spans, drafts.tokens, self._target_groups, layouts)
         verification.request_masks(plan.draft_matchers)
+        if plan.shared_values:
+            plan = with_real_drafts(plan, verification.num_drafts, draft_seconds)
         forward_spans, rows = verification.forward_spans, verification.sample_spans
         batch, logits, read_prompt_logprobs = self._run_forward(plan, forward_spans, len(rows))
         masks = verification.masks(plan.masks.result()) if plan.masks else None
@@ -293,9 +311,7 @@ class ModelRunner:
         for hook in self._hooks:
             batch = hook.before_forward(batch, spans)
         if self._moe_dispatcher:
-            self._moe_dispatcher.sync_step_shape(
-                len(batch.input_ids), len(batch.logits_indices), batch.is_decode, plan.shared_values
-            )
+            self._sync_step_shape(plan, batch)
         logits = self._forward(batch)  # [samples + prompt logprob positions, vocab]
         if len(batch.logits_indices) == num_samples:
             return batch, logits, None

@@ -84,6 +84,11 @@ class Verification:
             else:
                 self.forward_spans.append(span)
 
+    @property
+    def num_drafts(self) -> list[int]:
+        """For each span with `drafts`, how many of them the step verifies."""
+        return [len(chain.drafts) for chain in self._chains if chain.span.drafts]
+
     def request_masks(self, matchers: Mapping[int, DraftMatcher]) -> None:
         """Starts the grammars' work on the drafts, so that it overlaps the forward pass."""
         for chain in self._chains if matchers else ():

@@ -22,6 +22,7 @@ class DraftCosts:
     plain_step: float
     per_draft: float  # verifying one draft
     per_pass: float  # one forward pass of the draft model, which extends every chain by one
+    delayed_streams: float = 0  # as in `PeerLoad`: outside the batch, but waiting for its step
 
     @property
     def min_chance(self) -> float:
@@ -61,8 +62,8 @@ def choose_drafts(
             expected += chance
     drafts.sort()
 
-    steps_per_token, num_passes, best_count = float(costs.batch_size), 0, 0
-    best = costs.plain_step * steps_per_token * (1 - MIN_GAIN)
+    steps_per_token, num_passes, best_count = costs.batch_size + costs.delayed_streams, 0, 0
+    best = costs.plain_step * (steps_per_token - MIN_GAIN * costs.batch_size)
     for count, (change, depth, _) in enumerate(drafts[:max_drafts], 1):
         steps_per_token += change
         num_passes = max(num_passes, depth)

@@ -119,6 +119,8 @@ class PeerLoad(SchedulerEvent):
     batch_size: int = 0  # the requests that are decoding
     context_tokens: int = 0  # the sum of their lengths
     has_streams: bool = False
+    # Their decoding requests that get no drafts, divided among the schedulers that want to draft.
+    delayed_streams: float = 0
 
 
 @dataclass

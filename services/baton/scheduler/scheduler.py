@@ -127,7 +127,7 @@ class Scheduler:
         self._new_token_ratio = MIN_NEW_TOKEN_RATIO
         self._masks = MaskTracker(self._in_flight, self._actions)
         self._cache_writer = PrefixCacheWriter(cache, host, settings)
-        self._speculator = proposer and Speculator(proposer, cache, self.prefill, settings, limits)
+        self.speculator = proposer and Speculator(proposer, cache, self.prefill, settings, limits)
         self.num_preemptions = 0
         self.stats: Counter[str] = Counter()  # the totals of the outputs' `stats`
 
@@ -139,8 +139,8 @@ class Scheduler:
             case events.StepMeasured(seconds, cost):
                 self.prefill.now += seconds
                 self.prefill.cost = cost
-                if self._speculator:
-                    self._speculator.last_step_seconds = seconds
+                if self.speculator:
+                    self.speculator.last_step_seconds = seconds
             case events.PeerLoad():
                 self.prefill.peers = event
             case events.RequestArrived(request):
@@ -167,8 +167,8 @@ class Scheduler:
                 self.host_tier.load(self.cache, tokens, salt, headroom)
             case events.FlushCommand(namespace):
                 self._cache_writer.flush(namespace)
-                if self._speculator:
-                    self._speculator.proposer.flush(namespace)
+                if self.speculator:
+                    self.speculator.proposer.flush(namespace)
 
     def plan(self) -> Plan | None:
         """Returns the next step, or None if nothing can run before an event or a commit.
@@ -188,8 +188,8 @@ class Scheduler:
         """Applies the result of the oldest step in flight."""
         batch = self._in_flight.popleft()
         self._update_from_output(batch, result)
-        if self._speculator:
-            self._speculator.record_step(batch, result)
+        if self.speculator:
+            self.speculator.record_step(batch, result)
         pulls = batch.deferred_pulls
         self._actions.pulls += [each for each in pulls if each.status is RequestStatus.PULLING]
         self._release_batch(batch, has_failed=False)
@@ -282,8 +282,8 @@ class Scheduler:
         del self.requests[request.id]
         if request.matcher:
             request.matcher.close()
-        if self._speculator:
-            self._speculator.proposer.on_finished(request)
+        if self.speculator:
+            self.speculator.proposer.on_finished(request)
         if previous is RequestStatus.WAITING:
             self.waiting.remove(request, admitted=False)
             return
@@ -316,9 +316,9 @@ class Scheduler:
         """Returns whether the next step is planned only after this one has been committed."""
         if batch.disables_overlap:
             return True
-        if self._speculator and batch.is_worth_awaiting is None:
+        if self.speculator and batch.is_worth_awaiting is None:
             running, spare_rows = self.running.values(), self._max_running - len(self.running)
-            batch.is_worth_awaiting = self._speculator.is_worth_waiting(running, spare_rows)
+            batch.is_worth_awaiting = self.speculator.is_worth_waiting(running, spare_rows)
         return bool(batch.is_worth_awaiting)
 
     def _build_batch(self) -> ScheduledBatch | None:
@@ -337,9 +337,9 @@ class Scheduler:
         is_solo = not self._last_step_was_solo and self._add_solo(builder)
         if not is_solo:
             prefills = builder.add_decodes(running)
-            if self._speculator:
+            if self.speculator:
                 has_prompts = bool(prefills or (self.waiting and self._free_req_indices))
-                self._speculator.add_drafts(builder, has_prompts=has_prompts)
+                self.speculator.add_drafts(builder, has_prompts=has_prompts)
             if prefills or self.waiting:
                 has_pages = self.num_preemptions == num_preemptions  # they have not just run out
                 self._add_prompts(builder, prefills, may_admit=has_pages)
@@ -657,9 +657,9 @@ class Scheduler:
             end = span.end - rolled_back.get(request, 0) if rolled_back else span.end
             accepted, counts = (), None
             if span.drafts:
-                assert self._speculator
+                assert self.speculator
                 counts = next(draft_counts)
-                self._speculator.roll_back(request, span, counts, next_batch)
+                self.speculator.roll_back(request, span, counts, next_batch)
                 accepted, end = list(islice(samples, counts[1])), end + counts[1]
             token, logprobs = next(samples) if span.samples_token else (None, None)
             positions = span.prompt_logprob_positions

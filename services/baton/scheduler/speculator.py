@@ -7,6 +7,7 @@ its committed end, where no one reads it and the next step overwrites it.
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -56,6 +57,8 @@ class Speculator:
     ) -> None:
         self.proposer = proposer
         self.last_step_seconds = 0.0
+        # Whether the latest step would have had drafts, but for other schedulers' streams.
+        self.wants_drafts = False
         self._cache, self._prefill = cache, prefill
         self._max_tokens = settings.speculative_num_draft_tokens
         self._is_adaptive = not settings.disable_adaptive_speculation
@@ -69,7 +72,7 @@ class Speculator:
 
     def add_drafts(self, builder: BatchBuilder, *, has_prompts: bool) -> None:
         """Adds drafts to a batch that has all its decode spans, and no other spans yet."""
-        batch = builder.batch
+        batch, self.wants_drafts = builder.batch, False
         # Admissions and prompts need logits rows too, so drafts leave them half.
         max_drafts = self._own_rows + builder.spare_logits_rows // (1 + has_prompts)
         max_drafts = min(max_drafts, self._max_drafts)
@@ -83,6 +86,10 @@ class Speculator:
         if not proposals:
             return
         choice = self._choose(proposals, costs, max_drafts)
+        self.wants_drafts = any(choice.lengths)
+        if self.wants_drafts and (delayed_streams := self._prefill.peers.delayed_streams):
+            costs = replace(costs, delayed_streams=delayed_streams)
+            choice = self._choose(proposals, costs, max_drafts)
         min_expected = choice.min_expected_tokens(costs.batch_size)
         # Drafts that lower every stream's time per token leave prompts a larger share of the time.
         if has_prompts and choice.seconds > costs.plain_step * (min_expected - 1):
@@ -200,6 +207,7 @@ class Speculator:
             factor = min(_MODEL_LENGTH_FACTOR, max_drafts // num_chosen)
             # One more draft must save more time than it takes to sample and to verify.
             num_tokens = costs.batch_size - len(proposals) + sum(choice.expected_tokens)
+            num_tokens += costs.delayed_streams
             num_chains = len(proposals) - choice.lengths.count(0)
             draft_seconds = costs.per_draft + costs.per_pass / num_chains
             min_chance = draft_seconds * num_tokens / (costs.plain_step + choice.seconds)

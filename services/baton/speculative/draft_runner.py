@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Ops
+from baton.kernels.interface import ForwardBatch, Ops
 from baton.kernels.streams import DeviceStream, upload
 from baton.runner.draft_model import DraftContext, SampledDrafts
 from baton.runner.forward_batch import build_forward_batch
@@ -78,7 +78,14 @@ class DraftRunner:
         batch = build_forward_batch(spans, context.groups, context.last_sampled)
         if self._vocab_size < context.vocab_size:
             batch = replace(batch, input_ids=batch.input_ids.clamp(max=self._vocab_size - 1))
+        if context.collectives and (dispatcher := context.collectives.moe_dispatcher):
+            sizes = len(batch.input_ids), len(batch.logits_indices)
+            dispatcher.sync_draft_shape(*sizes, batch.is_decode)
         return self._forward(batch)
+
+    def run_idle(self) -> None:
+        """Queues a forward pass without spans. See `DraftModel.run_idle`."""
+        self._forward(ForwardBatch.empty(self._context.backend.device, len(self._context.groups)))
 
     def own_span(self, span: InputSpan, start: int, end: int, *, samples: bool) -> InputSpan:
         """Returns a span of the same request over the draft model's KV cache groups."""

@@ -74,6 +74,9 @@ class HeadDraftModel:
         ]
         return self._runner.sample_chains(ready, self._extend)
 
+    def run_idle(self) -> None:
+        self._runner.run_idle()
+
     def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
         self._runner.after_step()
         rows: list[int] = []

@@ -1,14 +1,20 @@
 """Chooses a worker's drafter, and works out what its draft model takes without reading weights."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
 from baton.models.config import read_model_config
+from baton.models.layers.mtp import is_mtp_export
 from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, TensorSource
 from baton.models.shard import Shard
-from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, find_drafter
+from baton.runner.draft_model import DraftContext, DraftModel
+from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, find_drafter, nextn
 from baton.speculative.drafters.eagle3 import is_head
 from baton_common.checkpoint import (
     locate_checkpoint,
@@ -29,6 +35,14 @@ class DraftCheckpoint:
     spec: DraftModelSpec[Any]
     folder: Path | None  # None for random weights
     tensors: TensorSource
+    shard: Shard
+
+    def create(self, model: object, context: DraftContext) -> DraftModel:
+        """Creates the runner's part of a built model, which is told only of experts it shares."""
+        if context.collectives and not self.spec.shares_experts:
+            collectives = replace(context.collectives, moe_dispatcher=None)
+            context = replace(context, collectives=collectives)
+        return self.spec.create(model, context)
 
     def kv_groups(self, dtype: str, page_size: int) -> list[KVCacheGroup]:
         """Returns its groups. A window keeps all positions, so that it needs no snapshots."""
@@ -51,8 +65,45 @@ def choose_algorithm(settings: WorkerSettings, target: TargetCheckpoint) -> str:
     if settings.speculative_draft_model_path:
         with naming_the_drafter(settings):
             raw_config = read_model_config(locate_draft_checkpoint(settings))
+        if is_mtp_export(raw_config):
+            return "NEXTN"
         return "EAGLE3" if is_head(raw_config) else "STANDALONE"
-    return "NGRAM"
+    return "NEXTN" if nextn.has_mtp(target) else "NGRAM"
+
+
+class MtpUnusableError(Exception):
+    """Makes all ranks start again with `NGRAM`, after `auto` has chosen `NEXTN`."""
+
+
+class MtpTrial:
+    """Watches the parts of a start that an MTP layer can make fail, if `auto` has chosen it.
+
+    Ranks have different weights and different amounts of free memory. One that fails therefore
+    keeps its error until all can learn of it.
+    """
+
+    def __init__(self, settings: WorkerSettings, algorithm: str) -> None:
+        has_path = settings.speculative_draft_model_path
+        self._is_auto = settings.speculative_algorithm == "auto" and not has_path
+        self._is_trying = self._is_auto and algorithm == "NEXTN"
+        self._error: str | None = None
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Runs a block that has no collectives. `check` must come before its results are used."""
+        try:
+            yield
+        except (StartupError, torch.OutOfMemoryError) as error:
+            if not self._is_trying:
+                raise
+            self._error = str(error)
+
+    def check(self, all_gather: Callable[[int], list[int]]) -> None:
+        """Raises `MtpUnusableError` on every rank, if any has failed or has no MTP layer."""
+        if not self._is_auto:
+            return
+        if len(set(all_gather(int(self._is_trying) + bool(self._error)))) > 1 or self._error:
+            raise MtpUnusableError(self._error or "not every rank can use it")
 
 
 def find_draft_checkpoint(
@@ -70,8 +121,13 @@ def find_draft_checkpoint(
                 "it has recurrent layers, which a draft model cannot roll back. Use a model "
                 "with attention only, or --speculative-algorithm NEXTN or NGRAM"
             )
+        if not spec.shares_experts:
+            shard = Shard(shard.tp_rank, shard.tp_size)
         if not target.tensors.has_files:
-            return DraftCheckpoint(spec, None, RandomTensorSource())
+            return DraftCheckpoint(spec, None, RandomTensorSource(), shard)
         revision = revision_of(spec.folder)
         folder = locate_checkpoint(spec.model_path, weights=True, revision=revision)
-        return DraftCheckpoint(spec, folder, SafetensorsSource(folder, spec.config.tensor_renames))
+        if spec.folder == target.folder:
+            return DraftCheckpoint(spec, folder, target.tensors, shard)
+        tensors = SafetensorsSource(folder, spec.config.tensor_renames)
+        return DraftCheckpoint(spec, folder, tensors, shard)

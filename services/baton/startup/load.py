@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -33,7 +33,13 @@ from baton.runner.model_runner import ModelRunner
 from baton.scheduler.proposer import Proposer
 from baton.speculative.drafters import TargetCheckpoint, find_drafter
 from baton.startup import free_memory, memory_plan
-from baton.startup.drafter import DraftCheckpoint, choose_algorithm, find_draft_checkpoint
+from baton.startup.drafter import (
+    DraftCheckpoint,
+    MtpTrial,
+    MtpUnusableError,
+    choose_algorithm,
+    find_draft_checkpoint,
+)
 from baton.startup.memory_plan import MemoryProfile, PoolSizes
 from baton.startup.staging import allocate_staging
 from baton.startup.weights import check_fits, load_weights, uses_weight_cache
@@ -41,7 +47,6 @@ from baton_common.checkpoint import locate_checkpoint, revision_of
 from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.model_identity import identify_model
-from baton_common.parallel_config import ParallelConfig
 from baton_common.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import ModelIdentity
 
@@ -83,9 +88,18 @@ class LoadedModel:
 def load_model(settings: WorkerSettings, dist_init: DistInitInfo = SINGLE_RANK) -> LoadedModel:
     """Loads one rank's part of the model. All ranks of a worker must call it together."""
     device = select_device(settings, dist_init.rank)
+    # The ranks join once, even if they load the model a second time.
+    join = cache(partial(Collectives.join, dist_init, settings.parallel_config, device))
     try:
         with DeviceStream(device).current():
-            return _load(settings, dist_init, device)
+            try:
+                return _load(settings, dist_init, device, join)
+            except MtpUnusableError as error:
+                logger.warning("drafting with NGRAM instead of the MTP layer: %s", str(error))
+            gc.collect()
+            torch.cuda.empty_cache()
+            settings = settings.model_copy(update={"speculative_algorithm": "NGRAM"})
+            return _load(settings, dist_init, device, join)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} ran out of memory. If another program uses it, lower --mem-fraction-static. "
@@ -93,7 +107,12 @@ def load_model(settings: WorkerSettings, dist_init: DistInitInfo = SINGLE_RANK) 
         ) from error
 
 
-def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.device) -> LoadedModel:
+def _load(
+    settings: WorkerSettings,
+    dist_init: DistInitInfo,
+    device: torch.device,
+    join: Callable[[range | None], Collectives],
+) -> LoadedModel:
     # Read the config, and check that the model fits.
     started = time.monotonic()
     on_gpu, parallel = device.type != "cpu", settings.parallel_config
@@ -119,20 +138,24 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     # The first check uses the config alone, so that a model that is too large is not downloaded.
     tensors: TensorSource = RandomTensorSource()
     profile, checkpoint = profile_and_check(tensors), None
-    if settings.load_format != "dummy":
-        revision = revision_of(folder)
-        checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)
-        tensors = SafetensorsSource(checkpoint, config.tensor_renames)
     target = TargetCheckpoint(
         folder=folder,
         raw_config=apply_overrides(raw_config, overrides),
         config=config,
         tensors=tensors,
     )
+    if settings.speculative_algorithm == "NEXTN":
+        find_draft_checkpoint("NEXTN", settings, target, shard)
+    if settings.load_format != "dummy":
+        revision = revision_of(folder)
+        checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)
+        target = replace(target, tensors=SafetensorsSource(checkpoint, config.tensor_renames))
     algorithm = choose_algorithm(settings, target)
-    draft = find_draft_checkpoint(algorithm, settings, target, shard)
-    if checkpoint or draft:
-        profile = profile_and_check(tensors, draft)
+    trial = MtpTrial(settings, algorithm)
+    with trial.catching():
+        draft = find_draft_checkpoint(algorithm, settings, target, shard)
+        if checkpoint or draft:
+            profile = profile_and_check(target.tensors, draft)
     identity = identify_model(
         settings.model_name, folder, is_random=checkpoint is None, overrides=overrides
     )
@@ -140,9 +163,9 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     # Join the other ranks, and load the weights.
     collectives = None
     if parallel.world_size > 1:
-        ep_experts = profile.local_experts if shard.ep_size > 1 else None
-        collectives = Collectives.join(dist_init, parallel, device, ep_experts)
+        collectives = join(profile.local_experts if shard.ep_size > 1 else None)
     all_gather = collectives.all_gather_int if collectives else lambda value: [value]
+    trial.check(all_gather)
     dtype, limits = profile.plan.dtype, profile.limits
     backend = select_backend(settings, getattr(torch, dtype), dist_init.rank)
     origin = settings.model_path if checkpoint else "random weights"
@@ -150,15 +173,17 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
     logger.info(
         "loading %.1fM parameters of %s as %s", profile.num_parameters / 1e6, origin, held_as
     )
-    weights = load_weights(settings, family, target, checkpoint, draft, shard, backend, profile)
+    with trial.catching():
+        weights = load_weights(settings, family, target, checkpoint, draft, shard, backend, profile)
+    trial.check(all_gather)
     logger.info("had its weights after %.2f s", time.monotonic() - started)
     torch.set_num_threads(torch_threads(settings))
 
     # Size the KV pools, and allocate them in the model runner.
     plan, kv_groups, create_draft_model = weights.plan, profile.kv_groups, None
     if draft and (loaded := weights.draft):
-        create_draft_model = partial(draft.spec.create, loaded.model)
-        draft_hash = _combine_hashes(parallel, all_gather(loaded.partial_hash))
+        create_draft_model = partial(draft.create, loaded.model)
+        draft_hash = _combine_hashes(draft.shard, all_gather(loaded.partial_hash))
         id = hashing.weights_id(draft.spec.config, draft_hash)
         kv_groups = tuple(replace(g, drafter_id=id) if g.drafter_id else g for g in kv_groups)
     staging_tensor, staging = allocate_staging(plan.staging_bytes, device)
@@ -173,6 +198,7 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         limits=limits,
         vocab_size=config.vocab_size,
         create_draft_model=create_draft_model,
+        num_layers=config.num_hidden_layers,
     )
     if on_gpu:
         # Measure the working memory with a separate runner whose pools have one page each. It
@@ -186,16 +212,21 @@ def _load(settings: WorkerSettings, dist_init: DistInitInfo, device: torch.devic
         working_bytes = max(0, _peak_gpu_bytes(device, run_largest_step) - accounted)
         plan = replace(plan, working_bytes=working_bytes)
         logger.info("steps, graphs and workspaces take %.2f GiB", working_bytes / 2**30)
+    with trial.catching():
+        max_total_tokens = plan.max_total_tokens()
+    trial.check(all_gather)
     # A page has the same number on every rank, so all ranks take the smallest size.
-    pools = plan.pool_sizes(min(all_gather(plan.max_total_tokens())))
-    host = create_host_pool(settings, kv_groups, pools)
+    pools = plan.pool_sizes(min(all_gather(max_total_tokens)))
+    with trial.catching():
+        host = create_host_pool(settings, kv_groups, pools)
+    trial.check(all_gather)
     all_gather(0)  # a barrier: no rank commits host memory before all have measured what is free
     hooks = pools.extension.runner_hooks(limits)
     runner = make_runner(pool_tokens=pools.tokens, num_pages=pools.pages, host=host, hooks=hooks)
 
     # Identify the weights, and warm up.
-    weights_hash = _combine_hashes(parallel, all_gather(weights.target.partial_hash))
-    kv_scales_hash = _combine_hashes(parallel, all_gather(weights.target.kv_scales_hash))
+    weights_hash = _combine_hashes(shard, all_gather(weights.target.partial_hash))
+    kv_scales_hash = _combine_hashes(shard, all_gather(weights.target.kv_scales_hash))
     identity.weights = f"{(weights_hash - kv_scales_hash) % 2**64:016x}"
     max_prefill_tokens = settings.max_prefill_tokens(on_gpu=on_gpu)
     longest_span = min(max_prefill_tokens, limits.context_length)
@@ -274,13 +305,13 @@ def _peak_gpu_bytes(device: torch.device, work: Callable[[], None]) -> int:
     return peak
 
 
-def _combine_hashes(parallel: ParallelConfig, partial_hashes: list[int]) -> int:
+def _combine_hashes(shard: Shard, partial_hashes: list[int]) -> int:
     """Adds up the ranks' partial hashes into the hash of one whole model.
 
     Without expert parallelism, each DP group has a whole replica, and all replicas must be equal.
     """
-    size = max(parallel.tp_size, parallel.ep_size)
-    replicas = (partial_hashes[rank : rank + size] for rank in range(0, parallel.world_size, size))
+    size = max(shard.tp_size, shard.ep_size)
+    replicas = (partial_hashes[rank : rank + size] for rank in range(0, len(partial_hashes), size))
     total, *others = {hashing.wrap_int64(sum(replica)) for replica in replicas}
     if others:
         raise StartupError(

@@ -258,7 +258,7 @@ def profile_model(
     step_bytes = dry_run.decode_step_bytes(dtype, model.num_lookup_parameters)
     rope_tables, draft_profile = list(dry_run.rope_tables), None
     if draft:
-        draft_run = DryRunLoader(draft.tensors, draft.spec.config, shard)
+        draft_run = DryRunLoader(draft.tensors, draft.spec.config, draft.shard)
         with naming_the_drafter(settings):
             lookups = draft.spec.build(draft_run, model).num_lookup_parameters
             kv_groups += tuple(draft.kv_groups(dtype, settings.page_size))

@@ -78,6 +78,7 @@ def load_weights(
         spec, sizes = draft.spec, (profile.draft.num_parameters, profile.draft.packed_bytes)
         name = f"the draft model {spec.model_path}"
         draft_source = source(name, spec.config, draft.folder, draft.tensors, *sizes, is_draft=True)
+        draft_source = replace(draft_source, shard=draft.shard)
         return built, draft_source.load(lambda w: spec.build(w, built.model), shared=shared)
 
     if uses_weight_cache(settings):

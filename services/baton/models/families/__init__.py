@@ -9,14 +9,19 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
-from baton.models.config import Json
+from baton.models.config import Json, ModelConfig, text_config
 from baton.models.layers.decoder import DecoderModel
+from baton.models.layers.mtp import MtpSpec
 from baton.models.loading.weights import Weights
 from baton_common.errors import StartupError
 
 
 class ModelFamily(Protocol):
-    """The attributes that a family's module must define."""
+    """The attributes that a family's module must define.
+
+    If its checkpoints can have an MTP layer, it also defines `find_mtp(config, raw)`, which returns
+    an `MtpSpec` or None. `raw` is the text model's part of config.json.
+    """
 
     # transformers' default values for the keys that config.json may omit. A family that subclasses
     # `ModelConfig` puts that class under the key "schema".
@@ -56,3 +61,9 @@ def find_family(config: Json) -> ModelFamily:
     if architectures and not any(suffix in str(architectures) for suffix in suffixes):
         raise StartupError(f"the architecture {architectures} is not a causal language model")
     return cast(ModelFamily, family)
+
+
+def find_mtp(raw_config: Json, config: ModelConfig) -> MtpSpec | None:
+    """Returns the MTP layer that a config.json declares, if the model's family can build it."""
+    find = getattr(find_family(raw_config), "find_mtp", None)
+    return find(config, text_config(raw_config)) if find else None

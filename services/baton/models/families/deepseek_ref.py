@@ -5,3 +5,4 @@ from baton.models.families import deepseek_v4
 DEFAULTS = deepseek_v4.DEFAULTS
 
 build = deepseek_v4.build
+find_mtp = deepseek_v4.find_mtp

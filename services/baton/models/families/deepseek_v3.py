@@ -1,17 +1,24 @@
 """DeepSeek V3 and R1: MLA, and MoE layers with grouped routing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from baton.kernels.params import MoERouting
 from baton.models.config import Json, ModelConfig, ShardedDims
 from baton.models.kv_groups import KVGroupSpec
-from baton.models.layers.decoder import DecoderModel, RowwiseBlock, build_decoder
+from baton.models.layers.decoder import DecoderModel, RowwiseBlock, TokenMixer, build_decoder
 from baton.models.layers.mla import MLAShape, build_mla
 from baton.models.layers.mlp import build_mlp, build_moe, build_shared_expert
+from baton.models.layers.mtp import (
+    MtpModules,
+    MtpSpec,
+    concatenating_mtp,
+    is_mtp_export,
+    mtp_config,
+)
 from baton.models.loading.weights import Weights
 
 _MOE_KEY_FIELDS = (
@@ -47,6 +54,9 @@ class DeepseekMoeConfig(ModelConfig):
         moe = self.moe_intermediate_size
         widths = {"dense": [self.intermediate_size], "sparse": [moe, moe * self.n_shared_experts]}
         return [width for kind in set(self.mlp_layer_types) for width in widths[kind]]
+
+
+C = TypeVar("C", bound=DeepseekMoeConfig)
 
 
 class DeepseekV3Config(DeepseekMoeConfig):
@@ -124,7 +134,7 @@ def build_feed_forward(config: DeepseekMoeConfig, weights: Weights, layer: int) 
     if config.mlp_layer_types[layer] == "dense":
         return build_mlp(config, weights, layer)
     count, width = config.n_routed_experts, config.moe_intermediate_size
-    bias = weights.parameter(f"model.layers.{layer}.mlp.gate.e_score_correction_bias", count)
+    bias = weights.parameter(f"{config.layer_name(layer)}.mlp.gate.e_score_correction_bias", count)
     routing = MoERouting(
         num_experts=count,
         top_k=config.num_experts_per_tok,
@@ -140,6 +150,26 @@ def build_feed_forward(config: DeepseekMoeConfig, weights: Weights, layer: int) 
     return build_moe(config, weights, layer, routing, width, shared)
 
 
+def find_appended_mtp(
+    config: C, raw: Json, build_mixer: Callable[[C, Weights, int], TokenMixer], **changes: object
+) -> MtpSpec | None:
+    """Describes an MTP layer that is stored after the last one. `mtp_config` takes `changes`."""
+    if not raw.get("num_nextn_predict_layers", raw.get("num_mtp_layers")):
+        return None
+    name = config.layer_name(0 if is_mtp_export(raw) else config.num_hidden_layers)
+    own = mtp_config(config, [name], mlp_layer_types=("sparse",), **changes)
+    modules = (f"{name}.{each}" for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return concatenating_mtp(own, MtpModules(*modules), build_mixer, build_feed_forward)
+
+
+def _build_attention(config: DeepseekV3Config, weights: Weights, layer: int) -> TokenMixer:
+    return build_mla(config, weights, layer, config.mla_shape)
+
+
 def build(config: DeepseekV3Config, weights: Weights) -> DecoderModel:
-    attention = partial(build_mla, config, weights, shape=config.mla_shape)
+    attention = partial(_build_attention, config, weights)
     return build_decoder(config, weights, attention, partial(build_feed_forward, config, weights))
+
+
+def find_mtp(config: DeepseekV3Config, raw: Json) -> MtpSpec | None:
+    return find_appended_mtp(config, raw, _build_attention)

@@ -9,8 +9,9 @@ from pydantic import PositiveInt, model_validator
 from baton.models.config import FULL_ATTENTION, Json
 from baton.models.families import deepseek_v3
 from baton.models.kv_groups import KVGroupSpec
-from baton.models.layers.decoder import DecoderModel, build_decoder
+from baton.models.layers.decoder import DecoderModel, TokenMixer, build_decoder
 from baton.models.layers.mla import IndexerShape, build_mla
+from baton.models.layers.mtp import MtpSpec
 from baton.models.loading.weights import Weights
 
 # Names in `layer_types` for a DSA layer, whose cache is that of full attention.
@@ -71,7 +72,15 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
 }
 
 
+def build_attention(config: DeepseekV32Config, weights: Weights, layer: int) -> TokenMixer:
+    return build_mla(config, weights, layer, config.mla_shape, config.indexer_shape)
+
+
 def build(config: DeepseekV32Config, weights: Weights) -> DecoderModel:
-    mixer = partial(build_mla, config, weights, shape=config.mla_shape, index=config.indexer_shape)
+    mixer = partial(build_attention, config, weights)
     mlp = partial(deepseek_v3.build_feed_forward, config, weights)
     return build_decoder(config, weights, mixer, mlp)
+
+
+def find_mtp(config: DeepseekV32Config, raw: Json) -> MtpSpec | None:
+    return deepseek_v3.find_appended_mtp(config, raw, build_attention)

@@ -5,7 +5,9 @@ from functools import partial
 from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
 
+from baton.kernels.interface import Ops
 from baton.kernels.params import GluParams, MoERouting
 from baton.models.config import (
     SLIDING_ATTENTION,
@@ -21,14 +23,21 @@ from baton.models.layers.compressed_attention import (
     CompressionShape,
     build_compressed_attention,
 )
-from baton.models.layers.decoder import DecoderModel
-from baton.models.layers.hyper_connections import build_hyper_decoder
-from baton.models.layers.mlp import MoEBlock, build_moe, build_shared_expert
+from baton.models.layers.decoder import DecoderModel, RowwiseBlock, TokenMixer, build_decoder
+from baton.models.layers.hyper_connections import (
+    HyperShape,
+    build_hyper_attention,
+    build_hyper_head,
+    build_hyper_moe,
+)
+from baton.models.layers.mlp import build_moe, build_shared_expert
+from baton.models.layers.mtp import MtpModel, MtpSpec, mtp_config
 from baton.models.layers.rope import RopeConfig
 from baton.models.loading.weights import Weights
 
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _TYPE_BY_RATIO = {0: SLIDING_ATTENTION, 4: SPARSE, 128: HEAVY}
+_MTP = "mtp.0"
 
 
 class DeepseekV4Config(ModelConfig):
@@ -161,6 +170,10 @@ class DeepseekV4Config(ModelConfig):
         )
 
     @property
+    def hyper_shape(self) -> HyperShape:
+        return HyperShape(self.hc_mult, self.hc_eps, max(1, self.hc_sinkhorn_iters))
+
+    @property
     def glu(self) -> GluParams:
         return replace(super().glu, limit=self.swiglu_limit)
 
@@ -186,21 +199,56 @@ DEFAULTS = {
 
 
 def build(config: DeepseekV4Config, weights: Weights) -> DecoderModel:
-    return build_hyper_decoder(
-        config,
-        weights,
-        partial(build_compressed_attention, config, weights, shape=config.attention_shape),
-        partial(_build_moe, config, weights),
-        num_streams=config.hc_mult,
-        eps=config.hc_eps,
-        sinkhorn_iterations=max(1, config.hc_sinkhorn_iters),
+    mixer, mlp = partial(_build_attention, config, weights), partial(_build_moe, config, weights)
+    return replace(
+        build_decoder(config, weights, mixer, mlp),
+        after_embedding=lambda ops, x: ops.concat([x] * config.hc_mult),
+        before_final_norm=build_hyper_head(config, weights, "model.hc_head", config.hyper_shape),
         # Hash routing looks up each row's token id, so a last layer that uses it needs every row.
         can_drop_rows=config.mlp_layer_types[-1] != "hash_moe",
     )
 
 
-def _build_moe(config: DeepseekV4Config, weights: Weights, layer: int) -> MoEBlock:
-    name, width = f"model.layers.{layer}.mlp.gate", config.intermediate_size
+def find_mtp(config: DeepseekV4Config, raw: Json) -> MtpSpec | None:
+    """The layer attends only to a sliding window, and its states are all the residual streams."""
+    if not raw.get("num_nextn_predict_layers"):
+        return None
+    own = mtp_config(config, [_MTP], layer_types=(SLIDING_ATTENTION,), mlp_layer_types=("moe",))
+    return MtpSpec(config=own, marker=f"{_MTP}.enorm.weight", build=partial(_build_mtp, own))
+
+
+def _build_mtp(config: DeepseekV4Config, weights: Weights, target: DecoderModel) -> MtpModel:
+    hidden = config.hidden_size
+    enorm, hnorm, norm = (weights.norm(f"{_MTP}.{n}", hidden) for n in ("enorm", "hnorm", "norm"))
+    e_proj, h_proj = (weights.linear({f"{_MTP}.{n}": hidden}, hidden) for n in ("e_proj", "h_proj"))
+
+    def merge(ops: Ops, embeddings: Tensor, states: Tensor) -> Tensor:
+        """Projects each stream alone, and adds the projected embedding to it."""
+        added = ops.linear(embeddings, e_proj, norm=enorm)
+        streams = ops.split(states, [hidden] * config.hc_mult)
+        projected = ops.concat([ops.linear(stream, h_proj, norm=hnorm) for stream in streams])
+        return ops.scale(ops.concat([added] * config.hc_mult), 1, residual=projected)
+
+    decoder = replace(
+        target,
+        config=config,
+        layers=[(_build_attention(config, weights, 0), _build_moe(config, weights, 0))],
+        before_final_norm=build_hyper_head(config, weights, f"{_MTP}.hc_head", config.hyper_shape),
+        norm=norm,
+    )
+    size = config.hc_mult * hidden
+    return MtpModel(
+        target=target, decoder=decoder, merge=merge, state_size=size, normalizes_states=False
+    )
+
+
+def _build_attention(config: DeepseekV4Config, weights: Weights, layer: int) -> TokenMixer:
+    block = build_compressed_attention(config, weights, layer, config.attention_shape)
+    return build_hyper_attention(config, weights, layer, config.hyper_shape, block)
+
+
+def _build_moe(config: DeepseekV4Config, weights: Weights, layer: int) -> RowwiseBlock:
+    name, width = f"{config.layer_name(layer)}.mlp.gate", config.intermediate_size
     count, top_k = config.n_routed_experts, config.num_experts_per_tok
     routing = MoERouting(
         count, top_k, config.scoring_func, routed_scaling_factor=config.routed_scaling_factor
@@ -213,7 +261,8 @@ def _build_moe(config: DeepseekV4Config, weights: Weights, layer: int) -> MoEBlo
         routing = replace(routing, correction_bias=correction_bias)
     bias = config.mlp_bias
     shared = build_shared_expert(config, weights, layer, "mlp.shared_experts", width, bias=bias)
-    return build_moe(config, weights, layer, routing, width, shared)
+    block = build_moe(config, weights, layer, routing, width, shared)
+    return build_hyper_moe(config, weights, layer, config.hyper_shape, block)
 
 
 def _normalize_ropes(config: Json) -> Json:

@@ -231,7 +231,7 @@ def _build_mlp(config: Gemma4Config, weights: Weights, layer: int) -> RowwiseBlo
     count, top_k, inner = config.num_experts, config.top_k_experts, config.moe_intermediate_size
     if not (config.enable_moe_block and count and top_k and inner):
         return mlp(post_norm=post)
-    router, hidden = f"model.layers.{layer}.router", config.hidden_size
+    router, hidden = f"{config.layer_name(layer)}.router", config.hidden_size
     scales = weights.parameter(f"{router}.per_expert_scale", count)
     routing = MoERouting(count, top_k, expert_scales=scales)
     router_scale = weights.parameter(f"{router}.scale", hidden) / hidden**0.5
@@ -278,7 +278,7 @@ def build(config: Gemma4Config, weights: Weights) -> DecoderModel:
         return kv_sources[is_full]
 
     def build_layer(layer: int) -> Gemma4Layer:
-        scalar = weights.parameter(f"model.layers.{layer}.layer_scalar", 1)
+        scalar = weights.parameter(f"{config.layer_name(layer)}.layer_scalar", 1)
         return Gemma4Layer(
             layer,
             attention(layer),

@@ -6,7 +6,8 @@ from typing import ClassVar
 from baton.models.config import Json, normalize_rope
 from baton.models.families import deepseek_v3
 from baton.models.layers.attention import build_attention
-from baton.models.layers.decoder import DecoderModel, build_decoder
+from baton.models.layers.decoder import DecoderModel, TokenMixer, build_decoder
+from baton.models.layers.mtp import MtpSpec
 from baton.models.loading.weights import Weights
 
 
@@ -47,8 +48,16 @@ DEFAULTS = {
 }
 
 
-def build(config: Glm4MoeConfig, weights: Weights) -> DecoderModel:
+def _build_attention(config: Glm4MoeConfig, weights: Weights, layer: int) -> TokenMixer:
     bias, norm = config.attention_bias, config.use_qk_norm
-    mixer = partial(build_attention, config, weights, qkv_bias=bias, out_bias=False, qk_norm=norm)
+    return build_attention(config, weights, layer, qkv_bias=bias, out_bias=False, qk_norm=norm)
+
+
+def build(config: Glm4MoeConfig, weights: Weights) -> DecoderModel:
+    mixer = partial(_build_attention, config, weights)
     mlp = partial(deepseek_v3.build_feed_forward, config, weights)
     return build_decoder(config, weights, mixer, mlp)
+
+
+def find_mtp(config: Glm4MoeConfig, raw: Json) -> MtpSpec | None:
+    return deepseek_v3.find_appended_mtp(config, raw, _build_attention)

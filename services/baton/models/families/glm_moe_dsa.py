@@ -8,6 +8,7 @@ from pydantic import model_validator
 from baton.models.config import Json
 from baton.models.families import deepseek_v3, deepseek_v32
 from baton.models.layers.mla import IndexerShape
+from baton.models.layers.mtp import MtpSpec
 
 _PATTERN_LETTERS = {"F": "full", "S": "shared"}
 
@@ -68,3 +69,9 @@ DEFAULTS = deepseek_v32.DEFAULTS | {
 }
 
 build = deepseek_v32.build
+
+
+def find_mtp(config: GlmMoeDsaConfig, raw: Json) -> MtpSpec | None:
+    """The layer always has an indexer of its own."""
+    attention = deepseek_v32.build_attention
+    return deepseek_v3.find_appended_mtp(config, raw, attention, indexer_types=("full",))

@@ -81,7 +81,7 @@ def build(config: GptOssConfig, weights: Weights) -> DecoderModel:
 
     def moe(layer: int) -> MoEBlock:
         norm = load_block_norm(config, weights, layer, "post_attention_layernorm")
-        outputs = {f"model.layers.{layer}.mlp.router": routing.num_experts}
+        outputs = {f"{config.layer_name(layer)}.mlp.router": routing.num_experts}
         router = weights.linear(outputs, config.hidden_size, bias=True)
         experts = build_experts(config, weights, layer, routing, width, bias=True, interleaved=True)
         return MoEBlock(norm, router, experts, shared=None, shard=weights.shard)

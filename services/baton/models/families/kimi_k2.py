@@ -5,3 +5,4 @@ from baton.models.families import deepseek_v3
 DEFAULTS = deepseek_v3.DEFAULTS
 
 build = deepseek_v3.build
+find_mtp = deepseek_v3.find_mtp

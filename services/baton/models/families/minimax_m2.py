@@ -56,7 +56,7 @@ def build(config: MiniMaxM2Config, weights: Weights) -> DecoderModel:
     count, top_k = config.num_local_experts, config.num_experts_per_tok
 
     def moe(layer: int) -> RowwiseBlock:
-        bias = weights.parameter(f"model.layers.{layer}.mlp.e_score_correction_bias", count)
+        bias = weights.parameter(f"{config.layer_name(layer)}.mlp.e_score_correction_bias", count)
         routing = MoERouting(count, top_k, scoring_func="sigmoid", correction_bias=bias)
         return build_moe(config, weights, layer, routing, config.intermediate_size)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
@@ -30,6 +31,7 @@ from baton.models.layers.decoder import (
     no_mlp,
 )
 from baton.models.layers.mlp import MoEBlock, build_experts, build_mlp, build_shared_expert
+from baton.models.layers.mtp import MtpModules, MtpSpec, concatenating_mtp, mtp_config
 from baton.models.layers.norms import load_block_norm
 from baton.models.layers.recurrent import RecurrentShape, build_mamba2
 from baton.models.loading.weights import Weights
@@ -170,7 +172,7 @@ class LatentMoEBlock:
 
 
 def _build_moe(config: NemotronHConfig, weights: Weights, layer: int) -> RowwiseBlock:
-    name, hidden, bias = f"model.layers.{layer}.mlp", config.hidden_size, config.mlp_bias
+    name, hidden, bias = f"{config.layer_name(layer)}.mlp", config.hidden_size, config.mlp_bias
     count, latent = config.n_routed_experts, config.moe_latent_size
     routing = MoERouting(
         count,
@@ -203,29 +205,45 @@ def _build_moe(config: NemotronHConfig, weights: Weights, layer: int) -> Rowwise
     )
 
 
+def _build_mixer(config: NemotronHConfig, weights: Weights, layer: int) -> TokenMixer:
+    if layer in config.layers_of_type(FULL_ATTENTION):
+        return build_attention(config, weights, layer, qkv_bias=False, out_bias=False)
+    if layer not in config.layers_of_type(LINEAR_ATTENTION):
+        return no_mixer
+    return build_mamba2(
+        config,
+        weights,
+        layer,
+        config.recurrent_shape,
+        bias=config.use_bias,
+        conv_bias=config.use_conv_bias,
+        dt_limits=config.time_step_limit,
+        activation="silu",
+    )
+
+
+def _build_mlp(config: NemotronHConfig, weights: Weights, layer: int) -> RowwiseBlock:
+    if layer in config.layers_of_type(MOE):
+        return _build_moe(config, weights, layer)
+    if layer not in config.layers_of_type(MLP):
+        return no_mlp
+    bias = config.mlp_bias
+    return build_mlp(config, weights, layer, bias=bias, gated=False, norm="input_layernorm")
+
+
 def build(config: NemotronHConfig, weights: Weights) -> DecoderModel:
-    def mixer(layer: int) -> TokenMixer:
-        if layer in config.layers_of_type(FULL_ATTENTION):
-            return build_attention(config, weights, layer, qkv_bias=False, out_bias=False)
-        if layer not in config.layers_of_type(LINEAR_ATTENTION):
-            return no_mixer
-        return build_mamba2(
-            config,
-            weights,
-            layer,
-            config.recurrent_shape,
-            bias=config.use_bias,
-            conv_bias=config.use_conv_bias,
-            dt_limits=config.time_step_limit,
-            activation="silu",
-        )
-
-    def mlp(layer: int) -> RowwiseBlock:
-        if layer in config.layers_of_type(MOE):
-            return _build_moe(config, weights, layer)
-        if layer not in config.layers_of_type(MLP):
-            return no_mlp
-        bias = config.mlp_bias
-        return build_mlp(config, weights, layer, bias=bias, gated=False, norm="input_layernorm")
-
+    mixer, mlp = partial(_build_mixer, config, weights), partial(_build_mlp, config, weights)
     return build_decoder(config, weights, mixer, mlp)
+
+
+def find_mtp(config: NemotronHConfig, raw: Json) -> MtpSpec | None:
+    """The published layer is an attention block and an MoE block. No other is supported."""
+    listed = raw.get("mtp_layers_block_type") or raw.get("mtp_hybrid_override_pattern")
+    is_supported = listed in (None, "*E", ["attention", MOE], [FULL_ATTENTION, MOE])
+    if not (raw.get("num_nextn_predict_layers") and is_supported):
+        return None
+    first, last = names = "mtp.layers.0", "mtp.layers.1"
+    own = mtp_config(config, names, layer_types=(FULL_ATTENTION, MOE))
+    inputs = f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj"
+    modules = MtpModules(*inputs, f"{last}.final_layernorm")
+    return concatenating_mtp(own, modules, _build_mixer, _build_mlp)

@@ -7,9 +7,11 @@ from typing import ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 
 from baton.kernels.params import MoERouting
+from baton.models.config import Json
 from baton.models.families import qwen3_5_text
 from baton.models.layers.decoder import DecoderModel, RowwiseBlock, build_decoder
 from baton.models.layers.mlp import build_moe, build_shared_expert
+from baton.models.layers.mtp import MtpSpec
 from baton.models.loading.weights import Weights
 
 
@@ -40,15 +42,19 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 
 
 def build_moe_layer(
-    config: Qwen35MoeConfig, weights: Weights, routing: MoERouting, layer: int
+    config: Qwen35MoeConfig, weights: Weights, layer: int, *, renormalize: bool = True
 ) -> RowwiseBlock:
     """Loads a layer's routed experts and its gated shared expert."""
+    routing = MoERouting(config.num_experts, config.num_experts_per_tok, renormalize=renormalize)
     name, width = "mlp.shared_expert", config.shared_expert_intermediate_size
     shared = build_shared_expert(config, weights, layer, name, width, gate=f"{name}_gate")
     return build_moe(config, weights, layer, routing, config.moe_intermediate_size, shared)
 
 
 def build(config: Qwen35MoeConfig, weights: Weights) -> DecoderModel:
-    routing = MoERouting(config.num_experts, config.num_experts_per_tok)
-    mlp = partial(build_moe_layer, config, weights, routing)
+    mlp = partial(build_moe_layer, config, weights)
     return build_decoder(config, weights, partial(qwen3_5_text.build_mixer, config, weights), mlp)
+
+
+def find_mtp(config: Qwen35MoeConfig, raw: Json) -> MtpSpec | None:
+    return qwen3_5_text.find_mtp(config, raw, build_moe_layer)

@@ -1,7 +1,8 @@
 """Qwen3.5: Gated DeltaNet layers, and gated attention with partial RoPE in every fourth layer."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 from pydantic import PositiveInt, model_validator
 
@@ -17,10 +18,15 @@ from baton.models.config import (
 )
 from baton.models.kv_groups import KVGroupSpec
 from baton.models.layers.attention import build_attention
-from baton.models.layers.decoder import DecoderModel, TokenMixer, build_decoder
+from baton.models.layers.decoder import DecoderModel, RowwiseBlock, TokenMixer, build_decoder
 from baton.models.layers.mlp import build_mlp
+from baton.models.layers.mtp import MtpModules, MtpSpec, concatenating_mtp, mtp_config
 from baton.models.layers.recurrent import RecurrentShape, build_gated_delta
 from baton.models.loading.weights import Weights
+
+_MTP_MODULES = MtpModules(
+    "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+)
 
 
 class Qwen35Config(ModelConfig):
@@ -80,6 +86,8 @@ class Qwen35Config(ModelConfig):
         return self.recurrent_shape.sharded_dims(self, super().sharded_dims())
 
 
+C = TypeVar("C", bound=Qwen35Config)
+
 DEFAULTS = {
     "schema": Qwen35Config,
     "vocab_size": 248320,
@@ -114,3 +122,13 @@ def build_mixer(config: Qwen35Config, weights: Weights, layer: int) -> TokenMixe
 def build(config: Qwen35Config, weights: Weights) -> DecoderModel:
     mixer = partial(build_mixer, config, weights)
     return build_decoder(config, weights, mixer, partial(build_mlp, config, weights))
+
+
+def find_mtp(
+    config: C, raw: Json, build_mlp: Callable[[C, Weights, int], RowwiseBlock] = build_mlp
+) -> MtpSpec | None:
+    """The layer has full attention. One with an embedding of its own is not supported."""
+    if not raw.get("mtp_num_hidden_layers") or raw.get("mtp_use_dedicated_embeddings"):
+        return None
+    own = mtp_config(config, ["mtp.layers.0"])
+    return concatenating_mtp(own, _MTP_MODULES, build_mixer, build_mlp)

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from baton.kernels.params import MoERouting
+from baton.models.config import Json
 from baton.models.families import qwen3_5_moe_text, qwen3_5_text
 from baton.models.layers.decoder import DecoderModel, RowwiseBlock, build_decoder
 from baton.models.layers.mlp import build_mlp
+from baton.models.layers.mtp import MtpSpec
 from baton.models.loading.weights import Weights
 
 
@@ -49,13 +50,19 @@ DEFAULTS = qwen3_5_moe_text.DEFAULTS | {
 }
 
 
-def build(config: Qwen3NextConfig, weights: Weights) -> DecoderModel:
-    top_k = config.num_experts_per_tok
-    routing = MoERouting(config.num_experts, top_k, renormalize=config.norm_topk_prob)
-
-    def mlp(layer: int) -> RowwiseBlock:
-        if layer in config.moe_layers:
-            return qwen3_5_moe_text.build_moe_layer(config, weights, routing, layer)
+def _build_mlp(config: Qwen3NextConfig, weights: Weights, layer: int) -> RowwiseBlock:
+    if layer not in config.moe_layers:
         return build_mlp(config, weights, layer)
+    renormalize = config.norm_topk_prob
+    return qwen3_5_moe_text.build_moe_layer(config, weights, layer, renormalize=renormalize)
 
-    return build_decoder(config, weights, partial(qwen3_5_text.build_mixer, config, weights), mlp)
+
+def build(config: Qwen3NextConfig, weights: Weights) -> DecoderModel:
+    mixer = partial(qwen3_5_text.build_mixer, config, weights)
+    return build_decoder(config, weights, mixer, partial(_build_mlp, config, weights))
+
+
+def find_mtp(config: Qwen3NextConfig, raw: Json) -> MtpSpec | None:
+    """The published checkpoints have the layer, although their configs do not declare it."""
+    declared = {"mtp_num_hidden_layers": raw.get("num_nextn_predict_layers", 1)} | raw
+    return qwen3_5_text.find_mtp(config, declared, _build_mlp)

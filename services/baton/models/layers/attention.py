@@ -81,7 +81,7 @@ def build_attention(
     - `input_norms` names norms of the layer that the caller applies, in place of the block's own.
       The block's input is their concatenated outputs.
     """
-    name = f"model.layers.{layer}.self_attn"
+    name = f"{config.layer_name(layer)}.self_attn"
     num_heads, head_dim, shard = config.num_attention_heads, config.head_dim, weights.shard
     q = shard.split_heads(num_heads, head_dim)
     kv = shard.split_heads(config.num_key_value_heads, head_dim)
@@ -153,7 +153,7 @@ def build_shared_kv_attention(
     post_norm: str,
 ) -> SelfAttention:
     """Loads a block that has only normalized queries, and attends to an earlier block's KV."""
-    name, head_dim = f"model.layers.{layer}.self_attn", source.attention.head_dim
+    name, head_dim = f"{config.layer_name(layer)}.self_attn", source.attention.head_dim
     q = weights.shard.split_heads(config.num_attention_heads, head_dim)
     q_norm = load_rms_norm(config, weights, f"{name}.q_norm", head_dim)
     return SelfAttention(

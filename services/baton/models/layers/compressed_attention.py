@@ -130,7 +130,7 @@ def build_compressed_attention(
     config: ModelConfig, weights: Weights, layer: int, shape: CompressedAttentionShape
 ) -> CompressedAttention:
     """Loads one layer's attention block, with the compressors and the indexer that it has."""
-    name, shard = f"model.layers.{layer}.self_attn", weights.shard
+    name, shard = f"{config.layer_name(layer)}.self_attn", weights.shard
     num_heads, head_dim = config.num_attention_heads, config.head_dim
     modules = f"{name}.compressor", f"{name}.compressor.indexer", f"{name}.compressor"
     candidates = zip(modules, [shape.sparse, shape.index, shape.heavy], strict=True)

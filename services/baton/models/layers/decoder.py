@@ -89,7 +89,10 @@ class DecoderModel:
             x = mlp(ops, mixer(ops, x, pools, is_last=is_last))
         if tap:
             tap.receive(ops, [*states, x] if taps_output else states)
-        x = ops.keep_logits_rows(x) if keeps_all_rows else x
+        return self.logits(ops, ops.keep_logits_rows(x) if keeps_all_rows else x)
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        """Returns the logits for the output of the last layer."""
         x = self.before_final_norm(ops, x) if self.before_final_norm else x
         logits = self.shard.logits(ops, x, self.lm_head, self.norm, self.vocab_range)
         return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits

@@ -4,8 +4,8 @@ Each block reads a weighted sum of the streams, and its output is written back t
 mixing weights are computed for each token from the streams themselves.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from baton.kernels.interface import KVPool, Ops, PackedWeight
 from baton.kernels.params import HyperConnectionParams, NormParams
 from baton.models.config import ModelConfig
 from baton.models.layers.compressed_attention import CompressedAttention
-from baton.models.layers.decoder import DecoderModel, build_decoder, keep_logits_rows
+from baton.models.layers.decoder import RowwiseBlock, TokenMixer, keep_logits_rows
 from baton.models.layers.mlp import MoEBlock
 from baton.models.loading.weights import Weights
 
@@ -57,50 +57,49 @@ class _HyperMoE:
         return ops.hyper_write(x, mix, self.moe.forward(ops, inputs), self.connection.params)
 
 
-def build_hyper_decoder(
-    config: ModelConfig,
-    weights: Weights,
-    build_attention: Callable[[int], CompressedAttention],
-    build_moe: Callable[[int], MoEBlock],
-    *,
-    num_streams: int,
-    eps: float,
-    sinkhorn_iterations: int,
-    can_drop_rows: bool,
-) -> DecoderModel:
-    """Like `build_decoder`, but wraps each block in a hyper-connection.
+@dataclass(frozen=True)
+class HyperShape:
+    """The settings of all hyper-connections of a model."""
 
-    Unless `can_drop_rows` is set, the rows that need no logits are dropped only after the last MoE
-    block.
-    """
+    num_streams: int
+    eps: float
+    sinkhorn_iterations: int
 
-    def load(name: str, widths: Sequence[int]) -> _HyperConnection:
-        """`widths` are the sizes of the parts of the mix, each of which has one stored scale."""
-        scales = weights.parameter(f"{name}.scale", len(widths))
-        scale = torch.cat([each.expand(width) for each, width in zip(scales, widths, strict=True)])
-        bias = weights.parameter(f"{name}.base", sum(widths))
-        params = HyperConnectionParams(num_streams, scale, bias, eps, sinkhorn_iterations)
-        inputs = num_streams * config.hidden_size
-        norm = NormParams(scale.new_ones(inputs), config.rms_norm_eps)
-        return _HyperConnection(norm, weights.linear({f"{name}.fn": sum(widths)}, inputs), params)
 
-    widths = [num_streams, num_streams, num_streams**2]  # the read, write and carry weights
+def build_hyper_attention(
+    config: ModelConfig, weights: Weights, layer: int, shape: HyperShape, block: CompressedAttention
+) -> TokenMixer:
+    """Loads the hyper-connection around a layer's attention block."""
+    name = f"{config.layer_name(layer)}.attn_hc"
+    return _HyperAttention(_load_connection(config, weights, name, shape), block)
 
-    def attention(layer: int) -> _HyperAttention:
-        connection = load(f"model.layers.{layer}.attn_hc", widths)
-        return _HyperAttention(connection, build_attention(layer))
 
-    def moe(layer: int) -> _HyperMoE:
-        return _HyperMoE(load(f"model.layers.{layer}.ffn_hc", widths), build_moe(layer))
+def build_hyper_moe(
+    config: ModelConfig, weights: Weights, layer: int, shape: HyperShape, block: MoEBlock
+) -> RowwiseBlock:
+    """Loads the hyper-connection around a layer's MoE block."""
+    name = f"{config.layer_name(layer)}.ffn_hc"
+    return _HyperMoE(_load_connection(config, weights, name, shape), block)
 
-    model = build_decoder(config, weights, attention, moe)
-    head = load("model.hc_head", [num_streams])
 
-    def merge_streams(ops: Ops, x: Tensor) -> Tensor:
-        return head.read(ops, x)[0]
+def build_hyper_head(
+    config: ModelConfig, weights: Weights, name: str, shape: HyperShape
+) -> RowwiseBlock:
+    """Loads the block that merges the streams into one after the last layer."""
+    head = _load_connection(config, weights, name, shape, writes=False)
+    return lambda ops, streams: head.read(ops, streams)[0]
 
-    def copy_to_streams(ops: Ops, x: Tensor) -> Tensor:
-        return ops.concat([x] * num_streams)
 
-    model = replace(model, after_embedding=copy_to_streams, before_final_norm=merge_streams)
-    return replace(model, can_drop_rows=can_drop_rows)
+def _load_connection(
+    config: ModelConfig, weights: Weights, name: str, shape: HyperShape, *, writes: bool = True
+) -> _HyperConnection:
+    num_streams = shape.num_streams
+    # The sizes of the read, write and carry parts of the mix, each of which has one stored scale.
+    widths = [num_streams, num_streams, num_streams**2] if writes else [num_streams]
+    scales = weights.parameter(f"{name}.scale", len(widths))
+    scale = torch.cat([each.expand(width) for each, width in zip(scales, widths, strict=True)])
+    bias = weights.parameter(f"{name}.base", sum(widths))
+    params = HyperConnectionParams(num_streams, scale, bias, shape.eps, shape.sinkhorn_iterations)
+    inputs = num_streams * config.hidden_size
+    norm = NormParams(scale.new_ones(inputs), config.rms_norm_eps)
+    return _HyperConnection(norm, weights.linear({f"{name}.fn": sum(widths)}, inputs), params)

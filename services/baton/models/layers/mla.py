@@ -123,7 +123,7 @@ def build_mla(
     index: IndexerShape | None = None,
 ) -> MLAAttention:
     """Loads one layer's MLA block. With `index`, it attends only to the selected tokens."""
-    name, shard = f"model.layers.{layer}.self_attn", weights.shard
+    name, shard = f"{config.layer_name(layer)}.self_attn", weights.shard
     num_heads, nope_dim, rope_dim = config.num_attention_heads, shape.nope_dim, config.head_dim
     local_heads = num_heads // shard.tp_size
     index = index if index and layer in index.layers else None
@@ -162,7 +162,7 @@ def _load_projections(
     config: ModelConfig, weights: Weights, layer: int, shape: MLAShape, index: IndexerShape | None
 ) -> tuple[FusedProjection, FusedProjection | None]:
     """Loads `MLAAttention.down_proj` and `MLAAttention.q_up_proj`."""
-    name, parts = f"model.layers.{layer}.self_attn", [shape.nope_dim, config.head_dim]
+    name, parts = f"{config.layer_name(layer)}.self_attn", [shape.nope_dim, config.head_dim]
     queries = weights.shard.split_heads(config.num_attention_heads, sum(parts))
     q_nope, q_rope = split_head_ranges(queries, parts)
     q_widths = [local_size(q_nope), local_size(q_rope)]
@@ -192,7 +192,7 @@ def _load_indexer(
     config: ModelConfig, weights: Weights, layer: int, shape: IndexerShape
 ) -> _Indexer:
     # transformers also scales the scores by positive constants, which cannot change the top-k.
-    name = f"model.layers.{layer}.self_attn.indexer.k_norm"
+    name = f"{config.layer_name(layer)}.self_attn.indexer.k_norm"
     return _Indexer(
         config=IndexerParams(config.cache_layer("index", layer), shape.num_heads, shape.top_k),
         k_norm=_load_norm(weights, name, shape.head_dim, _INDEXER_EPS),

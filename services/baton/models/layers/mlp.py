@@ -116,7 +116,7 @@ def build_mlp(
     post_norm: str | None = None,
 ) -> DenseMlp:
     """Loads one layer's dense MLP. `name`, `norm` and `post_norm` name modules of that layer."""
-    module, width = f"model.layers.{layer}.{name}", width or config.intermediate_size
+    module, width = f"{config.layer_name(layer)}.{name}", width or config.intermediate_size
     input_norm = load_block_norm(config, weights, layer, norm)
     up, down = _load_matrices(config, weights, module, width, bias=bias, gated=gated)
     output_norm = load_block_norm(config, weights, layer, post_norm) if post_norm else None
@@ -140,7 +140,7 @@ def build_shared_expert(
     """
     if not width:
         return None
-    prefix = f"model.layers.{layer}"
+    prefix = config.layer_name(layer)
     up, down = _load_matrices(config, weights, f"{prefix}.{name}", width, bias=bias, gated=gated)
     gate_weight = weights.linear({f"{prefix}.{gate}": 1}, config.hidden_size) if gate else None
     return SharedExpert(up, down, gate_weight)
@@ -163,7 +163,7 @@ def build_experts(
     options of `Weights.experts`, such as `gated` and `bias`.
     """
     _check_routing(routing)
-    module, hidden = f"model.layers.{layer}.{name}", hidden or config.hidden_size
+    module, hidden = f"{config.layer_name(layer)}.{name}", hidden or config.hidden_size
     count, shard, inner = routing.num_experts, weights.shard, weights.shard.split(width)
     if shard.ep_size > 1:
         # The last layer gets only the rows that need logits, unless it routes by token id.
@@ -183,7 +183,7 @@ def build_moe(
     shared: SharedExpert | None = None,
 ) -> MoEBlock:
     """Loads one layer's router and routed experts. `width` is an expert's intermediate size."""
-    router = {f"model.layers.{layer}.mlp.gate": routing.num_experts}
+    router = {f"{config.layer_name(layer)}.mlp.gate": routing.num_experts}
     return MoEBlock(
         norm=load_block_norm(config, weights, layer, "post_attention_layernorm"),
         router=weights.linear(router, config.hidden_size),

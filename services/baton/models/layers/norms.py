@@ -31,7 +31,7 @@ def load_block_norm(
     config: ModelConfig, weights: Weights, layer: int, name: str = "input_layernorm"
 ) -> NormParams:
     """Loads the norm `name` of a layer, whose input is the residual stream."""
-    return load_residual_norm(config, weights, f"model.layers.{layer}.{name}")
+    return load_residual_norm(config, weights, f"{config.layer_name(layer)}.{name}")
 
 
 def scale_norm(norm: NormParams, factor: float) -> NormParams:

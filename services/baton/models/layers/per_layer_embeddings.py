@@ -75,7 +75,7 @@ def build_per_layer_input(
     config: ModelConfig, weights: Weights, layer: int, width: int
 ) -> PerLayerInputBlock:
     """Loads one layer's block. Its matrices are small, so every TP rank holds them whole."""
-    name, hidden = f"model.layers.{layer}", config.hidden_size
+    name, hidden = config.layer_name(layer), config.hidden_size
     return PerLayerInputBlock(
         gate=weights.linear({f"{name}.per_layer_input_gate": width}, hidden),
         activation=config.glu.activation,

@@ -144,7 +144,7 @@ def build_mamba2(
     activation: Activation,
 ) -> Mamba2Mixer:
     """Loads one layer's Mamba2 block. `activation` follows its convolution."""
-    name, hidden, shard = f"model.layers.{layer}.mamba", config.hidden_size, weights.shard
+    name, hidden, shard = f"{config.layer_name(layer)}.mamba", config.hidden_size, weights.shard
     values, keys, heads = shape.shard_ranges(shard)
     rows = concat_ranges(values, values, keys, keys, heads)  # the gate, x, B, C and dt
     channels = concat_ranges(values, keys, keys)
@@ -183,7 +183,7 @@ def build_gated_delta(
     With `interleaved`, the checkpoint has Qwen3-Next's two input projections, whose rows are
     ordered by key head.
     """
-    name, hidden = f"model.layers.{layer}.linear_attn", config.hidden_size
+    name, hidden = f"{config.layer_name(layer)}.linear_attn", config.hidden_size
     values, keys, heads = shape.shard_ranges(weights.shard)
     q, k, v = concat_ranges(keys, keys, values)
     rows: dict[str, OutAxis] = {"z": values, "qkv": (v, q, k), "b": heads, "a": heads}

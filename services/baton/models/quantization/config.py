@@ -46,10 +46,11 @@ _PARSERS: dict[str, Callable[[Mapping[str, Any]], list[FormatRule]]] = {
     "mxfp4": parse_mxfp4,
 }
 _NAMES = {NVFP4: "NVFP4", MXFP4: "MXFP4", MXFP8: "MXFP8"}  # others go by their element
-# Routers, and DeepSeek V4's mixing matrices and compressors, stay in floats although no config
-# needs to list them.
+# Routers, an MTP layer's input projection, and DeepSeek V4's mixing matrices and compressors stay
+# in floats although no config needs to list them.
 _NEVER_QUANTIZED = re.compile(
-    r".*\.(mlp\.gate|router(\.proj)?|shared_expert_gate|fn|compressor\.(indexer\.)?(kv|gate)_proj)$"
+    r".*\.(mlp\.gate|router(\.proj)?|shared_expert_gate|eh_proj|fn"
+    r"|compressor\.(indexer\.)?(kv|gate)_proj)$"
 )
 
 

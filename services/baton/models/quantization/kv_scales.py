@@ -38,7 +38,7 @@ def _checkpoint_scales(config: ModelConfig, weights: Weights, layer: int, part: 
     heads = config.num_key_value_heads  # 1 for a model with latent attention
     if not config.kv_format.startswith("fp8"):
         return (1.0,) * heads
-    name, scale = f"model.layers.{layer}.self_attn", f"{part}_scale"
+    name, scale = f"{config.layer_name(layer)}.self_attn", f"{part}_scale"
     for suffix in (scale, f"{part}_proj.{scale}", f"attn.{scale}", "kv_scale"):
         if found := weights.optional_values(f"{name}.{suffix}"):
             if len(found) not in (1, heads) or not all(0 < each < np.inf for each in found):
@@ -111,7 +111,7 @@ class KVScaleLoader:
         rows, hidden = range(head * stride, head * stride + width), config.hidden_size
 
         def read(name: str, shape: tuple[int, ...], first: range) -> Floats:
-            name, others = f"model.layers.{self.layer}.{name}", map(range, shape[1:])
+            name, others = f"{config.layer_name(self.layer)}.{name}", map(range, shape[1:])
             return source(name, shape, (first, *others)).float().numpy()
 
         def norm_weight(name: str, size: int) -> Floats:

@@ -29,7 +29,7 @@ ENCODINGS = {
 # The projections of attention, MLPs and experts. That leaves out routers, gates with few outputs
 # and DeepSeek V4's compressors, which are small and sensitive.
 _PROJECTION = re.compile(
-    r"model\.layers\.\d+\.(?!.*\bcompressor\.).*\.(?!weights_)"
+    r"(model\.layers|mtp\.layers|mtp)\.\d+\.(?!.*\bcompressor\.).*\.(?!weights_)"
     r"(\w+_proj(_with_mqa|_qkvz?|_z)?|wk|wq_b)"
 )
 _VOCABULARY = re.compile(r"lm_head|model\.embed_tokens\w*")

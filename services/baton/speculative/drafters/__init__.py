@@ -54,6 +54,9 @@ class DraftModelSpec(Generic[M]):
     build: Callable[[Weights, DecoderModel], M]
     create: Callable[[M, DraftContext], DraftModel]
     shares_lm_head: bool = False  # whether each pass also reads the target model's LM head
+    # Whether expert parallelism divides its experts like the target model's. Only its last layer
+    # may then have any. Otherwise each DP group has the whole draft model, and runs it alone.
+    shares_experts: bool = False
 
 
 class Drafter(Protocol):

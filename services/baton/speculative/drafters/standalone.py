@@ -82,6 +82,9 @@ class StandaloneDraftModel:
             budget = max(0, budget - num_missing)
         return self._runner.sample_chains(ready, self._extend)
 
+    def run_idle(self) -> None:
+        self._runner.run_idle()
+
     def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
         self._runner.after_step()
         self._start_new_requests([span for span in spans if not span.drafts])

@@ -150,7 +150,7 @@ def check_flashinfer(folder, family, **shape):
         step(sender, {r: r.span(26, pending=bool(r.output)) for r in requests})
     for request in requests:
         end = request.computed
-        for index, (pages, skipped) in enumerate(request._tables(end, end)):
+        for index, (pages, skipped) in enumerate(request.tables_for(end, end)):
             group = loaded.kv_groups[index]
             needed, base = group.spec.needed(end), skipped * group.page_size
             extents = [StagingExtent(index, range(needed.start - base, end - base), pages, 0)]

@@ -76,7 +76,7 @@ def next_span(request):
     span.tokens = np.array(known + [0] * (NUM_DRAFTS + 1), np.int32)
     span.is_first = span.start == 0
     if request.output:
-        span.pages = [pages for pages, _ in request._tables(span.start, span.end + NUM_DRAFTS)]
+        span.pages = [pages for pages, _ in request.tables_for(span.start, span.end + NUM_DRAFTS)]
         span.drafts = Drafts(NUM_DRAFTS, state_pages=[table[1:] for table in request.tables])
     return span
 

@@ -113,7 +113,7 @@ def test_a_model_with_drafts_matches_the_cpu_without(tmp_path, graphs, family, c
         span, first = request.span(), len(request.output)
         drafts = expected.output[first : first + 3]
         drafts[num_right:] = [token ^ 1 for token in drafts[num_right:]]
-        span.pages = [pages for pages, _ in request._tables(span.start, span.end + 3)]
+        span.pages = [pages for pages, _ in request.tables_for(span.start, span.end + 3)]
         span.drafts = Drafts(3, drafts)
         result = loaded.runner.launch(plan_from_spans([span]))()
         assert result.draft_counts[0][1] == num_right

@@ -83,7 +83,7 @@ def verify(loaded, drafts):
     for request, own in drafts.items():
         span, (count, tokens) = request.span(), (own, ()) if type(own) is int else (len(own), own)
         span.pages, span.num_skipped_pages = zip(
-            *request._tables(span.start, span.end + count), strict=True
+            *request.tables_for(span.start, span.end + count), strict=True
         )
         state_pages = [table[1 : 1 + count] for table in request.tables]
         span.drafts = Drafts(count, tokens, state_pages=state_pages) if count else None

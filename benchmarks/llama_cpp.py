@@ -117,7 +117,7 @@ def quality(folder: Path, binaries: Path, ggufs: dict[str, Path]) -> Iterator[Fi
 
 
 @contextmanager
-def _peer_server(binaries: Path, gguf: Path, flags: Sequence[str]) -> Iterator[str]:
+def peer_server(binaries: Path, gguf: Path, flags: Sequence[str]) -> Iterator[str]:
     """Runs llama-server on the loopback interface, and yields its address once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -167,7 +167,7 @@ def speed(
     for name, gguf in ggufs.items():
         with (
             serve([*common, "--unified", 1, "--quantization", name]) as baton,
-            _peer_server(binaries, gguf, peer_flags) as peer_url,
+            peer_server(binaries, gguf, peer_flags) as peer_url,
         ):
             for workload, least in _TARGETS.items():
                 own = asyncio.run(_run(baton.url, workload, max_requests))

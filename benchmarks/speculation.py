@@ -5,7 +5,6 @@ that a change in the machine's speed affects them alike.
 """
 
 import asyncio
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -28,13 +27,12 @@ _ALGORITHMS = BASELINE, "NGRAM", "STANDALONE"
 # These were llama.cpp's fastest settings in short trials with SmolLM2-1.7B on two cores of Zen 5.
 _PEER_FLAGS = {
     "none": "",
-    "ngram": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8",
-    "draft": "--spec-type draft-simple -md {draft} --spec-draft-n-max 3",
+    "ngram": "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 15",
+    "draft": "--spec-type draft-simple -md {draft} --spec-draft-n-max 15 --spec-draft-p-min 0.4",
 }
 _CONTEXT, _POOL_TOKENS = 512, 4096
 _BATCH_TOKENS = 64  # Nearly every answer is longer, so the batch stays full.
 _WARM_UP = "Count from 1 to 30, and then do it again."
-_ACCEPTED = re.compile(r"^\w*spec_accepted_tokens_total\S* (\S+)$", re.MULTILINE)
 
 # A workload is a list of turns, and the prompts of a turn are sent at once.
 WORKLOADS: dict[str, list[Sequence[str]]] = {
@@ -61,15 +59,10 @@ class Answer:
     text: str
     tokens: int
     seconds: float
-    accepted: int  # the accepted drafts, if the server reports them in the stream
+    accepted: int  # the tokens that came from drafts
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One arm's answers to prompts that were sent at once."""
-
-    answers: Sequence[Answer]
-    accepted: int
+Turn = Sequence[Answer]  # one arm's answers to prompts that were sent at once
 
 
 async def _chat(client: BenchClient, prompt: str, max_tokens: int) -> Answer:
@@ -82,6 +75,7 @@ async def _chat(client: BenchClient, prompt: str, max_tokens: int) -> Answer:
         "stream_options": {"include_usage": True},
         # With a salt of its own, a request gets neither KV nor drafts from earlier answers.
         "cache_salt": client.with_new_salt().cache_salt,
+        "return_spec_tokens_details": True,
     }
     texts, times, tokens, accepted = [], [], 0, 0
     async for event in client.post("v1/chat/completions", body):
@@ -90,23 +84,21 @@ async def _chat(client: BenchClient, prompt: str, max_tokens: int) -> Answer:
                 texts.append(text or "")
                 times.append(perf_counter())
         tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-        accepted = event.get("timings", {}).get("draft_n_accepted", accepted)
+        accepted = event.get("timings", {}).get("draft_n_accepted", accepted)  # llama.cpp
+        if details := event.get("sglext", {}).get("spec_tokens_details"):
+            accepted = details["spec_num_correct_drafts"]
     if tokens < 2:
         raise StartupError(f"The answer to {prompt[:40]!r} is too short to have a decode rate.")
     return Answer("".join(texts), tokens - 1, times[-1] - times[0], accepted)
 
 
 async def take_turn(url: str, prompts: Sequence[str], max_tokens: int) -> Turn:
-    """Sends the prompts at once. Baton's accepted drafts come from its metrics."""
     async with connect(url, None) as client:
-        before = await client.metrics()
-        answers = await asyncio.gather(*(_chat(client, each, max_tokens) for each in prompts))
-        counts = [sum(map(float, _ACCEPTED.findall(m))) for m in (before, await client.metrics())]
-    return Turn(answers, int(counts[1] - counts[0]) + sum(each.accepted for each in answers))
+        return await asyncio.gather(*(_chat(client, each, max_tokens) for each in prompts))
 
 
 def _answers(turns: Sequence[Turn]) -> list[Answer]:
-    return [answer for turn in turns for answer in turn.answers]
+    return [answer for turn in turns for answer in turn]
 
 
 def decode_rate(turns: Sequence[Turn]) -> float:
@@ -127,7 +119,7 @@ def figures(workload: str, results: Mapping[str, Sequence[Turn]]) -> Iterator[Fi
     for arm, turns in results.items():
         answers = _answers(turns)
         tokens = sum(answer.tokens for answer in answers)
-        steps = tokens - sum(turn.accepted for turn in turns)
+        steps = tokens - sum(answer.accepted for answer in answers)
         detail = f"{tokens} tokens, accepted length {tokens / steps:.2f}"
         plain = results.get(f"llama.cpp {BASELINE}" if arm in peers else BASELINE)
         if plain and plain is not turns:
@@ -157,7 +149,8 @@ def measure(
 def _baton_flags(model: str, draft_model: str, algorithm: str) -> list[object]:
     flags: list[object] = ["--model-path", model, "--served-model-name", _NAME, "--unified", 1]
     flags += "--dtype", "bfloat16", "--context-length", _CONTEXT, "--max-total-tokens", _POOL_TOKENS
-    flags += "--speculative-algorithm", algorithm
+    # Under the default targets, a batch's last prompts would wait until its first answers are done.
+    flags += "--itl-target", 10, "--ttft-target", 60, "--speculative-algorithm", algorithm
     return flags + ["--speculative-draft-model-path", draft_model] * (algorithm == "STANDALONE")
 
 

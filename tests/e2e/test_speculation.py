@@ -74,6 +74,7 @@ def test_a_family_gives_the_same_answers_with_drafts(tmp_path, family):
         {"kernel_backend": "reference"},
         {"enable_hierarchical_cache": True},
         {"max_running_requests": 3, "page_size": 1},
+        {"speculative_draft_model_quantization": "int8"},
     ],
     ids=lambda settings: next(iter(settings)),
 )

@@ -118,7 +118,7 @@ HISPARSE_KEYS = (
 CHECKPOINT_FORMATS = (
     "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8",
     "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "petit_nvfp4",
-    "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8",
+    "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8", "unquant",
 )  # fmt: skip
 # Baton gives a chat template these variables itself, so no template kwargs may have them.
 RESERVED_TEMPLATE_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")

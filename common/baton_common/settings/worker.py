@@ -156,6 +156,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     given_draft_model_path: SkipJsonSchema[str | None] = None
     speculative_draft_model_revision: str | None = Field(None, min_length=1)
     """The draft model's branch, tag or commit on the hub. Default: `main`."""
+    speculative_draft_model_quantization: Quantization = None
+    """Like `--quantization`, for the draft model. It changes no answer, and on a CPU, `int8`
+    makes each draft about twice as fast."""
     speculative_num_draft_tokens: Count = Field(16, le=64)
     """The most draft tokens that one request has in a step. A worker uses fewer, or none, when that
     is faster."""

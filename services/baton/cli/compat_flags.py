@@ -213,7 +213,7 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "Baton chooses the number of drafts in each step."
     ),
     "speculative-ngram-* *prompt-lookup-m?? speculative-config-suffix-decoding-* "
-    "speculative-*backend speculative-*quantization speculative-*tensor-parallel-size "
+    "speculative-*backend speculative-config-quantization speculative-*tensor-parallel-size "
     "speculative-*max-model-len speculative-*token-tree speculative-*load-* speculative-token-map "
     "speculative-attention-mode speculative-draft-kv-cache-dtype speculative-draft-window-size "
     "speculative-dflash-* speculative-dspark-* speculative-skip-* speculative-use-* "

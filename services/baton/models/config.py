@@ -304,6 +304,18 @@ def parse_config(
         raise StartupError(f"config.json is malformed: {error!r}") from error
 
 
+def with_quantization(config: ModelConfig, quantization: str | None, flag: str) -> ModelConfig:
+    """Applies a flag's quantization, which changes nothing if it is the checkpoint's own format."""
+    if not config.quant_config:
+        return config.model_copy(update={"online_quantization": quantization or ""})
+    if quantization and quantization not in (elements := config.quant_config.elements):
+        raise StartupError(
+            f"{flag} {quantization} needs an unquantized checkpoint, and this one is "
+            f"quantized already ({' and '.join(sorted(elements))}): leave the flag out"
+        )
+    return config
+
+
 def raw_rope(config: Json) -> Json:
     """Returns a raw config's RoPE settings. `rope_scaling` wins, as it does in transformers."""
     return config.get("rope_scaling") or config.get("rope_parameters") or {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
-from baton.models.config import read_model_config
+from baton.models.config import read_model_config, with_quantization
 from baton.models.layers.mtp import is_mtp_export
 from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, TensorSource
 from baton.models.shard import Shard
@@ -115,6 +115,9 @@ def find_draft_checkpoint(
     with naming_the_drafter(settings):
         if not (spec := find_drafter(algorithm).find_model(settings, target)):
             return None
+        if quantization := settings.speculative_draft_model_quantization:
+            flag = "--speculative-draft-model-quantization"
+            spec = replace(spec, config=with_quantization(spec.config, quantization, flag))
         shard.check_tp_size(spec.config)
         if any(each.cache_spec.is_recurrent for each in spec.config.kv_group_specs()):
             raise StartupError(

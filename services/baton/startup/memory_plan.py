@@ -18,7 +18,7 @@ from baton.extension import Extension
 from baton.hisparse.config import HiSparseConfig
 from baton.hisparse.extension import HiSparseExtension, adapt_model_config, make_config
 from baton.kernels.interface import BatchLimits
-from baton.models.config import Json, ModelConfig, parse_config
+from baton.models.config import Json, ModelConfig, parse_config, with_quantization
 from baton.models.families import ModelFamily, find_family
 from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import TensorSource
@@ -210,19 +210,8 @@ def resolve_model(settings: WorkerSettings, raw_config: Json) -> tuple[ModelFami
     config = parse_config(
         raw_config, family.DEFAULTS, settings.kv_cache_dtype, context_length=settings.context_length
     )
-    return family, adapt_model_config(_with_quantization(config, settings.quantization), settings)
-
-
-def _with_quantization(config: ModelConfig, quantization: str | None) -> ModelConfig:
-    """Applies `--quantization`, which changes nothing if it names the checkpoint's own format."""
-    if not config.quant_config:
-        return config.model_copy(update={"online_quantization": quantization or ""})
-    if quantization and quantization not in (elements := config.quant_config.elements):
-        raise StartupError(
-            f"--quantization {quantization} needs an unquantized checkpoint, and this one is "
-            f"quantized already ({' and '.join(sorted(elements))}): leave the flag out"
-        )
-    return config
+    config = with_quantization(config, settings.quantization, "--quantization")
+    return family, adapt_model_config(config, settings)
 
 
 def profile_model(

@@ -38,6 +38,17 @@ def test_it_describes_the_model_and_the_pool(folder):
     assert (loaded.context_length, loaded.vocab_size, loaded.dtype) == (4096, 384, "float32")
 
 
+def test_a_quantized_draft_model_is_smaller_and_has_kv_of_its_own(folder):
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
+    plain, quantized = (
+        load_small(folder, **drafter, speculative_draft_model_quantization=each)
+        for each in ("unquant", "int8")
+    )
+    assert quantized.draft_model_share < plain.draft_model_share / 2
+    assert quantized.kv_groups[-1].drafter_id != plain.kv_groups[-1].drafter_id
+    assert (quantized.weights_id, quantized.step_bytes) == (plain.weights_id, plain.step_bytes)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_step_reads_every_weight_but_an_untied_embedding(tmp_path, tied):
     tensors = load_file(tiny_checkpoint(tmp_path, tie_word_embeddings=tied) / "model.safetensors")

@@ -1,5 +1,6 @@
 """Divides each batch's attention into tasks: spans into segments, and segments into groups."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,11 +53,11 @@ class AttentionTasks:
         segments = split_into_segments(
             pages, row_starts, positions, kv_group.num_heads, self._num_threads
         )
-        self.segments[: len(segments)] = np.reshape(segments, (-1, 4))
+        self.segments[: len(segments)] = segments or 0
         self.num_segments.value = len(segments)
         if self._has_cascades:
             segment_groups = group_segments(segments, pages, kv_group, self._num_threads)
-            self._segment_groups[: len(segment_groups)] = np.reshape(segment_groups, (-1, 3))
+            self._segment_groups[: len(segment_groups)] = segment_groups or 0
             self.num_segment_groups.value = len(segment_groups)
 
 
@@ -89,11 +90,12 @@ def _segment_heights(
     Tall segments read the context least often. But a short chunk of a long prompt is most of a
     step's attention, and would make too few tasks: 32 rows with 3 KV heads make only 3.
     """
-    if num_threads == 1 or starts[-1] == len(positions):
+    num_rows = list(map(operator.sub, starts[1:], starts))
+    # Decode steps and most steps with drafts return here, before the slower calls into NumPy.
+    if num_threads == 1 or max(num_rows, default=0) <= _ROW_MULTIPLE:
         return [SEGMENT_ROWS] * len(positions)
-    num_rows = np.diff(starts)
-    contexts = np.maximum(num_rows + positions, 1)
-    max_task_pairs = num_heads * (num_rows @ contexts) // (_MIN_TASKS_PER_THREAD * num_threads)
+    contexts = np.maximum(np.add(num_rows, positions), 1)
+    max_task_pairs = num_heads * (contexts @ num_rows) // (_MIN_TASKS_PER_THREAD * num_threads)
     heights = max_task_pairs // contexts // _ROW_MULTIPLE * _ROW_MULTIPLE
     return [int(each) for each in heights.clip(_ROW_MULTIPLE, SEGMENT_ROWS)]
 

@@ -34,13 +34,15 @@ class CheckedTree(RadixTree):
         # Pages that are still loading are checked by the step that loads them.
         if self.is_loading(match.page_ranges):
             devices = ()
+        draft_kv = self.draft_kv.valid(match.page_ranges, match.page_ranges[-1].positions)
         for index, (group, rows) in enumerate(zip(self._groups, match.page_ranges, strict=True)):
             is_whole = ignore_snapshots and group.is_full_attn
             end = match.common_length if is_whole else match.length
             assert rows.positions.stop == end
             assert rows.covers(group.spec.needed(end))
-            for device in devices:
-                device.check(index, rows.positions, rows.pages, rows.num_skipped_pages, hashes)
+            for positions in draft_kv if group.drafter_id else [rows.positions]:
+                for device in devices:
+                    device.check(index, positions, rows.pages, rows.num_skipped_pages, hashes)
         return match
 
     def _search(self, tokens: list[int], salt: str) -> tuple[int, int]:

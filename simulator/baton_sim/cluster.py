@@ -1,7 +1,7 @@
 """A simulated cluster: a real `WorkerPool` and real workers, joined by the simulated network."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from baton_router.routing.connection import RETRY_SECONDS
 from baton_router.routing.worker_pool import WorkerPool
 from baton_sim import device, network
 from baton_sim.checked_tree import CheckedTree
-from baton_sim.drafters import create_proposer
+from baton_sim.drafters import create_draft_model, create_proposer, draft_kv_groups
 from baton_sim.grammar import ToyGrammarBackend
 from baton_sim.storage import MemoryStore
 
@@ -71,6 +71,8 @@ class SimCluster:
             random, faults.stalled_read, faults.flipped_bit, stall_seconds=1
         )
         self.store = MemoryStore(random, faults.bad_storage)  # shared by all workers
+        # The positions that draft models have "caught up" on or "zeroed", summed over all ranks.
+        self.draft_counts: Counter[str] = Counter()
         self._random, self._faults = random, faults
         self._task_group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[None], str] = {}  # the id of each task's worker
@@ -103,6 +105,7 @@ class SimCluster:
         groups = [
             device.make_kv_group(str(index), size, heads, kind) for index, (size, kind) in shapes
         ]
+        groups += draft_kv_groups(settings, sizes[0], heads)
         tokens, chunk = settings.max_total_tokens or 1024, settings.max_prefill_tokens(on_gpu=False)
         running, ratio = settings.max_running_requests, settings.state_memory_ratio
         pages = pool_pages(groups, tokens, running=running, chunk=chunk, ratio=ratio)
@@ -113,6 +116,7 @@ class SimCluster:
             buffer = self.fabric.buffers[name] = np.zeros(staging, np.uint8)
             shard, gate = (rank, settings.tp_size), self.gates[id]
             devices.append(self.device_type(groups, shard, pages, buffer, self._random, gate))
+            devices[-1].draft_model = create_draft_model(settings, devices[-1], self.draft_counts)
             ranks.append(TransferRank(devices[-1], network.FabricTransport(self.fabric, name)))
         proposer = create_proposer(settings)
         info = WorkerInfo(

@@ -19,13 +19,14 @@ from baton.cache.head_sharding import rank_heads
 from baton.cache.host.copies import HostCopy, HostCopyPlan
 from baton.cache.host.pool import HostPool
 from baton.cache.pool import Ints
-from baton.cache.spec import CacheSpec, FullAttentionSpec, KVCacheGroup
+from baton.cache.spec import CacheSpec, FullAttentionSpec, KVCacheGroup, target_groups
 from baton.engine.executor import Checksums, StagingExtent
 from baton.runner.request_states import InputSpan, RequestStates
 from baton.runner.verification import Verification
 from baton.scheduler.plan import GrammarMasks, PageCopy, Plan, StepResult
 from baton_proto.prefix import Hashes, prefix_hashes
 from baton_proto.v1.worker_pb2 import Logprobs, Sampling
+from baton_sim.draft_models import SimDraftModel
 from baton_sim.network import PauseGate
 
 T = TypeVar("T")
@@ -129,12 +130,14 @@ class CheckingDevice:
     ) -> None:
         rank, tp_size = shard
         self.computed_tokens = 0
-        self._groups = groups
+        self.draft_model: SimDraftModel | None = None
+        self._groups, self._target_groups = groups, target_groups(groups)
+        self._draft_indices = range(len(self._target_groups), len(groups))
         self._heads = [
             np.array(rank_heads(g.num_heads, tp_size, rank), np.uint64)[:, None] for g in groups
         ]
         self._pools = [
-            np.zeros((len(heads), count, group.page_rows), np.uint64)
+            np.ones((len(heads), count, group.page_rows), np.uint64)
             for group, heads, count in zip(groups, self._heads, pages, strict=True)
         ]
         self.host: HostPool | None = None
@@ -181,6 +184,20 @@ class CheckingDevice:
         wrong = np.flatnonzero((self._pools[index][where] != values).any(axis=0))
         assert not len(wrong), f"group {index} has wrong rows {wrong} of positions {positions}"
 
+    def write_draft_kv(self, span: InputSpan, positions: range, *, zeros: bool = False) -> None:
+        hashes = prefix_hashes(span.tokens[: positions.stop], "")
+        for index in self._draft_indices:
+            where, values = self._locate(index, positions, span.pages[index], 0, hashes)
+            self._pools[index][where] = 0 if zeros else values
+
+    def check_draft_kv(self, span: InputSpan, end: int, zeros: Sequence[range] = ()) -> None:
+        hashes = prefix_hashes(span.tokens[:end], "")
+        for index in self._draft_indices:
+            where, values = self._locate(index, range(end), span.pages[index], 0, hashes)
+            for rows in map(self._groups[index].rows_of, zeros):
+                values[:, rows.start : rows.stop] = 0
+            assert (self._pools[index][where] == values).all(), f"draft group {index} is wrong"
+
     def _checksums(self, extents: Sequence[StagingExtent]) -> Checksums:
         return [[zlib.crc32(head.data) for head in self._staged(extent)] for extent in extents]
 
@@ -202,17 +219,17 @@ class CheckingDevice:
         else:
             tokens, logprobs = self._forward(spans, plan.masks.result() if plan.masks else None)
             result = StepResult(tokens, [None] * len(tokens), logprobs)
+        if self.draft_model:
+            result = replace(result, draft_kv=self.draft_model.after_step(spans))
         self._apply_host_copies(host_copies.stores)
         return replace(result, load_seconds=host_copies.num_loaded_tokens * LOAD_SECONDS)
 
     def _verify(self, plan: Plan, spans: Sequence[InputSpan]) -> StepResult:
         """Runs a step with drafts. Its draft model is `guess_tokens`, which may stop early."""
-        sampled = {
-            span.req_index: guess_tokens(span.tokens[: span.end], span.sampling, drafts.max_tokens)
-            for span in spans
-            if (drafts := span.drafts) and not drafts.tokens and span.sampling is not None
-        }
-        verification = Verification(spans, sampled, self._groups)
+        for span in spans:
+            span.input_in_flight = False  # as in the real runner, which has waited for the token
+        sampled = self._sample_drafts(spans, self.draft_model) if self.draft_model else {}
+        verification = Verification(spans, sampled, self._target_groups)
         verification.request_masks(plan.draft_matchers)
         masks = verification.masks(plan.masks.result()) if plan.masks else None
         tokens, logprobs = self._forward(verification.forward_spans, masks)
@@ -223,6 +240,18 @@ class CheckingDevice:
         tokens = [tokens[row] for row in acceptance.rows]
         counts = acceptance.draft_counts
         return StepResult(tokens, [None] * len(tokens), logprobs, draft_counts=counts)
+
+    def _sample_drafts(
+        self, spans: Sequence[InputSpan], model: SimDraftModel
+    ) -> dict[int, list[int]]:
+        sampled = {}
+        for span in model.prepare_drafts(spans):
+            assert span.drafts
+            assert span.sampling is not None
+            tokens = guess_tokens(span.tokens[: span.end], span.sampling, span.drafts.max_tokens)
+            span.tokens[span.end : span.end + len(tokens)] = sampled[span.req_index] = tokens
+            model.on_sampled(span, len(tokens))
+        return sampled
 
     def _forward(
         self, spans: Sequence[InputSpan], masks: GrammarMasks | None
@@ -236,7 +265,7 @@ class CheckingDevice:
         tokens: list[int] = []
         logprobs = []
         for span, hashes in written:
-            for index, group in enumerate(self._groups):
+            for index, group in enumerate(self._target_groups):
                 if not group.spec.is_recurrent:
                     read = range(group.spec.needed(span.start).start, span.end)
                     skipped = span.num_skipped_pages[index]
@@ -272,7 +301,7 @@ class CheckingDevice:
     def _write(self, span: InputSpan) -> Hashes:
         """Writes a span's KV, and returns the hashes of all its request's prefixes."""
         hashes = prefix_hashes(span.tokens[: span.end], "")
-        for index, (group, pool) in enumerate(zip(self._groups, self._pools, strict=True)):
+        for index, (group, pool) in enumerate(zip(self._target_groups, self._pools, strict=False)):
             pages, skipped, start = span.pages[index], span.num_skipped_pages[index], span.start
             if group.spec.is_recurrent:
                 assert (pages[0] < 0) == (start == 0)
@@ -291,7 +320,8 @@ class CheckingDevice:
         assert rows.start >= first or not rows, f"group {index} has released {positions}"
         extent = StagingExtent(index, range(rows.start - first, rows.stop - first), pages, 0)
         values = hashes[group.tokens_per_row - 1 :: group.tokens_per_row][rows.start : rows.stop]
-        return self._rows(extent), values + self._heads[index]
+        drafter = np.uint64(zlib.crc32(group.drafter_id.encode()))  # 0 for the target model
+        return self._rows(extent), values + self._heads[index] + drafter
 
     def _rows(self, extent: StagingExtent) -> tuple[Any, ...]:
         positions = np.arange(extent.row_range.start, extent.row_range.stop)

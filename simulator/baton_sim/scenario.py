@@ -18,6 +18,7 @@ from baton.cache.pool import PagePool
 from baton.cache.spec import FullAttentionSpec, OpenBlockSpec, RecurrentSpec, SlidingWindowSpec
 from baton.worker.core import WorkerCore
 from baton_common.settings import EVICTION_KEYS, EvictionPolicyName, Role, WorkerSettings
+from baton_common.settings.field_types import SpeculativeAlgorithm
 from baton_proto.prefix import prefix_hashes
 from baton_proto.v1.worker_pb2 import FINISH_LENGTH, FINISH_STOP, Sampling
 from baton_router.routing.generation import Generation
@@ -28,6 +29,14 @@ from baton_sim.device import ANY_TOKEN, VOCAB_SIZE, KVGroupKind, next_token, pro
 from baton_sim.grammar import ToyGrammarBackend, allowed_tokens, maybe_add_grammar
 
 SESSIONS = "a", "b", "c", "d"
+DRAFTERS: list[tuple[SpeculativeAlgorithm, str | None]] = [  # each with its draft model
+    ("none", None),
+    ("NGRAM", None),
+    ("NEXTN", None),
+    ("NEXTN", "large"),
+    ("STANDALONE", "small"),
+    ("STANDALONE", "large"),
+]
 
 
 def simulate(seed: int, requests: int = 100) -> Counter[str]:
@@ -176,7 +185,7 @@ class _Run:
                 self._counts["preemptions"] += worker.engine.scheduler.num_preemptions
                 assert isinstance(worker.engine.grammar_backend, ToyGrammarBackend)
                 self._counts["late masks"] += worker.engine.grammar_backend.late
-        return self._counts + cluster.fabric.faults
+        return self._counts + cluster.fabric.faults + cluster.draft_counts
 
     async def _add_workers(self, cluster: SimCluster) -> None:
         random = self._random
@@ -186,7 +195,9 @@ class _Run:
             del roles[random.randint(2, 4) :]
         kinds = [self._random_kind() for _ in range(random.randint(1, 4))]
         heads = random.choice([1, 2, 6])
+        usual_drafter = random.choice(DRAFTERS)
         for role in roles:
+            algorithm, draft_model = random.choice([usual_drafter] * 2 + [random.choice(DRAFTERS)])
             is_uncached = random.random() < 0.1
             eviction: EvictionPolicyName = random.choice(get_args(EvictionPolicyName))
             settings = WorkerSettings(
@@ -209,7 +220,8 @@ class _Run:
                 handoff_lease=random.choice([0.01, 30]),
                 state_memory_ratio=random.choice([None, 0.001, 0.02, 0.5]),
                 session_pool_share=random.choice([0.3, 1]),
-                speculative_algorithm=random.choice(["none", "NGRAM", "NEXTN"]),
+                speculative_algorithm=algorithm,
+                speculative_draft_model_path=draft_model,
                 speculative_num_draft_tokens=random.choice([1, 4, 12]),
                 disable_adaptive_speculation=random.random() < 0.5,
                 **self._targets,

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.test_tiers import KEPT, flags, sources
+from tests.e2e.test_draft_kv import drafter, sources_without_loss
+from tests.e2e.test_tiers import KEPT, flags, sources, tiers
 from tests.support.cluster import Cluster, run_baton
+from tests.support.inprocess import InProcess
 from tests.support.oracle import Oracle
 
 PROMPT = [3 + 7 * index % 251 for index in range(150)]
@@ -32,6 +34,17 @@ def test_released_kv_hits_for_the_first_key_alone(tmp_path, tiny_model, keys):
     ) as cluster:
         for index, cluster.api_key in reversed(list(enumerate(keys or [None]))):
             assert sources(cluster, oracle, PROMPT) == (0, 0, 0 if index else 128)
+
+
+def test_released_kv_hits_with_a_draft_model(tmp_path, tiny_model):
+    shutil.copytree(KEPT / "llama", tmp_path, dirs_exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny_model / name, tmp_path / "model")
+    model = tmp_path / "model"
+    with InProcess(
+        model, **tiers(f"file://{tmp_path}", cpu_threads=1), **drafter(model)
+    ) as cluster:
+        assert sources_without_loss(cluster, PROMPT) == (0, 0, 128)
 
 
 def test_a_released_trace_replays_with_the_released_hit_rates():

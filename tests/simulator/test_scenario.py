@@ -6,13 +6,16 @@ from dataclasses import replace
 import pytest
 
 from baton.cache.block_table import BlockTable
+from baton.cache.draft_kv import DraftKVMap
 from baton.cache.host.tier import HostTier
 from baton.cache.pool import Lease
 from baton.cache.radix_tree import RadixTree
 from baton.cache.tree_node import StateSnapshot
+from baton.engine.loop import Engine
 from baton.runner.request_states import RequestStates
 from baton.runner.verification import Verification
 from baton.scheduler.batch_builder import BatchBuilder, ScheduledBatch
+from baton.speculative.catch_up import CatchUpTracker
 from baton.transfer.staging import StagingBuffer
 from baton.transfer.wire import KVChunk
 from baton.worker.core import WorkerCore
@@ -39,6 +42,8 @@ def test_every_output_is_right_and_nothing_leaks(seeds):
         "takeovers",
         "served by decode",
         "spec_accepted_tokens",
+        "caught up",
+        "zeroed",
     ):
         assert counts[event] > 20, f"too few {event} to prove anything: {counts}"
     assert counts["spec_draft_tokens"] > counts["spec_accepted_tokens"] + 20
@@ -83,6 +88,10 @@ def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
         (Verification, "drop_unmasked", lambda *_: None),
         (Verification, "accept", keep_first_state),
         (RequestStates, "on_verified", lambda *_: None),
+        (DraftKVMap, "on_allocated", lambda *_: None),
+        (DraftKVMap, "missing", lambda *_: []),
+        (Engine, "valid_draft_kv", lambda *args: [args[-1]]),
+        (CatchUpTracker, "computed", lambda _, spans: [range(span.end) for span in spans]),
         (Lease, "release", lambda self: None),
         (StateSnapshot, "truncated", lambda self, n: replace(self, end=n, earliest=0)),
         (RadixTree, "_prune", lambda self, node: None),

@@ -17,7 +17,9 @@ from baton_sim.cluster import FaultRates, SimCluster
 class InProcess:
     """One prefill and one decode worker. `generate` answers as `SimCluster.generate` does."""
 
-    def __init__(self, model, **settings):
+    def __init__(self, model, *, prefill=(), decode=(), **settings):
+        """`prefill` and `decode` have the settings of only that worker."""
+        self._by_role = {"prefill": dict(prefill), "decode": dict(decode)}
         self._settings = {"model_path": str(model), "cluster_token": "secret", "device": "cpu"}
         self._settings |= settings
         self._loop = asyncio.new_event_loop()
@@ -57,7 +59,7 @@ class InProcess:
         self._cluster = SimCluster(Random(0), FaultRates(), disaggregate="always")
         async with AsyncExitStack() as stack, self._cluster:
             for role in ("prefill", "decode"):
-                settings = WorkerSettings(role=role, **self._settings)
+                settings = WorkerSettings(role=role, **self._settings | self._by_role[role])
                 group = await DPGroup.start(role, settings, stack, dial=self._cluster.dial)
                 await self._cluster.join(group.core)
             ready.set()

@@ -501,7 +501,7 @@ class PullRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[PullHeader, _Mapping]] = ..., read_done: _Optional[int] = ..., query_length: _Optional[_Union[PullHeader, _Mapping]] = ...) -> None: ...
 
 class PullHeader(_message.Message):
-    __slots__ = ("attempt_id", "reader_id", "fingerprint", "tokens", "cache_salt", "source_id", "tp_size", "starts", "buffer_bytes", "timeout_seconds", "max_chunks_in_flight")
+    __slots__ = ("attempt_id", "reader_id", "fingerprint", "tokens", "cache_salt", "source_id", "tp_size", "starts", "buffer_bytes", "timeout_seconds", "max_chunks_in_flight", "drafter_fingerprint", "draft_start")
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     READER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -513,6 +513,8 @@ class PullHeader(_message.Message):
     BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_CHUNKS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_START_FIELD_NUMBER: _ClassVar[int]
     attempt_id: str
     reader_id: str
     fingerprint: str
@@ -524,7 +526,9 @@ class PullHeader(_message.Message):
     buffer_bytes: int
     timeout_seconds: float
     max_chunks_in_flight: int
-    def __init__(self, attempt_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., source_id: _Optional[str] = ..., tp_size: _Optional[int] = ..., starts: _Optional[_Iterable[int]] = ..., buffer_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_chunks_in_flight: _Optional[int] = ...) -> None: ...
+    drafter_fingerprint: str
+    draft_start: int
+    def __init__(self, attempt_id: _Optional[str] = ..., reader_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., source_id: _Optional[str] = ..., tp_size: _Optional[int] = ..., starts: _Optional[_Iterable[int]] = ..., buffer_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_chunks_in_flight: _Optional[int] = ..., drafter_fingerprint: _Optional[str] = ..., draft_start: _Optional[int] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("offer", "confirmed", "length", "computing")
@@ -539,18 +543,20 @@ class PullResponse(_message.Message):
     def __init__(self, offer: _Optional[_Union[ChunkOffer, _Mapping]] = ..., confirmed: _Optional[int] = ..., length: _Optional[int] = ..., computing: _Optional[bool] = ...) -> None: ...
 
 class ChunkOffer(_message.Message):
-    __slots__ = ("end", "offset", "id", "gather_seconds", "sources")
+    __slots__ = ("end", "offset", "id", "gather_seconds", "sources", "has_draft_kv")
     END_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     GATHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    HAS_DRAFT_KV_FIELD_NUMBER: _ClassVar[int]
     end: int
     offset: int
     id: int
     gather_seconds: float
     sources: _containers.RepeatedCompositeFieldContainer[SourceRank]
-    def __init__(self, end: _Optional[int] = ..., offset: _Optional[int] = ..., id: _Optional[int] = ..., gather_seconds: _Optional[float] = ..., sources: _Optional[_Iterable[_Union[SourceRank, _Mapping]]] = ...) -> None: ...
+    has_draft_kv: bool
+    def __init__(self, end: _Optional[int] = ..., offset: _Optional[int] = ..., id: _Optional[int] = ..., gather_seconds: _Optional[float] = ..., sources: _Optional[_Iterable[_Union[SourceRank, _Mapping]]] = ..., has_draft_kv: _Optional[bool] = ...) -> None: ...
 
 class SourceRank(_message.Message):
     __slots__ = ("transport_metadata", "checksums", "host")

@@ -7,6 +7,7 @@ from itertools import repeat
 from operator import add, le
 
 from baton.cache.block_table import BlockTable
+from baton.cache.draft_kv import DraftKVMap
 from baton.cache.eviction import EvictionPolicy
 from baton.cache.pool import Ints, Lease, PagePool, PageRange
 from baton.cache.radix_tree import EvictionListener, PrefixMatch, RadixTree
@@ -54,6 +55,10 @@ class KVCacheManager:
         self.tree = RadixTree(self.pools, policy, on_evict)
         self._alignment = math.lcm(*(group.page_size for group in groups))
         self._is_recurrent = [group.spec.is_recurrent for group in groups]
+
+    @property
+    def draft_kv(self) -> DraftKVMap:
+        return self.tree.draft_kv
 
     def reserve(
         self,
@@ -202,4 +207,6 @@ class KVCacheManager:
         """Takes so many pages from each group's pool, evicting as needed."""
         for index, count in enumerate(counts):
             self.tree.evict(index, count)
-        return [pool.allocate(count) for pool, count in zip(self.pools, counts, strict=True)]
+        pages = [pool.allocate(count) for pool, count in zip(self.pools, counts, strict=True)]
+        self.draft_kv.on_allocated(pages)
+        return pages

@@ -10,7 +10,8 @@ Bounded groups (sliding windows and recurrent states) have pages only in snapsho
 attached to the ends of nodes. A model with such a group can resume only where a snapshot allows,
 so every leaf of its tree has a snapshot.
 
-Rows that the tree refers to are never rewritten.
+The target model's rows that the tree refers to are never rewritten. A drafter's rows may be missing
+(see `DraftKVMap`), and its draft model may fill them in later.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from baton.cache.draft_kv import DraftKVMap
 from baton.cache.eviction import EvictionOrder, EvictionPolicy, LRUPolicy
 from baton.cache.pool import NO_PAGES, Ints, PagePool, PageRange
 from baton.cache.sizing import SNAPSHOT_MARGIN
@@ -64,6 +66,7 @@ class RadixTree:
     ) -> None:
         self._on_evict = on_evict or (lambda tree, node: None)
         self.pools = pools
+        self.draft_kv = DraftKVMap(pools)
         self._groups = [pool.group for pool in pools]
         # The pools of the full-attention groups, each with its group's index.
         self._full_attn_pools = [(i, p) for i, p in enumerate(pools) if p.group.is_full_attn]

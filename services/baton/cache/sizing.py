@@ -6,7 +6,7 @@ state is what a single sequence needs in order to resume.
 
 from collections.abc import Sequence
 
-from baton.cache.spec import KVCacheGroup
+from baton.cache.spec import KVCacheGroup, target_groups
 
 # A chat template often rewrites the last few tokens of a prompt when the next turn arrives, so a
 # snapshot is also saved this many positions before the end of a prompt.
@@ -42,9 +42,10 @@ def pool_pages(
 
     Full-attention groups get room for `tokens`. The bounded groups get `ratio` times as much
     memory. Without a ratio they get the same amount, but at least `MIN_STATES` states, and at most
-    `STATES_PER_REQUEST` for each of the `running` requests.
+    `STATES_PER_REQUEST` for each of the `running` requests. A drafter's memory does not count.
     """
-    full_bytes = sum(g.pages_for(tokens) * g.page_bytes for g in groups if g.is_full_attn)
+    full_attn = [group for group in target_groups(groups) if group.is_full_attn]
+    full_bytes = sum(group.pages_for(tokens) * group.page_bytes for group in full_attn)
     bounded = [group for group in groups if not group.is_full_attn]
     state_bytes = sum(request_quota(group, tokens) * group.page_bytes for group in bounded)
     at_parity = full_bytes / state_bytes if full_bytes and bounded else tokens / TOKENS_PER_STATE

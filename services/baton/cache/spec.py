@@ -1,5 +1,6 @@
 """KV cache groups, and the specs that say which positions each kind of attention must keep."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
@@ -174,3 +175,12 @@ class KVCacheGroup:
     def rows_of(self, positions: range) -> range:
         """Returns the rows whose last token is in `positions`."""
         return range(positions.start // self.tokens_per_row, positions.stop // self.tokens_per_row)
+
+
+def target_groups(groups: Sequence[KVCacheGroup]) -> list[KVCacheGroup]:
+    """Returns the target model's own groups, which come before any of a drafter."""
+    return [group for group in groups if not group.drafter_id]
+
+
+def drafter_groups(groups: Sequence[KVCacheGroup]) -> list[KVCacheGroup]:
+    return [group for group in groups if group.drafter_id]

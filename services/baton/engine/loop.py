@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from baton.cache.pool import Ints, Lease
+from baton.cache.pool import Ints, Lease, PageRange
 from baton.engine.dp_sync import DPStepSync
 from baton.engine.executor import Executor, FatalStepError
 from baton.engine.pacing import DecodePacer
@@ -154,6 +154,14 @@ class Engine:
         self, attempt_id: str, tokens: Ints, salt: str, positions: Sequence[range]
     ) -> LeasedKV | None:
         return self.scheduler.lease_kv(attempt_id, tokens, salt, positions)
+
+    def valid_draft_kv(
+        self, attempt_id: str, tokens: Ints, salt: str, positions: range
+    ) -> list[range]:
+        return self.scheduler.valid_draft_kv(attempt_id, tokens, salt, positions)
+
+    def mark_draft_kv(self, page_ranges: Sequence[PageRange], positions: range) -> None:
+        self.scheduler.cache.draft_kv.mark_valid(page_ranges, positions)
 
     def release_lease(self, lease: Lease) -> None:
         lease.release()

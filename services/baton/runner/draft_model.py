@@ -43,7 +43,8 @@ class SampledDrafts:
 class DraftModel(Protocol):
     """The part of a drafter that runs on the device. Every TP rank must arrive at the same drafts.
 
-    Its methods are called on the stream of the steps.
+    Its methods are called on the stream of the steps. It must not read the rows of a request's
+    `missing_draft_kv` before it has written them.
     """
 
     @property
@@ -60,10 +61,11 @@ class DraftModel(Protocol):
     def run_idle(self) -> None:
         """Runs this rank's experts for a draft pass of other DP groups, if it shares any."""
 
-    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
+    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> list[range]:
         """Is called once any step has queued its sampling, and should not wait for the device.
 
         Each span includes its accepted drafts, and starts at its row in the target model's batch.
+        The result is `StepResult.draft_kv`.
         """
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.cache.head_sharding import rank_heads
 from baton.cache.host.copies import HostCopy, HostCopyPlan
 from baton.cache.host.pool import HostPool
-from baton.cache.spec import KVCacheGroup
+from baton.cache.spec import KVCacheGroup, target_groups
 from baton.distributed.collectives import Collectives
 from baton.distributed.moe_dispatch import DPStepShape
 from baton.engine.dp_sync import with_real_drafts
@@ -76,7 +76,7 @@ class ModelRunner:
         self._backend = backend
         self._device = backend.device
         self._groups = groups
-        self._target_groups = [group for group in groups if not group.drafter_id]
+        self._target_groups = target_groups(groups)
         self._staging = staging
         self._sampler = sampler
         self._collectives = collectives
@@ -239,8 +239,9 @@ class ModelRunner:
             self._set_last_sampled(sampling_spans, output.tokens)
             sampled = metadata, download(metadata, output)
         pending_stats = [hook.after_forward(spans) for hook in self._hooks]
+        draft_kv: Sequence[range] = ()
         if self._draft_model:
-            self._draft_model.after_step(spans, batch.query_start_loc[:-1].tolist())
+            draft_kv = self._draft_model.after_step(spans, batch.query_start_loc[:-1].tolist())
 
         def read_result() -> StepResult:
             result = to_step_result(*sampled) if sampled else StepResult((), ())
@@ -248,7 +249,7 @@ class ModelRunner:
                 result = replace(result, stats={**result.stats, **read_stats()})
             if read_prompt_logprobs:
                 result = replace(result, prompt_logprobs=read_prompt_logprobs())
-            return result
+            return replace(result, draft_kv=draft_kv) if draft_kv else result
 
         return read_result
 
@@ -283,11 +284,13 @@ class ModelRunner:
         self._states.on_verified(spans)
         self._copy_pages(acceptance.page_copies)
         first_spans = verification.first_forward_spans
+        draft_kv: Sequence[range] = ()
         if self._draft_model:
             sampling = [span for span in spans if span.sampling is not None]
             last_tokens = np.array([span.tokens[span.end] for span in sampling], np.int32)
             self._set_last_sampled(sampling, upload([last_tokens], self._device)[0])
-            self._draft_model.after_step(spans, batch.query_start_loc[first_spans].tolist())
+            first_rows = batch.query_start_loc[first_spans].tolist()
+            draft_kv = self._draft_model.after_step(spans, first_rows)
         result = StepResult(
             tokens=[tokens[row] for row in acceptance.rows],
             logprobs=[sampled.logprobs[row] for row in acceptance.rows],
@@ -300,6 +303,7 @@ class ModelRunner:
             draft_counts=acceptance.draft_counts,
             num_draft_passes=drafts.num_passes,
             draft_seconds=draft_seconds,
+            draft_kv=draft_kv,
         )
         return lambda: result
 

@@ -27,6 +27,7 @@ class InputSpan(Struct, gc=False):
     prompt_logprob_positions: range = range(0)
     num_top_logprobs: int = 0  # the alternatives to report with each prompt logprob
     is_first: bool = False
+    missing_draft_kv: Sequence[range] = ()  # from its `NewRequest`; of use only if `is_first`
     drafts: Drafts | None = None
     num_drafts: int = 0  # how many of its last tokens are drafts, each of which samples too
 
@@ -39,6 +40,7 @@ class _RequestState:
     num_tokens: int
     output_start: int
     sampling: Sampling
+    missing_draft_kv: Sequence[range]
     pages: Sequence[Ints] = ()
     num_skipped_pages: Sequence[int] = ()
     # The request's length after its latest step if that step had drafts, and otherwise 0.
@@ -57,7 +59,7 @@ class RequestStates:
             tokens = np.zeros(new.max_num_tokens + 1, np.int32)  # every position has a next token
             tokens[: len(new.tokens)] = new.tokens
             self._requests[new.req_index] = _RequestState(
-                tokens, len(new.tokens), new.output_start, new.sampling
+                tokens, len(new.tokens), new.output_start, new.sampling, new.missing_draft_kv
             )
         spans = []
         for span in plan.spans:
@@ -86,6 +88,7 @@ class RequestStates:
                 prompt_logprob_positions=positions,
                 num_top_logprobs=request.sampling.top_logprobs if positions else 0,
                 is_first=span.is_first,
+                missing_draft_kv=request.missing_draft_kv,
                 drafts=span.drafts,
             )
             spans.append(input_span)
@@ -114,6 +117,7 @@ def plan_from_spans(
                 max_num_tokens=len(span.tokens),
                 output_start=span.output_start,
                 sampling=span.sampling or Sampling(top_logprobs=span.num_top_logprobs),
+                missing_draft_kv=span.missing_draft_kv,
             )
             for span in last_spans.values()
         ],

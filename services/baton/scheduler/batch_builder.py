@@ -187,6 +187,12 @@ class BatchBuilder:
                 self.batch.page_copies.append(PageCopy(index, source, target, num_rows))
                 self.batch.leases += partial.retain(), table.retain()
         partial.release()
+        if flags := self._cache.draft_kv:
+            end = reservation.first_missing[-1]  # which is the same in all the drafter's groups
+            tails = [
+                r.intersect(range(end - end % r.page_size, end)) for r in table.page_ranges(end)
+            ]
+            flags.copy_from(flags, reservation.match.page_ranges, tails)
 
     def _try_add_decode_token(self, request: Request) -> bool:
         """The fast path for nearly every span: one output token that no limit of `add` affects."""
@@ -244,7 +250,7 @@ class BatchBuilder:
             )
 
         if is_first := not request.is_known_to_runner:
-            self._append_new_request(request)
+            self._append_new_request(request, table)
         span = self._append_span(request, table, end, end == sample_at and request.max_tokens > 0)
         span.is_first = is_first
         if (positions := request.prompt_logprob_positions) and end > positions.start:
@@ -270,7 +276,12 @@ class BatchBuilder:
                 return min(end, position)
         return end
 
-    def _append_new_request(self, request: Request) -> None:
+    def _append_new_request(self, request: Request, table: BlockTable) -> None:
+        missing_draft_kv: Sequence[range] = ()
+        if flags := self._cache.draft_kv:
+            request.mark_draft_kv(flags, table)  # After a rewind it has some KV of its own.
+            start = request.scheduled_end
+            missing_draft_kv = flags.missing(table.page_ranges(start), range(start))
         self.batch.new_requests.append(
             NewRequest(
                 req_index=request.req_index,
@@ -278,6 +289,7 @@ class BatchBuilder:
                 max_num_tokens=len(request.token_buffer),
                 output_start=request.output_start,
                 sampling=request.sampling,
+                missing_draft_kv=missing_draft_kv,
             )
         )
         request.is_known_to_runner, request.unsent_tokens, request.sent_table_version = True, [], -1

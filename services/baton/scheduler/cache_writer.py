@@ -45,6 +45,7 @@ class PrefixCacheWriter:
         """Chooses where to save snapshots: at the prompt's end, and where other prompts diverge."""
         common_length = reservation.match.common_length
         request.num_tokens_in_tree = reservation.num_shared_page_tokens
+        request.unmarked_draft_kv = None
         # Tokens evicted since a preemption lost their use count, so count them again on insertion.
         if request.num_tokens_counted is not None:
             request.num_tokens_counted = min(request.num_tokens_counted, common_length)
@@ -137,6 +138,7 @@ class PrefixCacheWriter:
             # Until a pulled request has run, some KV cache groups have fewer than `n` positions.
             if snapshot is None or request.pull_reservation:
                 return False
+        request.mark_draft_kv(self._cache.draft_kv, table)
         tokens, host = request.token_buffer[:n], self._host
         self._cache.tree.insert(tokens, request.cache_salt, table.pages, snapshot)
         self._count_use(request, n)

@@ -51,5 +51,13 @@ class KVAccess(Protocol):
     ) -> LeasedKV | None:
         """Leases `positions[i]` in each KV cache group i, or returns None if any KV is missing."""
 
+    def valid_draft_kv(
+        self, attempt_id: str, tokens: Ints, salt: str, positions: range
+    ) -> list[range]:
+        """Returns the runs of `positions`, which must be available, that have the drafter's KV."""
+
+    def mark_draft_kv(self, page_ranges: Sequence[PageRange], positions: range) -> None:
+        """Records that a pull has written the drafter's KV to these pages."""
+
     def release_lease(self, lease: Lease) -> None:
         """Releases a lease, and wakes the scheduler in case a request needs the pages."""

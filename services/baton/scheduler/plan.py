@@ -25,6 +25,8 @@ class NewRequest(Struct, array_like=True):
     max_num_tokens: int  # the length that the request may grow to
     output_start: int  # the position of its first output token
     sampling: Sampling
+    # The positions before its first span at which the drafter's KV cache groups hold garbage.
+    missing_draft_kv: Sequence[range] = ()
 
 
 class Drafts(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -152,3 +154,6 @@ class StepResult:
     draft_counts: Sequence[tuple[int, int]] = ()
     num_draft_passes: int = 0  # the draft model's forward passes
     draft_seconds: float = 0  # spent in those
+    # With a draft model, for each span: positions at which its request now has that model's KV.
+    # They include all that was reported since the request's `NewRequest`.
+    draft_kv: Sequence[range] = ()

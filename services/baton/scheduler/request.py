@@ -8,6 +8,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from baton.cache.block_table import BlockTable
+from baton.cache.draft_kv import DraftKVMap
 from baton.cache.manager import Reservation
 from baton.cache.pool import Ints
 from baton.cache.sessions import SessionKey
@@ -124,6 +125,8 @@ class Request:
     # It has two uses. It tells the pull which positions are missing. It also stays set until the
     # request's next commit, as a flag for "has not run since its pull, so may lack some KV".
     pull_reservation: Reservation | None = None
+    # The draft model's KV as last reported, if the cache's `DraftKVMap` has not been told of it.
+    unmarked_draft_kv: range | None = None
 
     # The prefix cache's bookkeeping.
     num_tokens_in_tree: int = 0  # positions that it has found in the radix tree, or tried to insert
@@ -270,6 +273,12 @@ class Request:
         """Returns whether both prompts start with the same `n` tokens, under the same salt."""
         is_in_both = n <= min(self.num_prompt_tokens, other.num_prompt_tokens)
         return is_in_both and self.prompt_hashes[n - 1] == other.prompt_hashes[n - 1]
+
+    def mark_draft_kv(self, flags: DraftKVMap, table: BlockTable) -> None:
+        """Brings the flags of its pages up to date. That is too slow to do after every step."""
+        if positions := self.unmarked_draft_kv:
+            flags.mark_valid(table.page_ranges(positions.stop), positions)
+            self.unmarked_draft_kv = None
 
     def append(self, token: int) -> None:
         self.token_buffer[self.num_tokens] = token

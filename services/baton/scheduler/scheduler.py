@@ -187,6 +187,9 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Applies the result of the oldest step in flight."""
         batch = self._in_flight.popleft()
+        for request, positions in zip(batch.requests, result.draft_kv, strict=False):
+            if request not in batch.discarded:
+                request.unmarked_draft_kv = positions
         self._update_from_output(batch, result)
         if self.speculator:
             self.speculator.record_step(batch, result)
@@ -819,6 +822,14 @@ class Scheduler:
             return None
         leased = [have.intersect(wanted) for have, wanted in pairs]
         return LeasedKV(leased, Lease(self.cache.pools, [each.pages for each in leased]))
+
+    def valid_draft_kv(
+        self, attempt_id: str, tokens: Ints, salt: str, positions: range
+    ) -> list[range]:
+        """Implements `KVAccess.valid_draft_kv`."""
+        if (request := self.requests.get(attempt_id)) and request.block_table:
+            request.mark_draft_kv(self.cache.draft_kv, request.block_table)
+        return self.cache.draft_kv.valid(self._find_kv(attempt_id, tokens, salt)[0], positions)
 
     def _find_kv(
         self, attempt_id: str, tokens: Ints, salt: str

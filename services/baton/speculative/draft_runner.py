@@ -18,6 +18,7 @@ from baton.runner.sampling import download
 
 _CONFIDENCE_CLASSES = 10
 _CALIBRATION_DECAY = 0.99  # for each draft of the same class
+_MAX_ZERO_BYTES = 2**22  # in one write to a pool
 
 
 @dataclass(slots=True)
@@ -99,6 +100,25 @@ class DraftRunner:
             pages=span.pages[-len(self._context.groups) :],
             sampling=span.sampling if samples else None,
         )
+
+    def zero_missing_kv(self, span: InputSpan) -> None:
+        """Writes zeros over the rows that a request's first span has found to be missing."""
+        context = self._context
+        tables = span.pages[-len(context.groups) :]
+        for group, pool, pages in zip(context.groups, context.pools, tables, strict=True):
+            dtype, device = getattr(torch, group.dtype), context.backend.device
+            max_rows = max(1, _MAX_ZERO_BYTES // group.row_bytes)
+            for missing in map(group.rows_of, span.missing_draft_kv):
+                for first in range(0, len(missing), max_rows):
+                    rows = missing[first : first + max_rows]
+                    shape = (
+                        group.num_heads,
+                        group.num_layers,
+                        len(group.parts),
+                        len(rows),
+                        group.width,
+                    )
+                    pool.scatter(pages, rows, torch.zeros(shape, dtype=dtype, device=device))
 
     def sample_chains(self, spans: Sequence[InputSpan], extend: ExtendChains) -> SampledDrafts:
         """Samples drafts after each of the spans, until a chain is full or unlikely to grow."""

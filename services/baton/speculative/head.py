@@ -5,6 +5,9 @@ the token at i + 2. For further drafts, the head's own output state stands in fo
 
 The last row of a cached prefix was computed with the token that followed it then, which may differ
 from the present one. That can only lower the acceptance a little.
+
+A head cannot compute the rows that a prefix lacks, because the target's states are gone. It zeroes
+them, and they remain missing for the cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,6 +53,7 @@ class HeadDraftModel:
         # position after that one.
         self._last_states = create(limits.max_num_spans, head.state_size)
         self._ends = [0] * limits.max_num_spans
+        self._starts = [0] * limits.max_num_spans  # by `req_index`: where its first span began
         self._output_rows: dict[int, int] = {}  # of the latest pass, by `req_index`
 
         def receive(ops: Ops, target_states: Sequence[Tensor]) -> None:
@@ -77,11 +81,14 @@ class HeadDraftModel:
     def run_idle(self) -> None:
         self._runner.run_idle()
 
-    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
+    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> list[range]:
         self._runner.after_step()
         rows: list[int] = []
         last_rows, own_spans = {}, []
         for span, first_row in zip(spans, first_rows, strict=True):
+            if span.is_first:
+                self._starts[span.req_index] = span.start
+                self._runner.zero_missing_kv(span)
             rows += range(first_row, first_row + span.end - span.start)
             last_rows[span.req_index], self._ends[span.req_index] = rows[-1], span.end
             own_spans.append(own := self._own_span(span, span.start, span.end, samples=False))
@@ -91,6 +98,7 @@ class HeadDraftModel:
         if rows[-1] >= len(rows):  # the rows of rejected drafts lie between them
             self._states[: len(rows)] = self._select(self._states, rows)
         self._runner.run(own_spans)
+        return [range(self._starts[span.req_index], span.end) for span in spans]
 
     def _extend(self, chains: Sequence[Chain]) -> Tensor:
         """The first pass repeats each request's last row, whose logits `after_step` left out."""

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from baton.cache.pool import Ints
+from baton.cache.spec import target_groups
 from baton.engine.stats import LatencyEstimator
 from baton.scheduler.kv_access import KVAccess
 from baton.scheduler.request import Request
+from baton.transfer import wire
 from baton.transfer.chunk_sizer import HandoffChunkSizer
 from baton.transfer.protocol import PullDialer, PullEndpoint, PullFailed, ServeStream
 from baton.transfer.reader import PullReader, WrongChecksum
@@ -66,7 +68,13 @@ class KVTransferAgent:
         assert reservation
         stats = pb.TransferStats(transport=self.ranks[0].transport.name)
         header = self._header(peer, request, request.prompt_tokens)
-        header.starts.extend(reservation.first_missing)
+        num_own = len(target_groups(self.kv.kv_groups))
+        header.drafter_fingerprint = wire.drafter_fingerprint(self.kv.kv_groups)
+        header.draft_start = min(reservation.first_missing[num_own:], default=total)
+        # A model with only windows or states needs no early position, but its drafter does.
+        header.starts.extend(
+            min(n, header.draft_start) for n in reservation.first_missing[:num_own]
+        )
         reader = PullReader(self._endpoint, request, header, self.latency)
         try:
             if reader.position < total:
@@ -134,6 +142,6 @@ class KVTransferAgent:
             length = await self.kv.prepare_prefix(tokens, header.cache_salt)
             await stream.send(pb.PullResponse(length=length))
             return
-        if len(header.starts) != len(self.kv.kv_groups) or not header.tp_size:
+        if len(header.starts) != len(target_groups(self.kv.kv_groups)) or not header.tp_size:
             raise PullFailed(f"{header.reader_id} sent no TP size, or not one start per KV group")
         await PullSource(self._endpoint, stream, header, self.serve_latency).run()

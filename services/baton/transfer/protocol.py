@@ -18,6 +18,9 @@ that takes a staging buffer ever waits for one, so a chunk that has its buffers 
 
 A one-sided read cannot detect that the source timed out and reused its buffer. The reader therefore
 scatters nothing before the source has confirmed the read.
+
+If both workers have the same drafter, a chunk also carries the drafter's KV, provided that the
+source has it. A chunk ends where that changes.
 """
 
 import asyncio
@@ -61,6 +64,13 @@ class PullEndpoint:
     def deadline(self) -> float:
         """Returns the event loop's time at which a chunk that starts now has timed out."""
         return asyncio.get_running_loop().time() + self.timeout
+
+    def chunk(self, header: pb.PullHeader, positions: range, *, has_draft_kv: bool) -> KVChunk:
+        """Returns a chunk of the pull that `header` has opened, in this worker's own groups."""
+        groups, total = self.kv.kv_groups, len(header.tokens) // 4
+        draft_start = header.draft_start if has_draft_kv else total
+        starts = [*header.starts, *[draft_start] * (len(groups) - len(header.starts))]
+        return KVChunk(groups, positions, total, starts)
 
     def extents(
         self, chunk: KVChunk, ranges: Sequence[PageRange], buffer: StagingBuffer

@@ -146,13 +146,16 @@ class PullReader:
     async def _scatter(self, read: _ChunkRead) -> None:
         """Copies a confirmed chunk into the request's pages, and verifies it."""
         local, chunk, offer = self._local, read.offered.chunk, read.offered.offer
-        extents = local.extents(chunk, self._table.page_ranges(self._total), read.buffer)
+        page_ranges = self._table.page_ranges(self._total)
+        extents = local.extents(chunk, page_ranges, read.buffer)
         scatters = [rank.copier.scatter(extents) for rank in local.ranks]
         received = await local.await_copies(scatters, read.buffer, self._table.retain())
         self._buffers.release(read.buffer)
         sent = [[list(group.heads) for group in source.checksums] for source in offer.sources]
         if route := chunk.find_checksum_mismatch(sent, received, replica=offer.id):
             raise WrongChecksum(f"a chunk from source rank {route.source} has the wrong checksum")
+        if offer.has_draft_kv:
+            local.kv.mark_draft_kv(page_ranges, chunk.positions_by_group()[-1])
         self.position = offer.end
         self.num_bytes += read.num_bytes
         self.lanes.update(read.lanes.result())
@@ -161,8 +164,7 @@ class PullReader:
     def _accept(self, offer: pb.ChunkOffer, start: int) -> _ChunkToRead:
         """Checks the offer of the chunk that begins at `start`."""
         local, total = self._local, self._total
-        starts = list(self._header.starts)
-        chunk = KVChunk(local.kv.kv_groups, range(start, offer.end), total, starts)
+        chunk = local.chunk(self._header, range(start, offer.end), has_draft_kv=offer.has_draft_kv)
         fits = chunk.size(len(local.ranks)) <= local.ring.buffer_bytes
         if not (start < offer.end <= total and fits and offer.sources):
             raise PullFailed(f"invalid offer of positions {start} to {offer.end} of {total}")

@@ -10,7 +10,7 @@ from baton.engine.stats import LatencyEstimator
 from baton.scheduler.kv_access import LeasedKV
 from baton.transfer.protocol import BusyTimer, PullEndpoint, PullFailed, ServeStream, run_stages
 from baton.transfer.staging import PullBuffers, StagingBuffer
-from baton.transfer.wire import KVChunk
+from baton.transfer.wire import KVChunk, drafter_fingerprint
 from baton_proto.v1 import worker_pb2 as pb
 
 
@@ -38,6 +38,8 @@ class PullSource:
         self._tokens = np.frombuffer(header.tokens, "<i4")
         self._kv_key = header.attempt_id, self._tokens, header.cache_salt
         self._position = min(header.starts)  # where the next chunk begins
+        drafter = drafter_fingerprint(local.kv.kv_groups)
+        self._has_same_drafter = bool(drafter) and drafter == header.drafter_fingerprint
         limit = max(1, header.max_chunks_in_flight)
         self._buffers = PullBuffers(local.ring, "offer", header.reader_id, limit)
         self._offered: asyncio.Queue[_OfferedChunk | None] = asyncio.Queue()
@@ -56,14 +58,15 @@ class PullSource:
         while self._position < len(self._tokens):
             await self._wait_for_kv()
             buffer = await self._buffers.acquire()
-            chunk, start_time = self._next_chunk(), local.clock()
+            positions, has_draft_kv = self._next_positions()
+            chunk, start_time = self._cut_chunk(positions, has_draft_kv), local.clock()
             leased = chunk.positions and local.kv.lease_kv(
                 *self._kv_key, chunk.positions_by_group()
             )
             if not leased:
                 break
             offer = await self._gather(chunk, leased, buffer)
-            offer.gather_seconds = local.clock() - start_time
+            offer.gather_seconds, offer.has_draft_kv = local.clock() - start_time, has_draft_kv
             offered = _OfferedChunk(buffer, chunk.size(1), start_time, local.deadline())
             self._offered.put_nowait(offered)
             await self._send(pb.PullResponse(offer=offer))
@@ -89,12 +92,20 @@ class PullSource:
         finally:
             task.cancel()
 
-    def _next_chunk(self) -> KVChunk:
-        """Returns as much of the computed KV as fits the staging buffers of both workers."""
+    def _next_positions(self) -> tuple[range, bool]:
+        """Returns computed positions that all have draft KV to send, or all lack it, and which."""
+        kv, start = self._local.kv, self._position
+        end = kv.available_length(*self._kv_key)
+        wanted = range(max(start, self._header.draft_start), end)
+        runs = kv.valid_draft_kv(*self._kv_key, wanted) if self._has_same_drafter and wanted else ()
+        if runs and runs[0].start == wanted.start:
+            return range(start, runs[0].stop), True
+        return range(start, runs[0].start if runs else end), False
+
+    def _cut_chunk(self, positions: range, has_draft_kv: bool) -> KVChunk:
+        """Returns as much of `positions` as fits the staging buffers of both workers."""
         local, header = self._local, self._header
-        available = range(self._position, local.kv.available_length(*self._kv_key))
-        chunk = KVChunk(local.kv.kv_groups, available, len(self._tokens), list(header.starts))
-        return chunk.truncate_to_fit(
+        return local.chunk(header, positions, has_draft_kv=has_draft_kv).truncate_to_fit(
             (len(local.ranks), local.ring.buffer_bytes), (header.tp_size, header.buffer_bytes)
         )
 

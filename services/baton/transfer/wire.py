@@ -15,7 +15,7 @@ import xxhash
 
 from baton.cache.head_sharding import HeadRoute, head_routes, rank_heads
 from baton.cache.pool import Ints
-from baton.cache.spec import KVCacheGroup
+from baton.cache.spec import KVCacheGroup, drafter_groups, target_groups
 from baton.engine.executor import StagingExtent
 from baton.transfer.transport import ByteRange
 
@@ -24,12 +24,26 @@ ALIGNMENT = 16  # of each KV cache group within a chunk, in bytes, since their d
 
 
 def fingerprint(weights_id: str, groups: Sequence[KVCacheGroup], transport: str) -> str:
-    """Returns a hash that is equal for two workers exactly when one can use the other's KV."""
-    shapes = [
+    """Returns a hash that is equal for two workers exactly when one can use the other's KV.
+
+    It leaves out the drafter's groups, so that workers with any drafter or none can be paired.
+    """
+    shapes = _shapes(target_groups(groups))
+    return xxhash.xxh3_128_hexdigest(repr((FORMAT_VERSION, weights_id, shapes, transport)).encode())
+
+
+def drafter_fingerprint(groups: Sequence[KVCacheGroup]) -> str:
+    """Returns the same kind of hash for the drafter's groups, or "" if there are none."""
+    if not (drafter := drafter_groups(groups)):
+        return ""
+    return xxhash.xxh3_128_hexdigest(repr((drafter[0].drafter_id, _shapes(drafter))).encode())
+
+
+def _shapes(groups: Sequence[KVCacheGroup]) -> list[tuple[object, ...]]:
+    return [
         (g.spec, g.num_layers, g.num_heads, g.width, g.dtype, g.codec_id, g.parts, g.tokens_per_row)
         for g in groups
     ]
-    return xxhash.xxh3_128_hexdigest(repr((FORMAT_VERSION, weights_id, shapes, transport)).encode())
 
 
 def max_position_bytes(groups: Sequence[KVCacheGroup], tp_size: int) -> int:

@@ -178,12 +178,22 @@ class StorageTier:
         first = min((r.positions.start for g, r in pairs if g.is_full_attn), default=total)
         ends = range(max(first, on_host) + STAGE_TOKENS, total, STAGE_TOKENS)
         for start, end in pairwise([first, *ends, total]):
-            load = partial(self._store.load, keys, range(start, end), missing)
-            if (fault := await self._run_io(load, is_write=False)) != "":
+            load = partial(self._load_stage, keys, range(start, end), missing)
+            fault, draft_kv = await self._run_io(load, is_write=False) or (None, ())
+            if fault != "":
                 return fault
+            for positions in draft_kv:
+                self._host.tree.draft_kv.mark_valid(missing, positions)
             for callback in read.progress_callbacks if end < total else ():
                 callback(on_host + (total - on_host) * (end - first) // (total - first))
         return ""
+
+    def _load_stage(
+        self, keys: KeyChain, positions: range, missing: Sequence[PageRange]
+    ) -> tuple[str, Sequence[range]]:
+        """Returns the result of `PrefixStore.load`, and the positions whose draft KV it found."""
+        fault = self._store.load(keys, positions, missing)
+        return fault, () if fault else self._store.load_draft_kv(keys, positions, missing)
 
     def _can_start_write(self) -> bool:
         return len(self.writes) < MAX_WRITES and not self._pins_too_much()

@@ -1,5 +1,7 @@
 """How KV memory is divided between full attention, sliding windows and recurrent states."""
 
+from dataclasses import replace
+
 import pytest
 
 from baton.cache.sizing import pool_pages
@@ -39,3 +41,10 @@ def test_a_window_longer_than_the_pool_takes_little_more_than_full_kv_would():
 
 def test_a_model_without_full_attention_still_gets_more_states_from_more_tokens():
     assert [pages([STATE], tokens) for tokens in (1024, 65_536)] == [(8 + 4,), (64 + 4,)]
+
+
+@pytest.mark.parametrize("groups", [[FULL, STATE], [WINDOW]])
+@pytest.mark.parametrize("ratio", [None, 0.25])
+def test_a_drafter_does_not_change_the_number_of_states(groups, ratio):
+    with_drafter = pages([*groups, replace(FULL, drafter_id="small")], 64_000, ratio=ratio)
+    assert with_drafter == (*pages(groups, 64_000, ratio=ratio), 4000)

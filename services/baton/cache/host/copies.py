@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from baton.cache.draft_kv import DraftKVMap
 from baton.cache.manager import KVCacheManager
 from baton.cache.pool import Ints, Lease, PageRange
 from baton.cache.tree_node import StateSnapshot
@@ -83,8 +84,11 @@ class IncomingPrefix:
     def cancel(self) -> None:
         self._table.release()
 
-    def copies_from(self, source: Sequence[PageRange], *, is_load: bool) -> list[HostCopy]:
-        """Returns the copies that bring the missing rows from a tier with the same page sizes."""
+    def copies_from(
+        self, source_flags: DraftKVMap, source: Sequence[PageRange], *, is_load: bool
+    ) -> list[HostCopy]:
+        """Plans the copies that bring the missing rows from a tier with the same page sizes."""
+        self._cache.draft_kv.copy_from(source_flags, source, self.missing)
         copies = []
         for index, group in enumerate(self._cache.groups):
             missing = self.missing[index]

@@ -32,6 +32,7 @@ class HostPrefix:
     salt: str
     page_ranges: Sequence[PageRange]
     lease: Lease
+    draft_kv: Sequence[range]  # the positions at which the drafter's groups are valid
 
 
 @dataclass
@@ -147,7 +148,8 @@ class HostTier:
         if not incoming.fits:
             source.lease.release()
             return
-        self._next.copies.loads += incoming.copies_from(source.page_ranges, is_load=True)
+        loads = incoming.copies_from(self.tree.draft_kv, source.page_ranges, is_load=True)
+        self._next.copies.loads += loads
         self._next.leases += source.lease, incoming.publish()
         self._next.copies.num_loaded_tokens += num_new
         self.num_loaded_tokens += num_new
@@ -207,7 +209,8 @@ class HostTier:
     def _lease_match(self, tokens: Ints, salt: str) -> HostPrefix:
         match = self.tree.match(tokens, salt)
         lease = Lease(self.cache.pools, match.pages)
-        return HostPrefix(tokens[: match.length], salt, match.page_ranges, lease)
+        draft_kv = self.tree.draft_kv.valid(match.page_ranges, range(match.length))
+        return HostPrefix(tokens[: match.length], salt, match.page_ranges, lease, draft_kv)
 
     def _store(
         self, device_tree: RadixTree, tokens: Ints, salt: str, priority: int, *, write_back: bool
@@ -219,7 +222,7 @@ class HostTier:
             return 0
         if not (incoming := self.reserve(tokens, salt)).fits:
             return 0
-        copies = incoming.copies_from(match.page_ranges, is_load=False)
+        copies = incoming.copies_from(device_tree.draft_kv, match.page_ranges, is_load=False)
         if not write_back:
             batch.copies.stores += copies
             batch.leases.append(Lease(device_tree.pools, match.pages))

@@ -3,6 +3,9 @@
 A prefix is stored as one entry for each whole block of 64 tokens. A model with sliding windows or
 recurrent state also stores a snapshot entry at the end of the prefix. An entry is a header followed
 by each group's rows, in the layout of `row_shape`. docs/reference/formats.md is the specification.
+
+These entries have only the target model's groups, so they are the same with any drafter or none.
+Each may be joined by a *draft entry*, with the drafter's rows of the same tokens.
 """
 
 import json
@@ -16,14 +19,15 @@ import xxhash
 
 from baton.cache.host.pool import Bytes, HostPool, row_shape
 from baton.cache.pool import Ints, PageRange
-from baton.cache.spec import KVCacheGroup
+from baton.cache.spec import KVCacheGroup, drafter_groups, target_groups
 
 VERSION = 1
 BLOCK_TOKENS = 64
 _MAGIC = b"BATONKV\0"
 _HEADER = struct.Struct("<8sQ32s16s")  # magic, version, key, checksum
 # These tags are hashed into the keys, so their spelling is part of the format.
-_BLOCK_TAG, _SNAPSHOT_TAG = b"block", b"checkpoint"
+_BLOCK_TAG, _SNAPSHOT_TAG, _DRAFT_TAG = b"block", b"checkpoint", b"draft"
+_NONE = range(0)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class KeyChain:
     def __init__(self, codec: "EntryCodec", tokens: Ints, salt: str) -> None:
         self.length = len(tokens)
         self._groups, self._tokens = codec.groups, tokens.astype("<i4")
+        self._drafter_identity = codec.drafter_identity
         self._keys = [sha256(codec.identity + salt.encode()).digest()]  # the root, then the blocks
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             self._keys.append(self._key(_BLOCK_TAG, end - BLOCK_TOKENS, end))
@@ -52,7 +57,7 @@ class KeyChain:
     def block_entry(self, index: int) -> StorageEntry:
         """Returns the entry with one block's rows of the full-attention groups."""
         block = range(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
-        positions = [block if group.is_full_attn else range(0) for group in self._groups]
+        positions = [block if g.is_full_attn and not g.drafter_id else _NONE for g in self._groups]
         return StorageEntry(self._keys[index + 1], positions)
 
     def snapshot_key(self, n: int) -> bytes:
@@ -61,8 +66,20 @@ class KeyChain:
     def snapshot_entry(self, n: int) -> StorageEntry:
         """Returns the entry with all that is needed to resume at `n`, apart from whole blocks."""
         tail = range(n - n % BLOCK_TOKENS, n)
-        positions = [tail if g.is_full_attn else g.spec.needed(n) for g in self._groups]
+        positions = [
+            _NONE if group.drafter_id else tail if group.is_full_attn else group.spec.needed(n)
+            for group in self._groups
+        ]
         return StorageEntry(self.snapshot_key(n), positions)
+
+    def draft_entry(self, tokens: range) -> StorageEntry:
+        """Returns the entry with the drafter's rows of a block, or of a snapshot's last tokens."""
+        if len(tokens) == BLOCK_TOKENS:
+            target_key = self._keys[tokens.stop // BLOCK_TOKENS]
+        else:
+            target_key = self.snapshot_key(tokens.stop)
+        key = sha256(target_key + _DRAFT_TAG + self._drafter_identity).digest()
+        return StorageEntry(key, [tokens if group.drafter_id else _NONE for group in self._groups])
 
     def _key(self, tag: bytes, start: int, end: int) -> bytes:
         previous = self._keys[start // BLOCK_TOKENS]
@@ -74,8 +91,9 @@ class EntryCodec:
 
     def __init__(self, weights_id: str, pool: HostPool) -> None:
         self.groups, self._pool = pool.groups, pool
-        description = json.dumps([VERSION, weights_id, *map(_describe_group, self.groups)])
-        self.identity = sha256(description.encode()).digest()
+        self.identity = _identity(weights_id, target_groups(self.groups))
+        drafter = drafter_groups(self.groups)
+        self.drafter_identity = _identity(drafter[0].drafter_id, drafter) if drafter else b""
 
     def size(self, entry: StorageEntry) -> int:
         pairs = zip(self.groups, entry.positions, strict=True)
@@ -118,6 +136,11 @@ def _header(entry: StorageEntry, data: memoryview) -> bytes:
     checksum = xxhash.xxh3_128(entry.key)
     checksum.update(data[_HEADER.size :])
     return _HEADER.pack(_MAGIC, VERSION, entry.key, checksum.digest())
+
+
+def _identity(weights_id: str, groups: Sequence[KVCacheGroup]) -> bytes:
+    description = json.dumps([VERSION, weights_id, *map(_describe_group, groups)])
+    return sha256(description.encode()).digest()
 
 
 def _describe_group(group: KVCacheGroup) -> list[object]:

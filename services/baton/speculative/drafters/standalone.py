@@ -1,7 +1,6 @@
 """`STANDALONE`: drafts with a smaller language model that has the same vocabulary.
 
-The draft model computes each prompt along with the target model. While a request decodes without
-drafts, the draft model skips it, and catches up when the request next has some.
+The draft model has KV of its own, and `catch_up.py` decides when it computes which positions.
 """
 
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from baton.models.layers.decoder import DecoderModel
 from baton.runner.draft_model import DraftContext, SampledDrafts
 from baton.runner.request_states import InputSpan
 from baton.speculative.acceptance import AcceptanceProposer
+from baton.speculative.catch_up import CatchUpTracker, DraftChunk
 from baton.speculative.draft_runner import Chain, DraftRunner
 from baton.speculative.drafters import DraftModelSpec, TargetCheckpoint, check_vocab_size
 from baton.speculative.drafters.eagle3 import is_head
@@ -22,7 +22,6 @@ from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 from baton_common.tokenizer import vocabulary_mismatch
 
-_MAX_CATCH_UP_TOKENS = 256  # in one step
 _MAX_VOCABULARY_MISMATCH = 0.01  # Related models may rename their reserved tokens.
 
 create_proposer = AcceptanceProposer
@@ -62,51 +61,28 @@ class StandaloneDraftModel:
             context,
             vocab_size=model.config.vocab_size,
         )
-        limits = context.limits
-        self._max_catch_up = min(_MAX_CATCH_UP_TOKENS, limits.max_num_tokens - limits.max_num_spans)
-        self._ends = [0] * limits.max_num_spans  # by `req_index`: up to where it has KV
+        self._tracker = CatchUpTracker(context.limits.max_num_tokens, context.limits.max_num_spans)
 
     def sample_drafts(self, spans: Sequence[InputSpan]) -> SampledDrafts:
-        self._start_new_requests(spans)
-        ready, budget = [], self._max_catch_up
-        for span in spans:
-            if not span.drafts:
-                continue
-            # The last draft of a fully accepted chain is always missing, and needs no budget.
-            num_missing = max(0, span.start - self._ends[span.req_index] - 1)
-            if num_missing <= budget:
-                ready.append(span)
-            elif budget:
-                start = self._ends[span.req_index]
-                self._runner.run([self._advance(span, start + budget, samples=False)])
-            budget = max(0, budget - num_missing)
+        chunks, ready = self._tracker.before_drafts(spans)
+        self._compute(chunks)
         return self._runner.sample_chains(ready, self._extend)
 
     def run_idle(self) -> None:
         self._runner.run_idle()
 
-    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> None:
+    def after_step(self, spans: Sequence[InputSpan], first_rows: Sequence[int]) -> list[range]:
         self._runner.after_step()
-        self._start_new_requests([span for span in spans if not span.drafts])
-        chunks = []
-        for span in spans:
-            end = self._ends[span.req_index]
-            if span.drafts:
-                self._ends[span.req_index] = min(end, span.end)
-            elif end == span.start and (span.is_first or end < span.output_start):
-                chunks.append(self._advance(span, span.end, samples=False))
-        if chunks:
-            self._runner.run(chunks)
+        self._compute(self._tracker.after_step(spans))
+        return self._tracker.computed(spans)
 
-    def _start_new_requests(self, spans: Sequence[InputSpan]) -> None:
-        for span in spans:
-            if span.is_first:
-                self._ends[span.req_index] = span.start
+    def _compute(self, chunks: Sequence[DraftChunk]) -> None:
+        for batch in self._tracker.split_into_passes(chunks):
+            self._runner.run([self._own_span(*chunk, samples=False) for chunk in batch])
 
     def _extend(self, chains: Sequence[Chain]) -> Tensor:
-        return self._runner.run([self._advance(c.span, c.end, samples=True) for c in chains])
+        chunks = [(chain.span, self._tracker.advance(chain.span, chain.end)) for chain in chains]
+        return self._runner.run([self._own_span(*chunk, samples=True) for chunk in chunks])
 
-    def _advance(self, span: InputSpan, end: int, *, samples: bool) -> InputSpan:
-        """Returns the span that brings the request's KV up to `end`."""
-        start, self._ends[span.req_index] = self._ends[span.req_index], end
-        return self._runner.own_span(span, start, end, samples=samples)
+    def _own_span(self, span: InputSpan, positions: range, *, samples: bool) -> InputSpan:
+        return self._runner.own_span(span, positions.start, positions.stop, samples=samples)

@@ -20,5 +20,5 @@ def test_a_prefix_that_is_larger_than_the_store_keeps_its_beginning(tmp_path):
     store = PrefixStore(
         FileBackend(tmp_path, 20 * 4096), EntryCodec("weights", HostPool([group], [40]))
     )
-    store.save(SimpleNamespace(tokens=tokens, salt="", page_ranges=page_ranges))
+    store.save(SimpleNamespace(tokens=tokens, salt="", page_ranges=page_ranges, draft_kv=()))
     assert store.match_length(tokens, "") >= 10 * BLOCK_TOKENS

@@ -5,8 +5,10 @@ tokens, gives that request T / E. A long chain for one request therefore has to 
 that it adds for all the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from heapq import heapify, heappop, heapreplace
+from itertools import islice
 from math import inf
 
 # A step has drafts only if they are expected to lower the time per token by this share, because
@@ -23,6 +25,8 @@ class DraftCosts:
     per_draft: float  # verifying one draft
     per_pass: float  # one forward pass of the draft model, which extends every chain by one
     delayed_streams: float = 0  # as in `PeerLoad`: outside the batch, but waiting for its step
+    per_chain: float = 0  # the host's work for a request that has drafts
+    lost_overlap: float = 0  # the host's other work, if the next step cannot be planned ahead
 
     @property
     def min_chance(self) -> float:
@@ -51,23 +55,16 @@ def choose_drafts(
     Each draft gains less than the one before it in its chain. Taking drafts in the order of their
     gains therefore keeps the chains whole, and the best choice is a prefix of that order.
     """
-    min_chance, drafts = costs.min_chance, []
-    for index, chain in enumerate(chances):
-        expected = 1.0
-        for depth, chance in enumerate(chain, 1):
-            if chance <= min_chance:
-                break
-            # The first value is the change in the steps that the request needs for a token.
-            drafts.append((1 / (expected + chance) - 1 / expected, depth, index))
-            expected += chance
-    drafts.sort()
-
+    drafts = list(islice(_by_gain(chances, costs.min_chance), max_drafts))
     steps_per_token, num_passes, best_count = costs.batch_size + costs.delayed_streams, 0, 0
     best = costs.plain_step * (steps_per_token - MIN_GAIN * costs.batch_size)
-    for count, (change, depth, _) in enumerate(drafts[:max_drafts], 1):
+    seconds = costs.lost_overlap
+    for count, (change, depth, _) in enumerate(drafts, 1):
         steps_per_token += change
-        num_passes = max(num_passes, depth)
-        if (seconds := count * costs.per_draft + num_passes * costs.per_pass) > max_seconds:
+        seconds += costs.per_draft if depth > 1 else costs.per_draft + costs.per_chain
+        if depth > num_passes:
+            num_passes, seconds = depth, seconds + costs.per_pass
+        if seconds > max_seconds:
             break
         if (total := (costs.plain_step + seconds) * steps_per_token) < best:
             best, best_count = total, count
@@ -86,9 +83,32 @@ def all_drafts(
     return _describe(lengths, chances, costs)
 
 
+def _by_gain(
+    chances: Sequence[Sequence[float]], min_chance: float
+) -> Iterator[tuple[float, int, int]]:
+    """Yields the change in steps per token, the depth and the chain of each draft, best first."""
+    # The heap has each chain's next draft, and the chain's expected tokens with that draft.
+    heap = [
+        (1 / (1 + chain[0]) - 1, 1, index, 1 + chain[0])
+        for index, chain in enumerate(chances)
+        if chain and chain[0] > min_chance
+    ]
+    heapify(heap)
+    while heap:
+        change, depth, index, expected = heap[0]
+        yield change, depth, index
+        if depth < len(chain := chances[index]) and chain[depth] > min_chance:
+            more = expected + chain[depth]
+            heapreplace(heap, (1 / more - 1 / expected, depth + 1, index, more))
+        else:
+            heappop(heap)
+
+
 def _describe(
     lengths: Sequence[int], chances: Sequence[Sequence[float]], costs: DraftCosts
 ) -> DraftChoice:
     seconds = sum(lengths) * costs.per_draft + max(lengths) * costs.per_pass
+    if num_chains := len(lengths) - lengths.count(0):
+        seconds += num_chains * costs.per_chain + costs.lost_overlap
     expected = [1 + sum(chain[:n]) for chain, n in zip(chances, lengths, strict=True)]
     return DraftChoice(lengths, seconds, expected)

@@ -37,8 +37,13 @@ STATS = {
 _MAX_SHARE_OF_PROMPT_TIME = 0.05
 # The host needs about this long between two steps that do not overlap, and for each request.
 _HOST_SECONDS, _HOST_SECONDS_PER_REQUEST = 3e-4, 1e-5
+# It needs about this long for a proposal, and then for a chain of drafts that a step verifies.
+_PROPOSAL_SECONDS, _CHAIN_SECONDS = 1e-5, 2e-5
+# Proposals that lead to no drafts take at most this share of the time, because steps are skipped.
+_MAX_FRUITLESS_SHARE, _MAX_SKIPPED = 0.004, 100
+_MAX_SAMPLE = 16  # the requests whose proposals decide whether overlap is given up
 # Overlap is given up for the sake of drafts even without a proposal, if it saves under this share.
-_NEGLIGIBLE_HOST_SHARE = 0.005
+_NEGLIGIBLE_HOST_SHARE = 0.01
 # A draft model stops when it becomes unsure, so it may draft this many times the chosen length.
 _MODEL_LENGTH_FACTOR = 2
 _PASS_SAMPLES = 9  # the median of this many steps gives the cost of a draft model's pass
@@ -65,6 +70,7 @@ class Speculator:
         self._own_rows = settings.max_logits_rows - settings.max_running_requests
         self._max_drafts = limits.max_drafts or settings.max_logits_rows
         self._has_model = proposer.model_share > 0
+        self._num_steps_to_skip = 0
         # The latest times of a draft pass, as shares of a plain step, by the batch's magnitude.
         self._pass_shares: dict[int, deque[float]] = defaultdict(
             partial(deque, maxlen=_PASS_SAMPLES)
@@ -73,17 +79,23 @@ class Speculator:
     def add_drafts(self, builder: BatchBuilder, *, has_prompts: bool) -> None:
         """Adds drafts to a batch that has all its decode spans, and no other spans yet."""
         batch, self.wants_drafts = builder.batch, False
+        if self._num_steps_to_skip:
+            self._num_steps_to_skip -= 1
+            return
         # Admissions and prompts need logits rows too, so drafts leave them half.
         max_drafts = self._own_rows + builder.spare_logits_rows // (1 + has_prompts)
         max_drafts = min(max_drafts, self._max_drafts)
         if not (max_drafts and (costs := self._costs([span.end for span in batch.spans]))):
             return
-        indices, proposals = [], []
+        indices, proposals, num_asked = [], [], 0
         for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True)):
-            if self._may_draft(request, span) and (proposal := self._propose(request, span.end)):
-                indices.append(index)
-                proposals.append(proposal)
+            if self._may_draft(request, span):
+                num_asked += 1
+                if proposal := self._propose(request, span.end):
+                    indices.append(index)
+                    proposals.append(proposal)
         if not proposals:
+            self._back_off(num_asked, costs)
             return
         choice = self._choose(proposals, costs, max_drafts)
         self.wants_drafts = any(choice.lengths)
@@ -98,6 +110,8 @@ class Speculator:
         if any(choice.lengths):
             num_drafts = self._add_chosen(builder, indices, proposals, choice, costs, max_drafts)
             builder.spare_logits_rows -= max(0, num_drafts - self._own_rows)
+        elif not self.wants_drafts:
+            self._back_off(num_asked, costs)
 
     def is_worth_waiting(self, running: Collection[Request], max_drafts: int) -> bool:
         """Returns whether the next step should be planned only after the one in flight has ended.
@@ -105,6 +119,10 @@ class Speculator:
         That is for requests whose drafts depend on their last token. If they could have drafts
         after the token before it, they probably can after that one too.
         """
+        if self._num_steps_to_skip or not (max_drafts or self._own_rows):
+            return False
+        if not any(map(self._needs_commit, running)):
+            return False
         decoding = [request for request in running if request.is_streaming]
         costs = self._costs([request.scheduled_end for request in decoding])
         if not (costs and (max_drafts := min(max_drafts + self._own_rows, self._max_drafts))):
@@ -112,15 +130,18 @@ class Speculator:
         waiting = [
             each for each in decoding if each.num_inflight_tokens and self._needs_commit(each)
         ]
-        host_seconds = _HOST_SECONDS + _HOST_SECONDS_PER_REQUEST * len(decoding)
+        host_seconds = _host_seconds(len(decoding))
         if not self._is_adaptive or host_seconds < _NEGLIGIBLE_HOST_SHARE * costs.plain_step:
             return bool(waiting)
-        proposals = [each for r in waiting if (each := self._propose(r, r.scheduled_end))]
-        if not proposals:
-            return False
-        choice = self._choose(proposals, costs, max_drafts)
-        saved_steps = sum([1 - 1 / expected for expected in choice.expected_tokens])
-        return saved_steps / costs.batch_size * costs.plain_step > choice.seconds + host_seconds
+        # A large batch is judged by a sample, so that it has no step with a proposal for each.
+        stride = -(-len(waiting) // _MAX_SAMPLE) or 1
+        proposals = [each for r in waiting[::stride] if (each := self._propose(r, r.scheduled_end))]
+        # Overlap is lost now, and again after the step with the drafts.
+        costs = replace(costs, lost_overlap=2 * host_seconds)
+        if proposals and any(self._choose(proposals * stride, costs, max_drafts).lengths):
+            return True
+        self._back_off(len(waiting), costs)
+        return False
 
     def roll_back(
         self,
@@ -161,8 +182,22 @@ class Speculator:
         shares = self._pass_shares.get(batch_size.bit_length())
         share = median(shares) if shares else self.proposer.model_share
         per_draft = cost.per_span + cost.per_token + attention
-        costs = DraftCosts(batch_size, plain_step, per_draft, share * plain_step)
-        return costs if costs.min_chance + share < 1 - MIN_GAIN or not self._is_adaptive else None
+        costs = DraftCosts(
+            batch_size,
+            plain_step,
+            per_draft,
+            per_pass=share * plain_step,
+            per_chain=_CHAIN_SECONDS,
+            lost_overlap=0 if self._has_model else _host_seconds(batch_size),
+        )
+        least_share = costs.min_chance + share + _CHAIN_SECONDS / plain_step
+        return costs if least_share < 1 - MIN_GAIN or not self._is_adaptive else None
+
+    def _back_off(self, num_proposals: int, costs: DraftCosts) -> None:
+        """Asks for no proposals until the time that these have wasted has become negligible."""
+        if self._is_adaptive:
+            wasted_steps = num_proposals * _PROPOSAL_SECONDS / costs.plain_step
+            self._num_steps_to_skip = min(int(wasted_steps / _MAX_FRUITLESS_SHARE), _MAX_SKIPPED)
 
     def _needs_commit(self, request: Request) -> bool:
         """Returns whether a request can have drafts only while no step of it is in flight."""
@@ -230,3 +265,8 @@ class Speculator:
         if is_as_chosen:
             batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
         return num_drafts
+
+
+def _host_seconds(batch_size: int) -> float:
+    """Returns how long the device waits for a step that is not planned ahead."""
+    return _HOST_SECONDS + (_HOST_SECONDS_PER_REQUEST + _PROPOSAL_SECONDS) * batch_size

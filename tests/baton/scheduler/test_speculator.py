@@ -214,3 +214,36 @@ def test_a_features_limit_caps_the_drafts_of_a_step(is_forced):
     harness.run(30)
     counts = [sum(s.drafts.max_tokens for s in plan.spans if s.drafts) for plan, _ in harness.steps]
     assert max(counts) == 5
+
+
+def test_drafts_that_save_less_than_the_overlap_are_left_out():
+    costs = DraftCosts(1, plain_step=0.004, per_draft=1e-5, per_pass=0)
+    assert choose_drafts([[0.08]], costs, 9).lengths == [1]
+    assert choose_drafts([[0.08]], replace(costs, lost_overlap=3e-4), 9).lengths == [0]
+    assert choose_drafts([[0.08]], replace(costs, per_chain=3e-4), 9).lengths == [0]
+
+
+def test_fruitless_proposals_become_rare_but_drafting_resumes():
+    class CountingProposer(FixedProposer):
+        count = 0
+
+        def propose(self, request, max_tokens):
+            self.count += 1
+            return super().propose(request, max_tokens)
+
+    proposer, fast = CountingProposer(0.01), StepCost(6e-3, 2e-5, 0, 0, 0)
+    harness = DraftingHarness(proposer, pass_seconds=0, cost=fast).start([1] * 32, 2000)
+    harness.run(100)
+    assert 0 < proposer.count < 100 * 32 / 10
+    proposer.rate = 1
+    harness.run(20)
+    assert all(harness.num_drafts(0)[-5:])
+
+
+def test_drafting_starts_as_soon_as_a_step_has_been_measured():
+    unmeasured = COST * 1e-12
+    harness = DraftingHarness(FixedProposer(1), pass_seconds=0, cost=unmeasured).start([1])
+    harness.run(4)
+    harness.cost = COST
+    harness.run(4)
+    assert harness.num_drafts(0)[-1]

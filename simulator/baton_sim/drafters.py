@@ -7,6 +7,7 @@ from baton.cache.spec import KVCacheGroup
 from baton.scheduler.proposer import Proposal, Proposer
 from baton.scheduler.request import Request
 from baton.speculative.acceptance import AcceptanceProposer
+from baton.speculative.ngram_proposer import NgramProposer
 from baton_common.settings import WorkerSettings
 from baton_sim.device import KVGroupKind, guess_tokens, make_kv_group
 from baton_sim.draft_models import DraftRows, SimDraftModel, SimHead, SimStandalone
@@ -16,7 +17,12 @@ _WITH_MODEL = "STANDALONE", "NEXTN"
 
 
 def create_proposer(settings: WorkerSettings) -> Proposer | None:
-    """`NGRAM` stands for drafts from the scheduler, and the others for drafts from the device."""
+    """`NGRAM` stands for drafts from the scheduler, and the others for drafts from the device.
+
+    `auto` is the real n-gram drafter, which is seldom right about the simulated model's tokens.
+    """
+    if settings.speculative_algorithm == "auto":
+        return NgramProposer(settings)
     if settings.speculative_algorithm == "NGRAM":
         return _GuessingProposer(settings, model_share=0)
     if settings.speculative_algorithm in _WITH_MODEL:

@@ -7,9 +7,10 @@ shows whether the match was right, so the chances are learned even while nothing
 
 from bisect import bisect
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 
+from baton.scheduler.plan import is_allowed
 from baton.scheduler.proposer import Proposal
 from baton.scheduler.request import Request
 from baton.speculative.ngram_index import (
@@ -30,10 +31,10 @@ MAX_REQUEST_TOKENS, MIN_INDEXED_TOKENS = 2**22, 2**11
 # Where a match was found: in the request's own tokens, in an earlier answer, or just behind the
 # place where the request stopped copying.
 _OWN, _ANSWER, _RESUMED = _ORIGINS = range(3)
-_TRUSTED_LENGTH = 8  # A match of this length is followed without a search for a better one.
-_MIN_COPY = 6  # When a match of this length ends, the request is expected to resume it.
-_MAX_INSERTED, _MAX_DELETED = 48, 24  # the tokens of an edit after which a match is resumed
-_RESUME_BONUS = 2  # A resumed match is preferred to one that is up to this much longer.
+_TRUSTED_LENGTH = 4  # A match of this length is followed without a search for a better one.
+_MIN_COPY = 4  # When a match of this length ends, the request is expected to resume it.
+_MAX_INSERTED, _MAX_DELETED = 32, 32  # the tokens of an edit after which a match is resumed
+_RESUME_BONUS = 1  # A resumed match is preferred to one that is up to this much longer.
 
 # A request's *record* is the share of its recent tokens that its matches predicted.
 _RECORD_DECAY, _FIRST_RECORD, _RECORD_LEVELS = 0.95, 0.3, (0.2, 0.45, 0.7)
@@ -50,8 +51,11 @@ class _Rates:
     __slots__ = ("_rates", "_trials")
 
     def __init__(self, origin: int, level: int) -> None:
-        head_start = 0.3 * level + (origin == _RESUMED)
-        self._rates = [(n + head_start + 0.1) / (n + head_start + 3.5) for n in _CLASS_STARTS]
+        # The first guesses were fitted to a small chat model's edits, code and prose.
+        extra = 0.15 * level + (0.3 if origin == _RESUMED else -0.5)
+        classes = pairwise([*_CLASS_STARTS, 2 * _MAX_LENGTH])
+        lengths = [max(0, (start + end - 1) / 2 + extra) for start, end in classes]
+        self._rates = [length / (length + 2) for length in lengths]
         self._trials = [_PRIOR_TRIALS] * len(_CLASS_STARTS)
 
     def chances(self, length: int, count: int) -> list[float]:
@@ -114,9 +118,7 @@ class NgramProposer:
                 drafts = (drafts * max_tokens)[:max_tokens]
         elif SEPARATOR in drafts:
             del drafts[drafts.index(SEPARATOR) :]
-        if not drafts:
-            return None
-        if request.mask is not None and not request.mask.item(drafts[0] >> 5) >> drafts[0] % 32 & 1:
+        if not drafts or (request.mask is not None and not is_allowed(request.mask, drafts[0])):
             return None
         return Proposal(match.rates.chances(match.length, len(drafts)), drafts)
 
@@ -146,11 +148,10 @@ class NgramProposer:
 
     def _advance(self, state: _State, request: Request) -> None:
         """Takes in the request's new tokens, and chooses the match to follow after them."""
-        new_tokens, text = (
-            request.token_buffer[state.num_tokens : request.num_tokens],
-            state.index.tokens,
-        )
+        new_tokens = request.token_buffer[state.num_tokens : request.num_tokens]
+        text = state.index.tokens
         state.index.extend(new_tokens)
+        # The match is dropped if the index has moved, or if following it would take long.
         if state.index.tokens is not text or len(new_tokens) > 2 * _MAX_LENGTH:
             state.match = state.last_copy = None
         elif state.match:
@@ -183,13 +184,10 @@ class NgramProposer:
             found = answers.find(text)
             if found[1] > length:
                 origin, tokens, (position, length) = _ANSWER, answers.tokens, found
-        if copy := state.last_copy:
-            num_inserted = state.num_tokens - state.last_copy_end
-            if num_inserted > _MAX_INSERTED:
-                state.last_copy = None
-            elif (found := _resume(copy, num_inserted, text))[0] and found[
-                1
-            ] + _RESUME_BONUS >= length:
+        num_inserted = state.num_tokens - state.last_copy_end
+        if (copy := state.last_copy) and num_inserted <= _MAX_INSERTED:
+            found = _resume(copy, num_inserted, text)
+            if found[0] and found[1] + _RESUME_BONUS >= length:
                 origin, tokens, (position, length) = _RESUMED, copy.tokens, found
         if position and not (state.match and state.match.length >= length):
             rates = self._rates[bisect(_RECORD_LEVELS, state.record)][origin]
@@ -197,7 +195,7 @@ class NgramProposer:
 
 
 def _resume(copy: _Match, num_inserted: int, text: Tokens) -> tuple[int, int]:
-    """Returns the position and the length of a match that continues a copy after an edit."""
+    """Returns the position and the length of a match that resumes a copy, or zeros."""
     tokens, start = copy.tokens, copy.position
     nearby = tokens[start : min(start + _MAX_DELETED, len(tokens) - 1)]
     if text[-1] in nearby:

@@ -56,11 +56,11 @@ def _record_drafts(monkeypatch):
     sample = DraftRunner._sample
 
     def recording(runner, chains, logits):
-        sample(runner, chains, logits)
         for chain, row in zip(chains, logits, strict=True):
             record = vars(runner).setdefault("recorded", {})
             key = chain.span.req_index, chain.start
-            record.setdefault(key, []).append((row.clone(), chain.tokens[-1]))
+            record.setdefault(key, ([], chain.tokens))[0].append(row.clone())
+        return sample(runner, chains, logits)
 
     monkeypatch.setattr(DraftRunner, "_sample", recording)
 
@@ -92,6 +92,7 @@ def run_steps(loaded, _=None, num_steps=10):
         for i, length in enumerate((27, 70))
     ]
     counts = []
+    loaded.runner._draft_model._runner.recorded = recorded = {}  # without the warm-up's
     for _ in range(num_steps):
         spans = [next_span(request) for request in requests]
         result = loaded.runner.launch(plan_from_spans(spans))()
@@ -104,11 +105,10 @@ def run_steps(loaded, _=None, num_steps=10):
                 request.computed += num_accepted
     assert min(counts) < NUM_DRAFTS
     assert max(counts) > 1
-    recorded = loaded.runner._draft_model._runner.recorded
     assert len(recorded) == len(counts)
     return [
-        ((requests[i].prompt + requests[i].output)[:start], *zip(*drafts, strict=True))
-        for (i, start), drafts in recorded.items()
+        ((requests[i].prompt + requests[i].output)[:start], logits, drafts)
+        for (i, start), (logits, drafts) in recorded.items()
     ]
 
 
@@ -204,7 +204,7 @@ def test_every_rank_has_the_same_logits_under_tensor_parallelism(tmp_path, model
         assert logit_error(chains, head, target) < TOLERANCE
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "settings",
     [{"quantization": "int8"}, {"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "turboquant"}],
@@ -233,6 +233,23 @@ def test_random_weights_need_only_the_heads_config(tmp_path, model, layout, vari
     (TorchHead(variant).save(tmp_path, layout) / "model.safetensors").unlink()
     chains = run_steps(load(model, tmp_path, load_format="dummy", dtype="float32"))
     assert chains[0][1][0].isfinite().sum() == variant.draft_vocab
+
+
+@pytest.mark.parametrize(
+    ("family", "ids", "layers"),
+    [
+        ("llama", [1, 2], (2, 3)),
+        ("llama", [2, 3], (3, 4)),
+        ("llama", [4, 1], (1, 4)),
+        ("deepseek_v3", [1, 2], (2, 3)),
+        ("deepseek_v3", [2, 3], (2, 3)),
+    ],
+)
+def test_the_layers_in_eagle_config_are_numbered_as_in_sglang(tmp_path, family, ids, layers):
+    model = family_checkpoint(tmp_path / "model", family, num_hidden_layers=4)
+    options = {"eagle_aux_hidden_state_layer_ids": ids}
+    head = TorchHead(Variant(layers=layers)).save(tmp_path / "head", eagle_config=options)
+    assert load(model, head).runner._draft_model.tap.layers == layers
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ _ALGORITHMS = BASELINE, "NGRAM", "STANDALONE"
 _PEER_FLAGS = {
     "none": "",
     "ngram": "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 15",
-    "draft": "--spec-type draft-simple -md {draft} --spec-draft-n-max 15 --spec-draft-p-min 0.4",
+    "draft": "--spec-type draft-simple -md {draft} --spec-draft-n-max 15 --spec-draft-p-min 0.6",
+}
+_PEER_FLAGS_FOR_PROSE = _PEER_FLAGS | {
+    "draft": "--spec-type draft-simple -md {draft} --spec-draft-n-max 3"
 }
 _CONTEXT, _POOL_TOKENS = 512, 4096
 _BATCH_TOKENS = 64  # Nearly every answer is longer, so the batch stays full.
@@ -154,8 +157,9 @@ def _baton_flags(model: str, draft_model: str, algorithm: str) -> list[object]:
     return flags + ["--speculative-draft-model-path", draft_model] * (algorithm == "STANDALONE")
 
 
-def _peer_flags(arm: str, draft_gguf: Path | None, num_slots: int) -> list[str]:
-    flags = _PEER_FLAGS.get(arm, arm)
+def _peer_flags(arm: str, draft_gguf: Path | None, workload: str) -> list[str]:
+    flags = (_PEER_FLAGS_FOR_PROSE if workload == "prose" else _PEER_FLAGS).get(arm, arm)
+    num_slots = len(WORKLOADS[workload][0])
     if "{draft}" in flags and not draft_gguf:
         raise StartupError(f"--peer {arm} needs --draft-gguf.")
     context = min(num_slots * _CONTEXT, _POOL_TOKENS)
@@ -217,9 +221,7 @@ def main(
                 for arm in peers:
                     assert binaries
                     assert gguf
-                    peer = peer_server(
-                        binaries, gguf, _peer_flags(arm, draft_gguf, len(prompts[0]))
-                    )
+                    peer = peer_server(binaries, gguf, _peer_flags(arm, draft_gguf, workload))
                     peer_urls[f"llama.cpp {arm}"] = peer_servers.enter_context(peer)
                 measure(peer_urls, [[_WARM_UP]], 4)
                 yield from figures(workload, measure(urls | peer_urls, prompts, max_tokens))

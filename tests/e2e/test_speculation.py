@@ -10,13 +10,14 @@ from tests.e2e.test_failover import SAMPLED
 from tests.support.answers import Stream, check, metric, words
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cluster import Cluster
+from tests.support.eagle3 import random_head_checkpoint
 from tests.support.families import FAMILIES, LINEAR, family_checkpoint
 from tests.support.faults import PACED, Faults
 from tests.support.inprocess import InProcess
 from tests.support.oracle import Oracle
 from tests.support.speculation import FORCED, SMALL, ask_all, assert_same_answers, perturbed_copy
 
-DRAFTERS = "NGRAM", "STANDALONE"
+DRAFTERS = "NGRAM", "STANDALONE", "EAGLE3"
 # These have each kind of state that is rolled back differently.
 IN_EVERY_RUN = {"llama", "gemma3_text", "qwen3_5_text", "deepseek_v4"}
 FEW_TOKENS = {"logit_bias": dict.fromkeys((10, 11, 12), 30)}
@@ -33,6 +34,8 @@ def drafter_settings(drafter, folder, model, family="llama"):
     settings = {"speculative_algorithm": drafter, **FORCED}
     if drafter == "STANDALONE":
         settings["speculative_draft_model_path"] = str(draft_checkpoint(folder, model, family))
+    if drafter == "EAGLE3":
+        settings["speculative_draft_model_path"] = str(random_head_checkpoint(folder))
     return settings
 
 
@@ -51,7 +54,7 @@ def check_drafters(tmp_path, family, **settings):
     with InProcess(model, speculative_algorithm="none", **settings) as cluster:
         expected = ask_all(cluster)
     for drafter in DRAFTERS:
-        own = drafter_settings(drafter, tmp_path / "draft", model, family)
+        own = drafter_settings(drafter, tmp_path / drafter, model, family)
         with InProcess(model, **settings, **own) as cluster:
             assert_same_answers(ask_all(cluster), expected)
 
@@ -131,6 +134,8 @@ def constrained_replies(cluster, oracle):
         pytest.param("llama", "STANDALONE", (1, 2), marks=pytest.mark.full),
         pytest.param("qwen3_5_text", "NGRAM", (1, 2), marks=pytest.mark.full),
         pytest.param("gemma3_text", "STANDALONE", (2, 1), marks=pytest.mark.full),
+        pytest.param("llama", "EAGLE3", (2, 1), marks=pytest.mark.full),
+        pytest.param("qwen3_5_text", "EAGLE3", (1, 2), marks=pytest.mark.full),
     ],
 )
 def test_grammars_hold_at_every_position(tmp_path, family, drafter, tp_sizes):

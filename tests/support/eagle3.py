@@ -13,6 +13,7 @@ from tests.support.checkpoints import SHAPE
 
 VOCAB, TARGET_HIDDEN = SHAPE["vocab_size"], SHAPE["hidden_size"]
 _HEADS, _KV_HEADS, _HEAD_DIM, _INNER, _EPS, _THETA = 4, 2, 16, 96, 1e-5, 5000.0
+_TRAINED_DEPTH = 3
 _FLAGS = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 
 
@@ -169,6 +170,12 @@ class TorchHead(nn.Module):
         return folder
 
 
+def random_head_checkpoint(folder):
+    """Writes a head that fits every family's tiny model. It lacks only some of the last tokens."""
+    target_ids = torch.tensor([i for i in range(VOCAB) if i < 300 or i % 2])
+    return TorchHead(Variant(draft_vocab=len(target_ids)), target_ids).save(folder, "speculators")
+
+
 def _config(variant, layout):
     layer = {
         "model_type": "qwen3" if variant.qk_norm else "llama",
@@ -239,11 +246,12 @@ def train_head(target, variant, sequences, num_prompt_tokens, steps):
     labels = columns[sequences[:, 2:]]
     labels[:, : num_prompt_tokens - 2] = -100  # which the loss ignores
     for _ in range(steps):
-        # The second pass takes the first one's outputs, as the second draft of a chain does.
-        fused = head.fuse(states)
-        outputs, first = head(target, fused, sequences[:, 1:-1])
-        _, second = head(target, torch.cat([fused[:, :1], outputs[:, :-1]], 1), sequences[:, 1:-1])
         optimizer.zero_grad()
-        (cross_entropy(first.mT, labels) + cross_entropy(second.mT, labels)).backward()
+        x, losses = head.fuse(states), []
+        for _ in range(_TRAINED_DEPTH):  # each pass takes the last one's outputs, as a chain does
+            outputs, logits = head(target, x, sequences[:, 1:-1])
+            losses.append(cross_entropy(logits.mT, labels))
+            x = torch.cat([x[:, :1], outputs[:, :-1]], 1)
+        sum(losses).backward()
         optimizer.step()
     return head

@@ -15,11 +15,12 @@ from baton_sim.cluster import FaultRates, SimCluster
 
 
 class InProcess:
-    """One prefill and one decode worker. `generate` answers as `SimCluster.generate` does."""
+    """One worker for each of `roles`. `generate` answers as `SimCluster.generate` does."""
 
-    def __init__(self, model, *, prefill=(), decode=(), **settings):
+    def __init__(self, model, *, roles=("prefill", "decode"), prefill=(), decode=(), **settings):
         """`prefill` and `decode` have the settings of only that worker."""
-        self._by_role = {"prefill": dict(prefill), "decode": dict(decode)}
+        own = {"prefill": prefill, "decode": decode}
+        self._by_role = {role: dict(own.get(role, ())) for role in roles}
         self._settings = {"model_path": str(model), "cluster_token": "secret", "device": "cpu"}
         self._settings |= settings
         self._loop = asyncio.new_event_loop()
@@ -58,8 +59,8 @@ class InProcess:
     async def _serve(self, ready):
         self._cluster = SimCluster(Random(0), FaultRates(), disaggregate="always")
         async with AsyncExitStack() as stack, self._cluster:
-            for role in ("prefill", "decode"):
-                settings = WorkerSettings(role=role, **self._settings | self._by_role[role])
+            for role, own in self._by_role.items():
+                settings = WorkerSettings(role=role, **self._settings | own)
                 group = await DPGroup.start(role, settings, stack, dial=self._cluster.dial)
                 await self._cluster.join(group.core)
             ready.set()
@@ -77,12 +78,12 @@ class InProcess:
             tokens += progress.tokens
             logprobs += [[entry.logprob] for entry in progress.logprobs]
         stats = generation.stats
-        transfer = {"tokens": stats.transfer.tokens, "transport": stats.transfer.transport}
+        fields = "tokens", "transport", "bytes"
         meta = {
             "output_token_logprobs": logprobs,
             "cached_tokens": stats.cached_tokens,
             "cached_tokens_details": stats.cached_by_tier,
-            "kv_transfer": transfer | {"bytes": stats.transfer.bytes},
+            "kv_transfer": stats.transfer and {key: getattr(stats.transfer, key) for key in fields},
             "num_retractions": stats.num_preemptions,
         }
         meta["counters"] = stats.counters

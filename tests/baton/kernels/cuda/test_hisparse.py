@@ -9,9 +9,8 @@ pytest.importorskip("triton")
 from baton.kernels.cuda.attention import topk
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.launch import launch
-from baton.runner.request_states import plan_from_spans
-from baton.scheduler.plan import Drafts
 from tests.baton.kernels.cpu.ops.test_attention_options import SharedKVRig
+from tests.baton.kernels.cuda.test_speculation import verify
 from tests.support.cuda import DEVICE, ON_GPU, load_cuda
 from tests.support.families import family_checkpoint
 from tests.support.hisparse import Rig
@@ -94,32 +93,26 @@ def test_quantized_items_are_swapped_too(graphs, kind, codec):
         ("glm_moe_dsa", {"device_buffer_size": 24}),  # its layers share selections, and prefetch
         ("deepseek_v4", {"device_buffer_size": 8}),
         ("llama", {"top_k": 32, "device_buffer_size": 32}),
+        ("qwen3_5_text", {"top_k": 32, "device_buffer_size": 32}),
     ],
 )
 def test_a_model_with_drafts_matches_the_cpu_without(tmp_path, graphs, family, config):
     folder, prompt = family_checkpoint(tmp_path, family), random_tokens(41)
     settings = {"enable_hisparse": True, "hisparse_config": config, "page_size": 16}
-    settings |= {"max_running_requests": 1, "chunked_prefill_size": 64, "max_total_tokens": 512}
+    settings |= {"max_running_requests": 1, "chunked_prefill_size": 64, "max_total_tokens": 2048}
     cpu = load_small(folder, "cpu", **settings)
     expected = ManualRequest(cpu, prompt)
     step(cpu, {expected: replace(expected.span(), is_first=True)})
     generate(cpu, expected, 11)
 
     drafting = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 3}
-    loaded = load_cuda(folder, **settings, **drafting)
+    loaded = load_cuda(folder, **settings, **drafting, state_memory_ratio=8)
     request = ManualRequest(loaded, prompt)
     step(loaded, {request: replace(request.span(), is_first=True)})
     for num_right in 1, 3, 0:  # the last chain's own token ends a page, which cuts a lossy one
-        span, first = request.span(), len(request.output)
-        drafts = expected.output[first : first + 3]
+        drafts = expected.output[len(request.output) :][:3]
         drafts[num_right:] = [token ^ 1 for token in drafts[num_right:]]
-        span.pages = [pages for pages, _ in request.tables_for(span.start, span.end + 3)]
-        span.drafts = Drafts(3, drafts)
-        result = loaded.runner.launch(plan_from_spans([span]))()
-        assert result.draft_counts[0][1] == num_right
-        request.output += result.tokens
-        request.logprobs += [each.logprob for each in result.logprobs]
-        request.computed += num_right
+        assert verify(loaded, {request: drafts}) == [num_right]
     generate(loaded, request, 9)
     assert request.output == expected.output[:9]
     assert request.logprobs == pytest.approx(expected.logprobs[:9], abs=1e-3)

@@ -20,9 +20,12 @@ LENGTH = 400
 TENTH = {"device_buffer_size": LENGTH // 10, "host_to_device_ratio": 4}
 SMALL = {"enable_hisparse": True, "max_total_tokens": 320, "chunked_prefill_size": 96}
 
+# Drafts add to the hits and misses, and change the rounding. `test_hisparse_drafts.py` has them.
+PLAIN = {"cpu_threads": 1, "speculative_algorithm": "none"}
+
 
 def in_process(model, config, **settings):
-    return InProcess(model, cpu_threads=1, hisparse_config=config, **SMALL | settings)
+    return InProcess(model, hisparse_config=config, **SMALL | PLAIN | settings)
 
 
 def flags(config=TENTH):
@@ -101,7 +104,7 @@ def test_kv_quantization_kv_gives_the_answer_that_it_does_without_offload(tmp_pa
     model, prompt = family_checkpoint(tmp_path, family), words(LENGTH, 0)
     with in_process(model, TENTH, kv_cache_dtype=dtype) as cluster:
         offloaded = cluster.generate(prompt, max_new_tokens=30)["meta_info"]
-    with InProcess(model, cpu_threads=1, chunked_prefill_size=96, kv_cache_dtype=dtype) as cluster:
+    with InProcess(model, **PLAIN, chunked_prefill_size=96, kv_cache_dtype=dtype) as cluster:
         whole = cluster.generate(prompt, max_new_tokens=30)["meta_info"]
     assert offloaded["output_token_logprobs"] == whole["output_token_logprobs"]
     assert offloaded["hisparse"]["misses"] > 0
@@ -170,7 +173,7 @@ def test_unified_workers_batch_by_their_buffers_jump_and_fail_over(tmp_path):
         (busy,) = [each for each in cluster.workers() if each["id"] == stream.meta.decode_worker]
         next(c for c in cluster.children().values() if c.pid == busy["pid"]).kill()
         stream.end()
-        oracle.assert_matches(prompt, stream.tokens[:150], stream._logprobs[:150])
+        oracle.assert_matches(prompt, stream.tokens[:150], stream.logprobs[:150])
         assert stream.meta.migrations == 1
         assert min(stream.meta.hisparse.hits, stream.meta.hisparse.misses) > 0
         cluster.wait_clean()

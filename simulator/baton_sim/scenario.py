@@ -31,6 +31,7 @@ from baton_sim.grammar import ToyGrammarBackend, allowed_tokens, maybe_add_gramm
 SESSIONS = "a", "b", "c", "d"
 DRAFTERS: list[tuple[SpeculativeAlgorithm, str | None]] = [  # each with its draft model
     ("none", None),
+    ("auto", None),
     ("NGRAM", None),
     ("NEXTN", None),
     ("NEXTN", "large"),

@@ -121,6 +121,7 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
         "*": Unsupported("Use --enable-priority-scheduling, where a higher `priority` goes first."),
     },
     # vLLM's `--speculative-config` is split into a flag `--speculative-config-KEY` for each key.
+    # The first two patterns only say that the whole flag takes one value, and is for workers.
     "speculative-config speculative-config.* speculative-config-method speculative-algo": (
         Equivalent("speculative-algorithm")
     ),

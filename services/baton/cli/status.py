@@ -66,7 +66,7 @@ async def _view(client: BenchClient) -> RenderableType:
 
 
 def _drafters(workers: Iterable[Any]) -> Iterator[str]:
-    """Yields a line for each drafter, with its workers and their results since they started."""
+    """Yields a line for each drafter, with the results of its workers since they started."""
     by_drafter = defaultdict[str, list[Any]](list)
     for worker in workers:
         if algorithm := worker.get("speculative_algorithm"):
@@ -80,7 +80,7 @@ def _drafters(workers: Iterable[Any]) -> Iterator[str]:
         if drafts:
             length = 1 + accepted / spans
             results = f"accepted length {length:.2f}, {_share(accepted, drafts, 'drafts')} accepted"
-        yield f"Drafter {drafter} on {', '.join(sorted(each['id'] for each in users))}: {results}"
+        yield f"Drafter {drafter} on {len(users)} worker{'s' * (len(users) > 1)}: {results}"
 
 
 def _summary(status: dict[str, Any]) -> Iterator[str]:

@@ -62,10 +62,13 @@ def compat_tables() -> list[str]:
         for names, entry in (FLAGS | VALUES).items()
         for values, rule in (entry if isinstance(entry, dict) else {"": entry}).items()
     ]
-    equivalent = [(spelling(option), option.help) for option in PARALLEL_OPTIONS]
+    equivalent = [
+        (spelling(option), option.help) for option in (*PARALLEL_OPTIONS, *SPECULATIVE_OPTIONS)
+    ]
     ignored, unsupported = [], []
     for names, values, rule in rules:
-        flags = ", ".join(f"`--{name}`" for name in names.split())
+        dotted = names.replace("speculative-config-", "speculative-config.")  # as users write keys
+        flags = ", ".join(f"`--{name}`" for name in dotted.split())
         listed = ", ".join(f"`{value}`" for value in values.split())
         flags += " with another value" if values == "*" else f" with {listed}" * bool(values)
         match rule:

@@ -35,7 +35,11 @@ def core_metrics(core: WorkerCore, extension: Extension) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"baton_{name}", text, value)
     work = stats.work.read()
     for name, text, value in (
-        ("step_tokens", "Tokens computed in steps.", work.tokens),
+        (
+            "step_tokens",
+            "Tokens computed, less rejected drafts.",
+            work.tokens + work.accepted_tokens,
+        ),
         ("preemptions", "Preemptions of running requests.", scheduler.num_preemptions),
         ("kv_pulled_tokens", "Tokens of KV pulled from other workers.", pulled["tokens"]),
         ("kv_fetched_tokens", "Pulled tokens that came from prefix fetches.", pulled["fetched"]),

@@ -44,7 +44,6 @@ from baton.startup.memory_plan import MemoryProfile, PoolSizes
 from baton.startup.staging import allocate_staging
 from baton.startup.weights import check_fits, load_weights, uses_weight_cache
 from baton_common.checkpoint import locate_checkpoint, revision_of
-from baton_common.config_overrides import apply_overrides
 from baton_common.errors import StartupError
 from baton_common.model_identity import identify_model
 from baton_common.settings import WorkerSettings
@@ -138,14 +137,9 @@ def _load(
     # The first check uses the config alone, so that a model that is too large is not downloaded.
     tensors: TensorSource = RandomTensorSource()
     profile, checkpoint = profile_and_check(tensors), None
-    target = TargetCheckpoint(
-        folder=folder,
-        raw_config=apply_overrides(raw_config, overrides),
-        config=config,
-        tensors=tensors,
-    )
-    if settings.speculative_algorithm == "NEXTN":
-        find_draft_checkpoint("NEXTN", settings, target, shard)
+    target = TargetCheckpoint.without_weights(settings, folder, raw_config, config)
+    if settings.names_a_drafter:  # A wrong drafter is refused before the download too.
+        find_draft_checkpoint(choose_algorithm(settings, target), settings, target, shard)
     if settings.load_format != "dummy":
         revision = revision_of(folder)
         checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)

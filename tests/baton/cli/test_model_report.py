@@ -101,3 +101,16 @@ def test_a_draft_model_that_cannot_work_is_refused(tmp_path, flags, reason):
     status, found = report(folder, f"--gpu-memory-gb 80 --speculative-draft-model-path {flags}")
     assert (status, found["loads"]) == (1, False)
     assert reason in found["reason"]
+
+
+def test_auto_sizes_the_mtp_layer_and_leaves_it_out_where_it_does_not_fit(tmp_path):
+    shape = DEEPSEEK_V32 | {"num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+    folder = config_folder(tmp_path, shape)
+    _, plain = report(folder, "--gpu-memory-gb 80 --speculative-algorithm none")
+    _, found = report(folder, "--gpu-memory-gb 80")
+    assert found["drafter"] == "NEXTN"
+    assert found["weight_bytes"] - plain["weight_bytes"] == pytest.approx(11.6e9, rel=0.05)
+    status, small = report(folder, "--gpu-memory-gb 34")
+    assert (status, small["workers"][0]["ranks"][0]["weight_bytes"]) == (0, plain["weight_bytes"])
+    assert "MTP layer is left out" in small["workers"][0]["notes"][-1]
+    assert report(folder, "--gpu-memory-gb 34 --speculative-algorithm NEXTN")[0] == 1

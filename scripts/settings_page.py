@@ -9,6 +9,7 @@ from baton.cli.compat_flags import FLAGS, SHORT_FLAGS, VALUES, Equivalent, Ignor
 from baton.cli.options import SettingOption, flag_name, options_of
 from baton.cli.parallel_flags import PARALLEL_OPTIONS
 from baton.cli.resolver import COMMANDS
+from baton.cli.speculative_flags import SPECULATIVE_OPTIONS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference/settings.md"
 

@@ -3,7 +3,8 @@
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 from baton.cli.hardware import TargetHardware
 from baton.cli.options import flag_name
@@ -89,12 +90,13 @@ def _worker_settings(serve: ServeSettings, role: Role, hardware: TargetHardware)
     )
 
 
-def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Json) -> RoleSizing:
+def size_role(asked: WorkerEstimate, hardware: TargetHardware, raw_config: Json) -> RoleSizing:
     """Returns what one role's workers would hold, with advice if that is too little."""
     gpu_bytes, working_bytes = (
         _bytes(hardware.gpu_memory_gb) or 0,
         _bytes(hardware.working_memory_gb),
     )
+    estimate = _as_it_would_start(asked, raw_config, gpu_bytes, working_bytes)
     settings, context = estimate.settings, estimate.profiles[0].limits.context_length
     capacity = None
     notes: list[str] = []
@@ -102,14 +104,14 @@ def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Js
         capacity = estimate.capacity_on(gpu_bytes)
         notes += _capacity_notes(estimate, capacity)
     except StartupError as error:
-        if estimate.speculative_algorithm == "NEXTN" and not settings.names_a_drafter:
-            return _size_without_mtp(estimate, hardware, raw_config)
         notes.append(f"A worker would refuse to start: {error}.")
+    if estimate is not asked:
+        notes.append("The MTP layer is left out for lack of room, so the drafter is NGRAM.")
     is_short = capacity and capacity.pools.tokens < context
     if is_short:
         notes.append(f"That is less than one context of {context:,}: longer requests are refused.")
     if not capacity or (is_short and not settings.max_total_tokens):
-        suggestions = find_suggestions(estimate, raw_config, gpu_bytes, working_bytes)
+        suggestions = find_suggestions(asked, raw_config, gpu_bytes, working_bytes)
         notes += [_format_suggestion(settings, each, gpu_bytes) for each in suggestions] or [
             f"Neither larger GPUs nor up to {MAX_RANKS} of them would help."
         ]
@@ -123,16 +125,17 @@ def size_role(estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Js
     return RoleSizing(settings.role, layout, bool(capacity), ranks, tuple(notes))
 
 
-def _size_without_mtp(
-    estimate: WorkerEstimate, hardware: TargetHardware, raw_config: Json
-) -> RoleSizing:
-    """Sizes a role as a worker would start if the MTP layer that `auto` chose did not fit."""
+def _as_it_would_start(
+    estimate: WorkerEstimate, raw_config: Json, gpu_bytes: int, working_bytes: int | None
+) -> WorkerEstimate:
+    """Leaves out an MTP layer that `auto` chose and that does not fit, as a worker does."""
+    if estimate.speculative_algorithm != "NEXTN" or estimate.settings.names_a_drafter:
+        return estimate
+    with suppress(StartupError):
+        estimate.capacity_on(gpu_bytes)
+        return estimate
     settings = estimate.settings.model_copy(update={"speculative_algorithm": "NGRAM"})
-    working_bytes = _bytes(hardware.working_memory_gb)
-    smaller = WorkerEstimate.from_config(settings, raw_config, working_bytes=working_bytes)
-    role = size_role(smaller, hardware, raw_config)
-    note = "The MTP layer is left out for lack of room, so the drafter is NGRAM."
-    return replace(role, notes=(*role.notes, note))
+    return WorkerEstimate.from_config(settings, raw_config, working_bytes=working_bytes)
 
 
 def _table_rows(ranks: Sequence[RankSizing]) -> Iterator[Sequence[str]]:

@@ -29,6 +29,7 @@ def rows(output, role):
 
 def test_qwen_fits_tp4_and_dep4_of_h200s_on_a_machine_with_no_gpu(tmp_path):
     flags = "--model", config_folder(tmp_path, QWEN_35), *TP4_DEP4.split(), "--gpu-memory-gb", 141
+    flags += "--speculative-algorithm", "NGRAM"  # The published size has no MTP layer.
     result = run_baton("doctor", *flags, env={"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "999"})
     assert result.returncode == 0
     prefill, decode = rows(result.stdout, "prefill"), rows(result.stdout, "decode")

@@ -25,7 +25,8 @@ DEP4 = {"dp_size": 4, "ep_size": 4}
 
 
 def worker(**settings):
-    return WorkerSettings(model_path="any", role="decode", **settings)
+    """Returns the settings of a worker without a draft model."""
+    return WorkerSettings(model="any", role="decode", speculative_algorithm="NGRAM", **settings)
 
 
 def estimate_for(raw_config, **settings):

@@ -23,7 +23,8 @@ BILLIONS = {"qwen3.5": 397, "deepseek-v3.2": 671, "glm-5": 744}
 
 
 def estimate_for(name, layout):
-    settings = WorkerSettings(model_path=name, role="decode", **layout.as_settings())
+    fields = layout.as_settings() | {"speculative_algorithm": "NGRAM"}  # without the MTP layer
+    settings = WorkerSettings(model_path=name, role="decode", **fields)
     return WorkerEstimate.from_config(settings, PUBLISHED[name])
 
 

@@ -49,7 +49,9 @@ def test_a_layout_that_does_not_fit_says_so_and_its_advice_works(tmp_path):
     assert status == 1
     assert "prefill, TP 4: fits" in output
     assert "decode, TP 1, DP 4, EP 4: DOES NOT FIT" in output
-    advice = re.findall(r"Would hold ([\d,]+) tokens a group: (.*)", output)
+    advice = re.findall(
+        r"Would hold ([\d,]+) tokens a group: (.*)", output.partition("\ndecode, ")[2]
+    )
     assert "--decode-dp 8 --decode-ep 8" in dict(advice).values()
     for tokens, change in advice:
         words = (

@@ -69,6 +69,10 @@ def keep_first_state(self, tokens, accept=Verification.accept):
     return replace(accept(self, tokens), page_copies=[])
 
 
+def claim_skipped_rows(self, spans):
+    return [range(span.end) for span in spans]
+
+
 def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
     return track_copy(StagingBuffer(self.offset, self.id), copy)
 
@@ -90,8 +94,8 @@ def skip_quarantine(self, copy, track_copy=StagingBuffer.track_copy):
         (RequestStates, "on_verified", lambda *_: None),
         (DraftKVMap, "on_allocated", lambda *_: None),
         (DraftKVMap, "missing", lambda *_: []),
-        (Engine, "valid_draft_kv", lambda *args: [args[-1]]),
-        (CatchUpTracker, "computed", lambda _, spans: [range(span.end) for span in spans]),
+        pytest.param(Engine, "valid_draft_kv", lambda *args: [args[-1]], marks=pytest.mark.full),
+        pytest.param(CatchUpTracker, "computed", claim_skipped_rows, marks=pytest.mark.full),
         (Lease, "release", lambda self: None),
         (StateSnapshot, "truncated", lambda self, n: replace(self, end=n, earliest=0)),
         (RadixTree, "_prune", lambda self, node: None),

@@ -16,6 +16,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cuda import FOR_FLASHINFER, ON_GPU, load_cuda
 from tests.support.eagle3 import TorchHead, Variant
 from tests.support.families import family_checkpoint
+from tests.support.mtp import mtp_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import ManualRequest, load_small, random_tokens, step
 from tests.support.speculation import perturbed_copy
@@ -34,6 +35,7 @@ KINDS = [
     *("llama", "gemma3_text", "gpt_oss", "qwen3_5_text", "granitemoehybrid"),
     *("deepseek_v3", "deepseek_v32", "deepseek_v4"),
 ]
+MTP_KINDS = "deepseek_v32", "deepseek_v4", "qwen3_5_moe_text"
 # The drafts of the first request cross a page, and also the end of a compressed block.
 LENGTHS = [254 if ON_GPU else 30, 3]
 with_and_without_graphs = pytest.mark.parametrize(
@@ -202,6 +204,11 @@ def eagle3(folder, family):
     }
 
 
+def nextn(folder, family):
+    mtp_checkpoint(folder, family)
+    return folder, {"speculative_algorithm": "NEXTN"}
+
+
 def sample_drafts(loaded, monkeypatch):
     """Runs steps with a draft model. Returns the requests, their drafts and its confidences."""
     runner, chains = loaded.runner._draft_model._runner, []
@@ -218,7 +225,13 @@ def sample_drafts(loaded, monkeypatch):
 
 @with_and_without_graphs
 @pytest.mark.parametrize(
-    ("write", "family"), [(standalone, "llama"), (standalone, "gemma3_text"), (eagle3, "llama")]
+    ("write", "family"),
+    [
+        (standalone, "llama"),
+        (standalone, "gemma3_text"),
+        (eagle3, "llama"),
+        *((nextn, each) for each in MTP_KINDS),
+    ],
 )
 def test_a_draft_model_samples_the_drafts_of_the_reference(
     tmp_path, passes, monkeypatch, write, family, has_graphs

@@ -10,6 +10,7 @@ from tests.e2e.test_hisparse import LENGTH, TENTH, in_process
 from tests.e2e.test_speculation import drafter_settings
 from tests.support.answers import check, words
 from tests.support.families import FAMILIES, family_checkpoint
+from tests.support.mtp import mtp_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.speculation import SAMPLINGS
 
@@ -31,7 +32,8 @@ def ask_all(cluster):
 
 def compare(tmp_path, family, config, drafter):
     """Checks the answers with drafts against those without. Returns the model and the former."""
-    model = family_checkpoint(tmp_path / "model", family)
+    write = mtp_checkpoint if drafter == "NEXTN" else family_checkpoint
+    model = write(tmp_path / "model", family)
     with in_process(model, config, speculative_algorithm="none") as cluster:
         expected = ask_all(cluster)
     settings = drafter_settings(drafter, tmp_path / "draft", model, family)
@@ -52,6 +54,7 @@ def compare(tmp_path, family, config, drafter):
     [
         pytest.param("deepseek_v32", "STANDALONE", 2, marks=FULL),
         pytest.param("deepseek_v32", "NGRAM", 2, marks=FULL),
+        pytest.param("deepseek_v32", "NEXTN", 2, marks=FULL),
         pytest.param("glm_moe_dsa", "STANDALONE", 3, marks=FULL),
         pytest.param("deepseek_v4", "STANDALONE", 1, marks=FULL),
     ],
@@ -75,6 +78,7 @@ def test_drafts_of_a_model_with_an_indexer_stay_exact(tmp_path, family, drafter,
         pytest.param("deepseek_v3", "STANDALONE", marks=FULL),
         pytest.param("gemma4_text", "STANDALONE", marks=FULL),
         pytest.param("qwen3_5_text", "STANDALONE", marks=FULL),
+        pytest.param("qwen3_5_text", "NEXTN", marks=FULL),
     ],
 )
 def test_drafts_of_a_dense_model_lose_just_what_its_decode_steps_lose(tmp_path, family, drafter):

@@ -36,14 +36,14 @@ STATS = {
 # Drafts that delay some streams may take this share of the time that prompts have in a step.
 _MAX_SHARE_OF_PROMPT_TIME = 0.05
 # The host needs about this long between two steps that do not overlap, and for each request.
-_HOST_SECONDS, _HOST_SECONDS_PER_REQUEST = 3e-4, 1e-5
+_HOST_SECONDS, _HOST_SECONDS_PER_REQUEST = 8e-4, 1e-5
 # It needs about this long for a proposal, and then for a chain of drafts that a step verifies.
 _PROPOSAL_SECONDS, _CHAIN_SECONDS = 1e-5, 2e-5
 # Proposals that lead to no drafts take at most this share of the time, because steps are skipped.
 _MAX_FRUITLESS_SHARE, _MAX_SKIPPED = 0.004, 100
 _MAX_SAMPLE = 16  # the requests whose proposals decide whether overlap is given up
 # Overlap is given up for the sake of drafts even without a proposal, if it saves under this share.
-_NEGLIGIBLE_HOST_SHARE = 0.01
+_NEGLIGIBLE_HOST_SHARE = 0.02
 # A draft model stops when it becomes unsure, so it may draft this many times the chosen length.
 _MODEL_LENGTH_FACTOR = 2
 _PASS_SAMPLES = 9  # the median of this many steps gives the cost of a draft model's pass

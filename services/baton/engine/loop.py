@@ -240,7 +240,8 @@ class Engine:
         if not self._dp_sync:
             return plan
         has_streams = self.scheduler.prefill.has_streams(self.scheduler.running.values())
-        wants_drafts = bool(self.scheduler.speculator and self.scheduler.speculator.wants_drafts)
+        speculator = self.scheduler.speculator
+        wants_drafts = bool(plan.spans and speculator and speculator.wants_drafts)
         return self._dp_sync.start_step(plan, has_streams=has_streams, wants_drafts=wants_drafts)
 
     def _next_plan(self) -> Plan | None:

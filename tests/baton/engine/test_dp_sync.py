@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from baton.cache.manager import KVCacheManager
-from baton.engine.dp_sync import DPStepSync
+from baton.engine.dp_sync import DPStepSync, with_real_drafts
 from baton.engine.loop import Engine
 from baton.engine.stats import EngineStats
 from baton.scheduler.events import RequestArrived
-from baton.scheduler.plan import StepResult
+from baton.scheduler.plan import Drafts, Plan, Span, StepResult
 from baton.scheduler.request import Request
 from baton.scheduler.scheduler import Scheduler
 from baton_proto.v1.worker_pb2 import Submit
@@ -150,3 +150,30 @@ async def test_idle_groups_take_no_steps():
     async with warm_worker() as worker:
         await asyncio.sleep(60)
         assert not worker.steps
+
+
+def joint_step(*groups):
+    """Takes each group's streams, whether it wants drafts, and its real drafts and their seconds.
+
+    Returns each group's `DPStepSync` after the step, and what the last one has measured.
+    """
+    syncs, shared = [DPStepSync(rank, lambda _: None) for rank in range(len(groups))], []
+    for sync, (num_streams, wants_drafts, *real) in zip(syncs, groups, strict=True):
+        drafts = Drafts(8) if real else None
+        spans = [Span(i, 99, 100, False, True, (), drafts=drafts) for i in range(num_streams)]
+        plan = Plan(spans=spans, has_drafts=bool(real))
+        plan = sync.start_step(plan, has_streams=True, wants_drafts=wants_drafts)
+        shared.append((with_real_drafts(plan, *real) if real else plan).shared_values)
+    measured = [sync.finish_step(StepResult((), (), shared_values=shared)) for sync in syncs]
+    return syncs, measured[-1]
+
+
+def test_the_joint_step_has_the_drafts_that_were_verified_and_the_longest_draft_time():
+    _, (work, seconds) = joint_step((2, True, [3, 0], 0.004), (1, True, [2], 0.003), (5, False))
+    assert (work.decode_tokens, work.draft_tokens, work.draft_attention_pairs) == (5, 3, 300)
+    assert seconds == 0.004
+
+
+def test_groups_that_want_drafts_divide_the_streams_of_those_that_do_not():
+    syncs, _ = joint_step((2, True), (1, True), (30, False), (6, False))
+    assert [sync.others.delayed_streams for sync in syncs] == [18, 18, 2, 10]

@@ -10,7 +10,7 @@ import pytest
 from baton.cache.manager import KVCacheManager
 from baton.engine.step_work import StepWork
 from baton.scheduler.draft_budget import MIN_GAIN, DraftCosts, choose_drafts
-from baton.scheduler.events import StepMeasured
+from baton.scheduler.events import PeerLoad, StepMeasured
 from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
 from baton.scheduler.plan import StepResult
 from baton.scheduler.proposer import Proposal
@@ -247,3 +247,12 @@ def test_drafting_starts_as_soon_as_a_step_has_been_measured():
     harness.cost = COST
     harness.run(4)
     assert harness.num_drafts(0)[-1]
+
+
+@pytest.mark.parametrize(("delayed_streams", "has_drafts"), [(0, True), (2, True), (60, False)])
+def test_drafts_must_make_up_for_the_streams_of_other_groups(delayed_streams, has_drafts):
+    harness = DraftingHarness(FixedProposer(0.7), pass_seconds=0).start([0.7], max_tokens=40)
+    harness.scheduler.handle(PeerLoad(delayed_streams=delayed_streams))
+    harness.run(6)
+    assert any(harness.num_drafts(0)) == has_drafts
+    assert harness.scheduler.speculator.wants_drafts

@@ -19,10 +19,12 @@ from transformers import AutoConfig, AutoModel
 from baton.cli.hardware import TargetHardware
 from baton.cli.model_report import describe_model
 from baton.models.config import read_model_config
-from baton.models.families import find_family
+from baton.models.families import find_family, find_mtp
+from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.loader import WeightLoader
 from baton.models.shard import Shard
 from baton.startup.capacity import WorkerEstimate
+from baton.startup.memory_plan import resolve_model
 from baton_common.settings import ServeSettings, WorkerSettings
 from tests.baton.startup.test_published_models import backend  # noqa: F401 (a fixture)
 from tests.support.meta import MetaTensors
@@ -190,3 +192,19 @@ def test_each_rank_builds_with_the_bytes_that_were_estimated(tmp_path, name, bac
         total, padding = (count_bytes(model) + sum(other_experts)).tolist()
         assert total - padding == pytest.approx(profile.weight_bytes, rel=0.01)
         assert padding < 0.05 * total
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_a_declared_mtp_layer_builds_and_is_about_as_large_as_a_layer(tmp_path, name):
+    raw = read_model_config(folder_of(name, tmp_path))
+    family, config = resolve_model(WorkerSettings(model="m", role="decode"), raw)
+    text = raw.get("text_config", raw)
+    is_declared = text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers")
+    mtp = find_mtp(raw, config)
+    assert bool(mtp) == bool(is_declared)
+    if mtp:
+        runs = [DryRunLoader(MetaTensors(), each, Shard()) for each in (config, mtp.config)]
+        mtp.build(runs[1], family.build(config, runs[0]))
+        whole, layer = (run.num_parameters for run in runs)
+        assert 0.5 < layer / whole * config.num_hidden_layers / mtp.config.num_hidden_layers < 2

@@ -75,7 +75,7 @@ def test_nextn_is_refused_for_another_family_before_its_weights_are_looked_for(t
 
 
 def test_auto_uses_ngrams_if_the_model_fits_only_without_the_layer(model, monkeypatch, caplog):
-    # Besides the staging buffer, the model takes 0.9 MiB and its KV 0.75. The layer adds 0.9.
+    # Without the layer, the weights, the staging buffer and the KV take 2.65 MiB.
     monkeypatch.setattr(load, "free_device_bytes", lambda *_: 3 * 2**20)
     assert loaded_with(model, "auto", mem_fraction_static=1).speculative_algorithm == "NGRAM"
     assert "NGRAM instead of the MTP layer: --max-total-tokens 2048 needs" in caplog.text

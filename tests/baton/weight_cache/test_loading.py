@@ -31,9 +31,11 @@ from baton.weight_cache.key import code_digest, weights_key
 from baton.weight_cache.protocol import WeightCacheError
 from baton_common.errors import StartupError
 from baton_common.settings import ServeSettings, WorkerSettings
+from tests.baton.speculative.test_nextn import run_uneven_groups
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import FAMILIES, family_checkpoint
 from tests.support.fp8 import fp8_checkpoint, random_fp8
+from tests.support.mtp import mtp_checkpoint, recorded_passes
 from tests.support.plans import BACKENDS, ManualRequest, generate, load_small, random_tokens
 from tests.support.quantized import LAYOUTS, random_quantized
 from tests.support.ranks import on_ranks
@@ -334,3 +336,20 @@ def test_groups_share_one_copy_unless_they_divide_the_experts(ep, sharers):
             process_settings.local_process_settings(settings, held)["decode-0"].weight_sharers
             == sharers
         )
+
+
+@pytest.mark.full
+def test_an_mtp_layer_is_an_entry_of_its_own(tmp_path, daemon, monkeypatch):
+    model = mtp_checkpoint(tmp_path, "qwen3_5_moe_text")
+    settings = {"speculative_algorithm": "NEXTN", "kv_cache_dtype": "turboquant"}
+
+    def draft_logits(**cache):
+        with recorded_passes() as passes:
+            loaded, _ = run_uneven_groups(model, **settings, **cache)
+        return loaded.kv_groups, torch.stack([logits for _, _, logits in passes]).tolist()
+
+    private = draft_logits()
+    assert draft_logits(**daemon.settings) == private
+    assert len(daemon.files()) == 2
+    forbid_reading(monkeypatch)
+    assert draft_logits(**daemon.settings) == private

@@ -3,6 +3,8 @@
 The model's family declares the layer. Of several, only the first is used, once for each draft.
 """
 
+import logging
+
 from baton.models.config import parse_config, read_model_config
 from baton.models.families import find_family, find_mtp
 from baton.models.layers.mtp import MtpModel, MtpSpec
@@ -13,6 +15,8 @@ from baton_common.checkpoint import locate_draft_checkpoint
 from baton_common.errors import StartupError
 from baton_common.settings import WorkerSettings
 
+logger = logging.getLogger(__name__)
+
 _INSTEAD = "Use --speculative-algorithm NGRAM, or a checkpoint that has one"
 
 create_proposer = AcceptanceProposer
@@ -21,7 +25,10 @@ create_proposer = AcceptanceProposer
 def has_mtp(target: TargetCheckpoint) -> bool:
     """Returns whether a checkpoint has an MTP layer. Many fine-tunes declare one and lack it."""
     mtp = find_mtp(target.raw_config, target.config)
-    return bool(mtp and not _is_stripped(mtp, target))
+    if mtp and _is_stripped(mtp, target):
+        logger.info("the checkpoint has no MTP layer to draft with: it lacks %s", mtp.marker)
+        return False
+    return mtp is not None
 
 
 def find_model(settings: WorkerSettings, target: TargetCheckpoint) -> DraftModelSpec[DraftHead]:

@@ -192,7 +192,8 @@ def test_the_layer_is_quantized_at_load_and_so_is_its_kv(tmp_path, family):
     with recorded_passes() as passes:
         loaded, _ = run_uneven_groups(model, quantization="int8", kv_cache_dtype="fp8_e4m3")
     tokens, start, logits = passes[0]
-    assert all(group.codec for group in loaded.kv_groups if group.drafter_id)
+    assert {group.dtype for group in loaded.kv_groups if group.drafter_id} == {"uint8"}
+    assert 0 < loaded.draft_model_share < 0.8  # a layer in floats would outweigh the model
     expected = MtpOracle(model, family).logits(tokens, start)
     assert torch.cosine_similarity(logits, expected, 0) > 0.9
 

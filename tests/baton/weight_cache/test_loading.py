@@ -340,7 +340,7 @@ def test_groups_share_one_copy_unless_they_divide_the_experts(ep, sharers):
 
 @pytest.mark.full
 def test_an_mtp_layer_is_an_entry_of_its_own(tmp_path, daemon, monkeypatch):
-    model = mtp_checkpoint(tmp_path, "qwen3_5_moe_text")
+    model = mtp_checkpoint(tmp_path, "glm4_moe")
     settings = {"speculative_algorithm": "NEXTN", "kv_cache_dtype": "turboquant"}
 
     def draft_logits(**cache):

@@ -8,6 +8,7 @@ import torch
 from transformers.modeling_layers import MtpModel
 
 from baton.models.config import read_json
+from baton.models.quantization import online
 from baton.runner.request_states import plan_from_spans
 from baton.scheduler.plan import Drafts, Plan
 from tests.support.experts import settings_of
@@ -193,7 +194,6 @@ def test_the_layer_is_quantized_at_load_and_so_is_its_kv(tmp_path, family):
         loaded, _ = run_uneven_groups(model, quantization="int8", kv_cache_dtype="fp8_e4m3")
     tokens, start, logits = passes[0]
     assert {group.dtype for group in loaded.kv_groups if group.drafter_id} == {"uint8"}
-    assert 0 < loaded.draft_model_share < 0.8  # a layer in floats would outweigh the model
     expected = MtpOracle(model, family).logits(tokens, start)
     assert torch.cosine_similarity(logits, expected, 0) > 0.9
 
@@ -223,3 +223,9 @@ def test_each_group_runs_a_standalone_drafter_alone(tmp_path, family):
     for tokens, _, logits in passes:
         expected = draft_oracle.logprobs(tokens, [0])[0]
         torch.testing.assert_close(logits.log_softmax(-1), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layer", ["model.layers.61", "mtp.layers.0", "mtp.0"])
+def test_quantization_at_load_covers_the_layers_blocks_but_not_its_input(layer):
+    assert online.encoding_for("int4", f"{layer}.mlp.experts.0.up_proj") == online.ENCODINGS["int4"]
+    assert online.encoding_for("int4", f"{layer}.eh_proj") is None

@@ -46,6 +46,7 @@ class ScheduledBatch:
     predicted_seconds: float = 0
     needs_commit: bool = False  # whether the next step must not be planned ahead
     # Speculative decoding. `draft_costs` is set if any span has drafts.
+    num_decodes: int = 0  # the spans that were added before any prompt's
     draft_costs: DraftCosts | None = None
     draft_seconds: float = 0  # that the drafts are predicted to add
     min_expected_tokens: float = 1  # that the step yields for any of its streams

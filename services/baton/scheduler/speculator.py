@@ -5,11 +5,8 @@ request is *rolled back* by those that were not. Their KV stays in the request's
 its committed end, where no one reads it and the next step overwrites it.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
-from statistics import median
 
 from baton.cache.manager import KVCacheManager
 from baton.scheduler.batch_builder import BatchBuilder, ScheduledBatch
@@ -20,6 +17,7 @@ from baton.scheduler.draft_budget import (
     all_drafts,
     choose_drafts,
 )
+from baton.scheduler.draft_cost_fit import DraftCostFit
 from baton.scheduler.limits import SchedulerLimits
 from baton.scheduler.plan import Drafts, Span, StepResult
 from baton.scheduler.prefill_policy import PrefillPolicy
@@ -45,8 +43,7 @@ _MAX_SAMPLE = 16  # the requests whose proposals decide whether overlap is given
 # Overlap is given up for the sake of drafts even without a proposal, if it saves under this share.
 _NEGLIGIBLE_HOST_SHARE = 0.02
 # A draft model stops when it becomes unsure, so it may draft this many times the chosen length.
-_MODEL_LENGTH_FACTOR = 2
-_PASS_SAMPLES = 9  # the median of this many steps gives the cost of a draft model's pass
+_MODEL_LENGTH_FACTOR = 3
 
 
 class Speculator:
@@ -71,21 +68,20 @@ class Speculator:
         self._max_drafts = limits.max_drafts or settings.max_logits_rows
         self._has_model = proposer.model_share > 0
         self._num_steps_to_skip = 0
-        # The latest times of a draft pass, as shares of a plain step, by the batch's magnitude.
-        self._pass_shares: dict[int, deque[float]] = defaultdict(
-            partial(deque, maxlen=_PASS_SAMPLES)
-        )
+        self._fit = DraftCostFit(proposer.model_share)
 
     def add_drafts(self, builder: BatchBuilder, *, has_prompts: bool) -> None:
         """Adds drafts to a batch that has all its decode spans, and no other spans yet."""
         batch, self.wants_drafts = builder.batch, False
+        batch.num_decodes = len(batch.spans)
         if self._num_steps_to_skip:
             self._num_steps_to_skip -= 1
             return
         # Admissions and prompts need logits rows too, so drafts leave them half.
         max_drafts = self._own_rows + builder.spare_logits_rows // (1 + has_prompts)
         max_drafts = min(max_drafts, self._max_drafts)
-        if not (max_drafts and (costs := self._costs([span.end for span in batch.spans]))):
+        lengths = [span.end for span in batch.spans] if max_drafts else ()
+        if not (costs := self._costs(lengths, has_prompts=has_prompts)):
             return
         indices, proposals, num_asked = [], [], 0
         for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True)):
@@ -163,25 +159,22 @@ class Speculator:
             self.proposer.on_verified(request, *counts)
 
     def record_step(self, batch: ScheduledBatch, result: StepResult) -> None:
-        """Learns the cost of a draft pass from a step that had drafts and no prompts."""
-        verify_seconds = self.last_step_seconds - result.draft_seconds
-        costs, num_passes = batch.draft_costs, result.num_draft_passes
-        if costs and num_passes and verify_seconds > 0 and len(batch.spans) == costs.batch_size:
-            num_drafts = sum([count for count, _ in result.draft_counts])
-            verify_steps = 1 + num_drafts * costs.per_draft / costs.plain_step
-            share = result.draft_seconds / num_passes / verify_seconds * verify_steps
-            self._pass_shares[costs.batch_size.bit_length()].append(share)
+        """Learns the costs of drafts from a step that had no prompts."""
+        if batch.num_decodes and batch.num_decodes == len(batch.spans):
+            draft_share = costs.per_draft / costs.plain_step if (costs := batch.draft_costs) else 0
+            self._fit.add(batch.num_decodes, result, self.last_step_seconds, draft_share)
 
-    def _costs(self, lengths: Sequence[int]) -> DraftCosts | None:
+    def _costs(self, lengths: Sequence[int], *, has_prompts: bool = False) -> DraftCosts | None:
         """Returns the costs for decoding contexts of these lengths, or None if no draft can pay."""
         if not lengths:
             return None
         cost, batch_size, context_tokens = self._prefill.cost, len(lengths), sum(lengths)
         plain_step = self._prefill.decode_seconds(batch_size, context_tokens)
         attention = cost.per_attention_pair * context_tokens / batch_size
-        shares = self._pass_shares.get(batch_size.bit_length())
-        share = median(shares) if shares else self.proposer.model_share
+        share = self._fit.pass_share(batch_size)
         per_draft = cost.per_span + cost.per_token + attention
+        if not has_prompts:  # A step with prompts is no small one.
+            per_draft = plain_step * self._fit.draft_share(batch_size, per_draft / plain_step)
         costs = DraftCosts(
             batch_size,
             plain_step,

@@ -34,6 +34,7 @@ class DraftingHarness(SchedulerHarness):
         self.scheduler = Scheduler(cache, self.settings, 512, limits=limits, proposer=proposer)
         self.scheduler.handle(StepMeasured(0, cost))
         self.cost, self.pass_seconds = cost, pass_seconds
+        self.draft_factor = 1  # of a draft's real cost to the one that the scheduler is told
         self.rates, self.requests, self.steps, self.num_overlapped = [], [], [], 0
         self._in_flight, self._random = deque(), Random(0)
 
@@ -74,7 +75,9 @@ class DraftingHarness(SchedulerHarness):
         passes = max((count for count, _ in counts), default=0)
         result = StepResult([SAMPLED_TOKEN] * num_tokens, [None] * num_tokens, draft_counts=counts)
         result = replace(result, num_draft_passes=passes, draft_seconds=passes * self.pass_seconds)
-        seconds = self.cost.seconds(StepWork.of(plan, result).size) + result.draft_seconds
+        work = StepWork.of(plan, result)
+        work = work._replace(draft_tokens=work.draft_tokens * self.draft_factor)
+        seconds = self.cost.seconds(work.size) + result.draft_seconds
         self.steps.append((plan, seconds))
         self.scheduler.handle(StepMeasured(seconds, self.cost))
         self.scheduler.commit(result)
@@ -144,6 +147,18 @@ def test_each_request_gets_drafts_by_its_own_acceptance():
     harness = with_model().start([0.95, 0], max_tokens=2000)
     harness.run(150)
     assert sum(harness.num_drafts(0)[50:]) > 5 * sum(harness.num_drafts(1)[50:])
+
+
+@pytest.mark.parametrize(("factor", "length"), [(1, 6), (0.3, 8)])
+def test_chains_grow_where_drafts_cost_less_than_the_linear_model_says(factor, length):
+    class EveryOtherStep(FixedProposer):
+        def propose(self, request, max_tokens):
+            return super().propose(request, max_tokens) if len(harness.steps) % 2 else None
+
+    harness = DraftingHarness(EveryOtherStep(0.7), pass_seconds=0).start([0.7])
+    harness.draft_factor = factor
+    harness.run(40)
+    assert (max(harness.num_drafts(0)[:6]), max(harness.num_drafts(0)[-6:])) == (6, length)
 
 
 def test_a_large_batch_has_no_drafts():

@@ -9,7 +9,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from math import sqrt
 from pathlib import Path
+from statistics import median, stdev
 from time import perf_counter
 
 import click
@@ -35,6 +37,7 @@ _PEER_FLAGS_FOR_PROSE = _PEER_FLAGS | {
 }
 _CONTEXT, _POOL_TOKENS = 512, 4096
 _BATCH_TOKENS = 64  # Nearly every answer is longer, so the batch stays full.
+_MAX_LISTED_TURNS = 8
 _WARM_UP = "Count from 1 to 30, and then do it again."
 
 # A workload is a list of turns, and the prompts of a turn are sent at once.
@@ -68,12 +71,13 @@ class Answer:
 Turn = Sequence[Answer]  # one arm's answers to prompts that were sent at once
 
 
-async def _chat(client: BenchClient, prompt: str, max_tokens: int) -> Answer:
+async def _chat(client: BenchClient, prompt: str, max_tokens: int, temperature: float) -> Answer:
     body = {
         "model": _NAME,
         "messages": [{"role": "user", "content": prompt}],
         "max_tokens": max_tokens,
-        "temperature": 0,
+        "temperature": temperature,
+        "seed": 0,
         "stream": True,
         "stream_options": {"include_usage": True},
         # With a salt of its own, a request gets neither KV nor drafts from earlier answers.
@@ -95,9 +99,13 @@ async def _chat(client: BenchClient, prompt: str, max_tokens: int) -> Answer:
     return Answer("".join(texts), tokens - 1, times[-1] - times[0], accepted)
 
 
-async def take_turn(url: str, prompts: Sequence[str], max_tokens: int) -> Turn:
+async def take_turn(
+    url: str, prompts: Sequence[str], max_tokens: int, temperature: float = 0
+) -> Turn:
     async with connect(url, None) as client:
-        return await asyncio.gather(*(_chat(client, each, max_tokens) for each in prompts))
+        return await asyncio.gather(
+            *(_chat(client, each, max_tokens, temperature) for each in prompts)
+        )
 
 
 def _answers(turns: Sequence[Turn]) -> list[Answer]:
@@ -112,8 +120,13 @@ def decode_rate(turns: Sequence[Turn]) -> float:
 
 def _ratio(title: str, own: Sequence[Turn], other: Sequence[Turn], least: float | None) -> Figure:
     pairs = zip(own, other, strict=True)
-    ratios = " ".join(f"{decode_rate([a]) / decode_rate([b]):.2f}" for a, b in pairs)
-    return Figure(title, decode_rate(own) / decode_rate(other), "x", f"by turn: {ratios}", least)
+    ratios = [decode_rate([a]) / decode_rate([b]) for a, b in pairs]
+    if (count := len(ratios)) <= _MAX_LISTED_TURNS:
+        detail = "by turn: " + " ".join(f"{ratio:.2f}" for ratio in ratios)
+    else:
+        error = stdev(ratios) / sqrt(count)
+        detail = f"{count} turns: median {median(ratios):.3f}, standard error {error:.3f}"
+    return Figure(title, decode_rate(own) / decode_rate(other), "x", detail, least)
 
 
 def figures(workload: str, results: Mapping[str, Sequence[Turn]]) -> Iterator[Figure]:
@@ -138,14 +151,14 @@ def figures(workload: str, results: Mapping[str, Sequence[Turn]]) -> Iterator[Fi
 
 
 def measure(
-    urls: Mapping[str, str], turns: Sequence[Sequence[str]], max_tokens: int
+    urls: Mapping[str, str], turns: Sequence[Sequence[str]], max_tokens: int, temperature: float = 0
 ) -> dict[str, list[Turn]]:
     """Runs every turn on every arm, and reverses the order of the arms after each turn."""
     results: dict[str, list[Turn]] = {arm: [] for arm in urls}
     for index, prompts in enumerate(turns):
         limit = max_tokens if len(prompts) == 1 else min(max_tokens, _BATCH_TOKENS)
         for arm in reversed(list(urls)) if index % 2 else urls:
-            results[arm].append(asyncio.run(take_turn(urls[arm], prompts, limit)))
+            results[arm].append(asyncio.run(take_turn(urls[arm], prompts, limit, temperature)))
     return results
 
 
@@ -191,6 +204,8 @@ def _peer_flags(arm: str, draft_gguf: Path | None, workload: str) -> list[str]:
 @click.option("--draft-gguf", type=Path, help="The draft model, which is {draft} in --peer.")
 @click.option("--turns", type=click.IntRange(1, 8), default=4, help="The most in each workload.")
 @click.option("--max-tokens", type=click.IntRange(2, 256), default=128)
+@click.option("--repeat", type=click.IntRange(1, 100), default=1, help="Runs each turn so often.")
+@click.option("--temperature", type=click.FloatRange(0, 2), default=0.0)
 def main(
     workloads: Sequence[str],
     model: str,
@@ -203,8 +218,10 @@ def main(
     draft_gguf: Path | None,
     turns: int,
     max_tokens: int,
+    repeat: int,
+    temperature: float,
 ) -> Iterator[Figure]:
-    """Measures greedy decode rates, with the model's own chat template and EOS."""
+    """Measures decode rates, with the model's own chat template and EOS."""
     if peers and not (binaries and gguf):
         raise StartupError("--peer needs --bin and --gguf.")
     with ExitStack() as servers:
@@ -214,7 +231,7 @@ def main(
             urls[algorithm] = servers.enter_context(serve(flags)).url
         measure(urls, [[_WARM_UP]], 32)
         for workload in workloads or WORKLOADS:
-            prompts = WORKLOADS[workload][:turns]
+            prompts = WORKLOADS[workload][:turns] * repeat
             # Some of llama.cpp's drafters remember earlier answers, so each workload restarts it.
             with ExitStack() as peer_servers:
                 peer_urls = {}
@@ -224,7 +241,8 @@ def main(
                     peer = peer_server(binaries, gguf, _peer_flags(arm, draft_gguf, workload))
                     peer_urls[f"llama.cpp {arm}"] = peer_servers.enter_context(peer)
                 measure(peer_urls, [[_WARM_UP]], 4)
-                yield from figures(workload, measure(urls | peer_urls, prompts, max_tokens))
+                results = measure(urls | peer_urls, prompts, max_tokens, temperature)
+                yield from figures(workload, results)
 
 
 if __name__ == "__main__":

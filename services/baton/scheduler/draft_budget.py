@@ -42,6 +42,18 @@ class DraftChoice:
     seconds: float  # added to the step
     expected_tokens: Sequence[float]  # for each proposal, including the token that needs no draft
 
+    @property
+    def num_drafts(self) -> int:
+        return sum(self.lengths)
+
+    def break_even_chance(self, costs: DraftCosts) -> float:
+        """Returns the chance at which a further draft saves the time to sample and to verify it."""
+        num_others = costs.batch_size - len(self.lengths) + costs.delayed_streams
+        num_chains = len(self.lengths) - self.lengths.count(0)
+        num_tokens = sum(self.expected_tokens) + num_others
+        seconds_per_token = (costs.plain_step + self.seconds) / num_tokens
+        return (costs.per_draft + costs.per_pass / num_chains) / seconds_per_token
+
     def min_expected_tokens(self, batch_size: int) -> float:
         """Returns the expected tokens of the batch's slowest request."""
         return min(self.expected_tokens) if len(self.lengths) >= batch_size else 1

@@ -65,8 +65,6 @@ MIN_NEW_TOKEN_RATIO, NEW_TOKEN_RATIO_DECAY = 0.25, 1 / 2000
 # At a ratio of 0.25, a request that may generate 10,000 more tokens thus has 512 kept free for it.
 MAX_HEADROOM_TOKENS = 2048
 
-_Sample = tuple[int, pb.Logprobs | None]
-
 
 @dataclass(frozen=True)
 class _Blocked:
@@ -187,12 +185,9 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Applies the result of the oldest step in flight."""
         batch = self._in_flight.popleft()
-        for request, positions in zip(batch.requests, result.draft_kv, strict=False):
-            if request not in batch.discarded:
-                request.unmarked_draft_kv = positions
-        self._update_from_output(batch, result)
         if self.speculator:
-            self.speculator.record_step(batch, result)
+            self.speculator.commit(batch, result, self._in_flight[0] if self._in_flight else None)
+        self._update_from_output(batch, result)
         pulls = batch.deferred_pulls
         self._actions.pulls += [each for each in pulls if each.status is RequestStatus.PULLING]
         self._release_batch(batch, has_failed=False)
@@ -342,7 +337,7 @@ class Scheduler:
             prefills = builder.add_decodes(running)
             if self.speculator:
                 has_prompts = bool(prefills or (self.waiting and self._free_req_indices))
-                self.speculator.add_drafts(builder, has_prompts=has_prompts)
+                self.speculator.add_drafts(builder, running, has_prompts=has_prompts)
             if prefills or self.waiting:
                 has_pages = self.num_preemptions == num_preemptions  # they have not just run out
                 self._add_prompts(builder, prefills, may_admit=has_pages)
@@ -649,70 +644,58 @@ class Scheduler:
 
     def _update_from_output(self, batch: ScheduledBatch, result: StepResult) -> None:
         """Appends a step's tokens to their requests, and finishes the requests that are done."""
-        cache_writer, discarded = self._cache_writer, batch.discarded
+        cache_writer = self._cache_writer
+        discarded, rolled_back = batch.discarded, batch.num_rolled_back
         running = RequestStatus.RUNNING  # looking up an enum member is slow for this loop
-        samples = zip(result.tokens, result.logprobs, strict=True)
         unread_logprobs, draft_counts = iter(result.prompt_logprobs), iter(result.draft_counts)
-        rolled_back = batch.num_rolled_back
-        next_batch = self._in_flight[0] if self._in_flight else None
-        accepted: Sequence[_Sample]
+        stop = 0  # of the span's part of `result.tokens`
         for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True)):
-            end = span.end - rolled_back.get(request, 0) if rolled_back else span.end
-            accepted, counts = (), None
-            if span.drafts:
-                assert self.speculator
-                counts = next(draft_counts)
-                self.speculator.roll_back(request, span, counts, next_batch)
-                accepted, end = list(islice(samples, counts[1])), end + counts[1]
-            token, logprobs = next(samples) if span.samples_token else (None, None)
+            num_drafts, num_accepted = next(draft_counts) if span.drafts else (0, 0)
+            start, stop = stop, stop + num_accepted + span.samples_token
+            tokens = result.tokens[start:stop]
             positions = span.prompt_logprob_positions
             prompt_logprobs = list(islice(unread_logprobs, len(positions))) if positions else None
             if discarded and request in discarded:
                 continue
+            span_end = span.end - rolled_back.get(request, 0) if rolled_back else span.end
+            end = span_end + num_accepted
             if request.status is not running:  # it left `running` while the step was in flight
-                tokens = [] if token is None else [*(draft for draft, _ in accepted), token]
                 cache_writer.on_late_result(request, end, tokens)
                 continue
-            for draft, _ in accepted:  # None is a stop token, or the request's last token.
-                request.append(draft)
-                request.mask = None  # The runner has checked the later positions' masks.
+            # If the request has grown past the span, its grammar has forced the next tokens
+            # (jump-forward decoding), and the sampled token is dropped.
+            if span_end != request.num_tokens:
+                tokens = ()
+            for token in tokens:
+                request.append(token)
             cache_writer.on_computed(request, end)
             if prompt_logprobs:
                 self._actions.emit(request, prompt_logprobs=prompt_logprobs)
-            # If the request has grown past the span, its grammar has forced the next tokens
-            # (jump-forward decoding), and the sampled token is dropped.
-            if token is not None and end == request.num_tokens:
-                output = self._append_token(request, token, logprobs, accepted)
-                if result.stats and output:
+            if not tokens:
+                if not request.max_tokens and end == request.max_kv_len:
+                    self._on_last_token(request, self._actions.emit(request), pb.FINISH_LENGTH)
+            elif output := self._emit_tokens(request, tokens):
+                if result.logprobs[start] is not None:
+                    output.logprobs.extend(filter(None, result.logprobs[start:stop]))
+                if result.stats:
                     self._add_stats(output, [(name, n[index]) for name, n in result.stats.items()])
-                if counts and counts[0] and output:
-                    self._add_stats(output, zip(STATS, (1, *counts), strict=True))
-            elif not request.max_tokens and end == request.max_kv_len:
-                self._on_last_token(request, self._actions.emit(request), pb.FINISH_LENGTH)
+                if num_drafts:
+                    self._add_stats(output, zip(STATS, (1, num_drafts, num_accepted), strict=True))
 
-    def _append_token(
-        self,
-        request: Request,
-        token: int,
-        logprobs: pb.Logprobs | None,
-        accepted: Sequence[_Sample],
-    ) -> pb.RequestOutput | None:
-        """Appends a sampled token, and emits it behind the drafts that its span has `accepted`.
+    def _emit_tokens(self, request: Request, tokens: Sequence[int]) -> pb.RequestOutput | None:
+        """Emits a span's accepted drafts and its sample, which have been appended to the request.
 
-        Returns None if the request's grammar forbids the token.
+        Only the last of them can end the request. Returns None if its grammar forbids the first.
+        The runner has checked the others.
         """
         request.num_inflight_tokens -= 1
         if request.solo_tokens:
             request.solo_tokens -= 1
-        request.append(token)
-        if request.mask is not None and not is_allowed(request.mask, token):
+        if request.mask is not None and not is_allowed(request.mask, tokens[0]):
             self._fail_grammar(request, "the sampling parameters forbid every token that it allows")
             return None
-        tokens = [*(draft for draft, _ in accepted), token] if accepted else (token,)
         output = self._actions.emit(request, tokens=tokens)
-        if logprobs is not None:
-            output.logprobs.extend([*(each for _, each in accepted if each is not None), logprobs])
-        if token in request.stop_tokens:
+        if tokens[-1] in request.stop_tokens:
             self._on_last_token(request, output, pb.FINISH_STOP)
         elif request.num_tokens == len(request.token_buffer):
             self._on_last_token(request, output, pb.FINISH_LENGTH)

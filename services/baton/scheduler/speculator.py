@@ -5,8 +5,9 @@ request is *rolled back* by those that were not. Their KV stays in the request's
 its committed end, where no one reads it and the next step overwrites it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 
 from baton.cache.manager import KVCacheManager
 from baton.scheduler.batch_builder import BatchBuilder, ScheduledBatch
@@ -62,15 +63,18 @@ class Speculator:
         # Whether the latest step would have had drafts, but for other schedulers' streams.
         self.wants_drafts = False
         self._cache, self._prefill = cache, prefill
-        self._max_tokens = settings.speculative_num_draft_tokens
+        self._max_chain_length = settings.speculative_num_draft_tokens
         self._is_adaptive = not settings.disable_adaptive_speculation
-        self._own_rows = settings.max_logits_rows - settings.max_running_requests
+        # The logits rows that only drafts use. They also get the spare rows of the requests.
+        self._num_extra_rows = settings.max_logits_rows - settings.max_running_requests
         self._max_drafts = limits.max_drafts or settings.max_logits_rows
         self._has_model = proposer.model_share > 0
         self._num_steps_to_skip = 0
         self._fit = DraftCostFit(proposer.model_share)
 
-    def add_drafts(self, builder: BatchBuilder, *, has_prompts: bool) -> None:
+    def add_drafts(
+        self, builder: BatchBuilder, running: Iterable[Request], *, has_prompts: bool
+    ) -> None:
         """Adds drafts to a batch that has all its decode spans, and no other spans yet."""
         batch, self.wants_drafts = builder.batch, False
         batch.num_decodes = len(batch.spans)
@@ -78,91 +82,101 @@ class Speculator:
             self._num_steps_to_skip -= 1
             return
         # Admissions and prompts need logits rows too, so drafts leave them half.
-        max_drafts = self._own_rows + builder.spare_logits_rows // (1 + has_prompts)
-        max_drafts = min(max_drafts, self._max_drafts)
-        lengths = [span.end for span in batch.spans] if max_drafts else ()
-        if not (costs := self._costs(lengths, has_prompts=has_prompts)):
+        if not (max_drafts := self._draft_limit(builder.spare_logits_rows // (1 + has_prompts))):
             return
-        indices, proposals, num_asked = [], [], 0
-        for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True)):
-            if self._may_draft(request, span):
-                num_asked += 1
-                if proposal := self._propose(request, span.end):
-                    indices.append(index)
-                    proposals.append(proposal)
-        if not proposals:
-            self._back_off(num_asked, costs)
+        if not (costs := self._costs([span.end for span in batch.spans], has_prompts=has_prompts)):
             return
-        choice = self._choose(proposals, costs, max_drafts)
-        self.wants_drafts = any(choice.lengths)
-        if self.wants_drafts and (delayed_streams := self._prefill.peers.delayed_streams):
+        answers = {
+            index: self._propose(request, span.end)
+            for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True))
+            if self._may_draft(request, span)
+        }
+        proposals = {index: proposal for index, proposal in answers.items() if proposal}
+        chances = [proposal.chances for proposal in proposals.values()]
+        if not (chances and (choice := self._choose(chances, costs, max_drafts)).num_drafts):
+            self._back_off(len(answers), costs)
+            return
+
+        self.wants_drafts = True
+        if delayed_streams := self._prefill.peers.delayed_streams:
             costs = replace(costs, delayed_streams=delayed_streams)
-            choice = self._choose(proposals, costs, max_drafts)
-        min_expected = choice.min_expected_tokens(costs.batch_size)
+            choice = self._choose(chances, costs, max_drafts)
         # Drafts that lower every stream's time per token leave prompts a larger share of the time.
+        # Any others take their time from the prompts.
+        min_expected = choice.min_expected_tokens(costs.batch_size)
         if has_prompts and choice.seconds > costs.plain_step * (min_expected - 1):
             max_seconds = _MAX_SHARE_OF_PROMPT_TIME * self._prefill.budget(batch, ()).seconds
-            choice = self._choose(proposals, costs, max_drafts, max_seconds)
-        if any(choice.lengths):
-            num_drafts = self._add_chosen(builder, indices, proposals, choice, costs, max_drafts)
-            builder.spare_logits_rows -= max(0, num_drafts - self._own_rows)
-        elif not self.wants_drafts:
-            self._back_off(num_asked, costs)
+            choice = self._choose(chances, costs, max_drafts, max_seconds)
+        if choice.num_drafts and self._add_chosen(builder, proposals, choice, costs, max_drafts):
+            batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
 
-    def is_worth_waiting(self, running: Collection[Request], max_drafts: int) -> bool:
+    def is_worth_waiting(self, running: Collection[Request], spare_logits_rows: int) -> bool:
         """Returns whether the next step should be planned only after the one in flight has ended.
 
         That is for requests whose drafts depend on their last token. If they could have drafts
         after the token before it, they probably can after that one too.
         """
-        if self._num_steps_to_skip or not (max_drafts or self._own_rows):
+        if self._num_steps_to_skip or not (max_drafts := self._draft_limit(spare_logits_rows)):
             return False
-        if not any(map(self._needs_commit, running)):
+        if not any(map(self._needs_last_token, running)):
             return False
-        decoding = [request for request in running if request.is_streaming]
-        costs = self._costs([request.scheduled_end for request in decoding])
-        if not (costs and (max_drafts := min(max_drafts + self._own_rows, self._max_drafts))):
+        streams = [request for request in running if request.is_streaming]
+        if not (costs := self._costs([request.scheduled_end for request in streams])):
             return False
-        waiting = [
-            each for each in decoding if each.num_inflight_tokens and self._needs_commit(each)
-        ]
-        host_seconds = _host_seconds(len(decoding))
+        awaited = [r for r in streams if r.num_inflight_tokens and self._needs_last_token(r)]
+        host_seconds = _host_seconds(len(streams))
         if not self._is_adaptive or host_seconds < _NEGLIGIBLE_HOST_SHARE * costs.plain_step:
-            return bool(waiting)
+            return bool(awaited)
         # A large batch is judged by a sample, so that it has no step with a proposal for each.
-        stride = -(-len(waiting) // _MAX_SAMPLE) or 1
-        proposals = [each for r in waiting[::stride] if (each := self._propose(r, r.scheduled_end))]
+        stride = -(-len(awaited) // _MAX_SAMPLE) or 1
+        proposals = [self._propose(request, request.scheduled_end) for request in awaited[::stride]]
+        chances = [proposal.chances for proposal in proposals if proposal] * stride
         # Overlap is lost now, and again after the step with the drafts.
         costs = replace(costs, lost_overlap=2 * host_seconds)
-        if proposals and any(self._choose(proposals * stride, costs, max_drafts).lengths):
+        if chances and self._choose(chances, costs, max_drafts).num_drafts:
             return True
-        self._back_off(len(waiting), costs)
+        self._back_off(len(awaited), costs)
         return False
 
-    def roll_back(
-        self,
-        request: Request,
-        span: Span,
-        counts: tuple[int, int],
-        next_batch: ScheduledBatch | None,
+    def commit(
+        self, batch: ScheduledBatch, result: StepResult, next_batch: ScheduledBatch | None
     ) -> None:
-        """Takes back the positions that a span has not filled. `counts` is from `draft_counts`."""
-        assert span.drafts
-        num_unused = span.drafts.max_tokens - counts[1]
-        request.scheduled_end -= num_unused
-        request.num_inflight_tokens -= span.drafts.max_tokens
-        if next_batch:
-            next_batch.num_rolled_back[request] = num_unused
-        if request.status is RequestStatus.RUNNING:
-            assert request.block_table
-            request.block_table.truncate(request.scheduled_end)
-            self.proposer.on_verified(request, *counts)
+        """Rolls back a step's rejected drafts, and learns from it, before its tokens are appended.
 
-    def record_step(self, batch: ScheduledBatch, result: StepResult) -> None:
-        """Learns the costs of drafts from a step that had no prompts."""
-        if batch.num_decodes and batch.num_decodes == len(batch.spans):
+        `next_batch` is the step that has been planned ahead, if any.
+        """
+        for request, positions in zip(batch.requests, result.draft_kv, strict=False):
+            if request not in batch.discarded:
+                request.unmarked_draft_kv = positions
+        if result.draft_counts:
+            self._roll_back(batch, result.draft_counts, next_batch)
+        if batch.num_decodes and batch.num_decodes == len(batch.spans):  # it had no prompts
             draft_share = costs.per_draft / costs.plain_step if (costs := batch.draft_costs) else 0
             self._fit.add(batch.num_decodes, result, self.last_step_seconds, draft_share)
+
+    def _roll_back(
+        self,
+        batch: ScheduledBatch,
+        draft_counts: Sequence[tuple[int, int]],
+        next_batch: ScheduledBatch | None,
+    ) -> None:
+        """Takes back the positions that were planned for drafts, and have not been filled."""
+        pairs = zip(batch.requests, batch.spans, strict=True)
+        planned = [(request, span.drafts.max_tokens) for request, span in pairs if span.drafts]
+        for (request, num_planned), counts in zip(planned, draft_counts, strict=True):
+            num_verified, num_accepted = counts
+            request.scheduled_end -= num_planned - num_accepted
+            request.num_inflight_tokens -= num_planned
+            if next_batch:
+                next_batch.num_rolled_back[request] = num_planned - num_accepted
+            if request.status is RequestStatus.RUNNING:
+                assert request.block_table
+                request.block_table.truncate(request.scheduled_end)
+                self.proposer.on_verified(request, num_verified, num_accepted)
+
+    def _draft_limit(self, spare_logits_rows: int) -> int:
+        """Returns the most drafts that a step can have."""
+        return min(self._num_extra_rows + spare_logits_rows, self._max_drafts)
 
     def _costs(self, lengths: Sequence[int], *, has_prompts: bool = False) -> DraftCosts | None:
         """Returns the costs for decoding contexts of these lengths, or None if no draft can pay."""
@@ -192,7 +206,7 @@ class Speculator:
             wasted_steps = num_proposals * _PROPOSAL_SECONDS / costs.plain_step
             self._num_steps_to_skip = min(int(wasted_steps / _MAX_FRUITLESS_SHARE), _MAX_SKIPPED)
 
-    def _needs_commit(self, request: Request) -> bool:
+    def _needs_last_token(self, request: Request) -> bool:
         """Returns whether a request can have drafts only while no step of it is in flight."""
         return bool(request.matcher) or not self._has_model
 
@@ -202,62 +216,60 @@ class Speculator:
         # The state at the span's end is about to be saved, so accepted drafts must not advance it.
         if (positions := request.snapshot_positions) and positions[-1] >= span.end:
             return False
-        return not (span.input_in_flight and self._needs_commit(request))
+        return not (span.input_in_flight and self._needs_last_token(request))
 
     def _propose(self, request: Request, end: int) -> Proposal | None:
-        max_tokens = min(self._max_tokens, request.max_kv_len - end)
+        max_tokens = min(self._max_chain_length, request.max_kv_len - end)
         matcher = request.matcher
         if matcher and not (matcher.can_mask_drafts and request.is_worth_waiting_for_mask):
             return None
         return self.proposer.propose(request, max_tokens) if max_tokens > 0 else None
 
     def _choose(
-        self, proposals: Sequence[Proposal], costs: DraftCosts, max_drafts: int, *max_seconds: float
+        self,
+        chances: Sequence[Sequence[float]],
+        costs: DraftCosts,
+        max_drafts: int,
+        max_seconds: float = inf,
     ) -> DraftChoice:
-        chances = [proposal.chances for proposal in proposals]
         if not self._is_adaptive:
             return all_drafts(chances, costs, max_drafts)
-        return choose_drafts(chances, costs, max_drafts, *max_seconds)
+        return choose_drafts(chances, costs, max_drafts, max_seconds)
 
     def _add_chosen(
         self,
         builder: BatchBuilder,
-        indices: Sequence[int],
-        proposals: Sequence[Proposal],
+        proposals: Mapping[int, Proposal],
         choice: DraftChoice,
         costs: DraftCosts,
         max_drafts: int,
-    ) -> int:
-        """Adds the chosen drafts, as far as their pages allow, and returns their number."""
-        batch, num_chosen = builder.batch, sum(choice.lengths)
+    ) -> bool:
+        """Adds the chosen drafts of each span's proposal, and returns whether all found pages."""
+        batch = builder.batch
         factor, min_chance = 1, 0.0
         if self._has_model and self._is_adaptive:
-            factor = min(_MODEL_LENGTH_FACTOR, max_drafts // num_chosen)
-            # One more draft must save more time than it takes to sample and to verify.
-            num_tokens = costs.batch_size - len(proposals) + sum(choice.expected_tokens)
-            num_tokens += costs.delayed_streams
-            num_chains = len(proposals) - choice.lengths.count(0)
-            draft_seconds = costs.per_draft + costs.per_pass / num_chains
-            min_chance = draft_seconds * num_tokens / (costs.plain_step + choice.seconds)
+            factor = min(_MODEL_LENGTH_FACTOR, max_drafts // choice.num_drafts)
+            min_chance = choice.break_even_chance(costs)
         # Drafts take at most half of the pages that no request needs for its next token.
         spare_pages = [(pool.num_available + len(batch.spans)) // 2 for pool in self._cache.pools]
-        num_drafts, is_as_chosen = 0, True
-        for index, proposal, length in zip(indices, proposals, choice.lengths, strict=True):
+        num_drafts, has_all = 0, True
+        for (index, proposal), length in zip(proposals.items(), choice.lengths, strict=True):
             if not length:
                 continue
             wanted = min(factor * length, len(proposal.chances))
             drafts = Drafts(wanted, proposal.tokens[:wanted], min_chance)
-            num_drafts += (num_added := builder.add_drafts(index, drafts, spare_pages))
-            is_as_chosen &= num_added >= length
+            num_added = builder.add_drafts(index, drafts, spare_pages)
+            num_drafts += num_added
+            has_all &= num_added >= length
             request = batch.requests[index]
             # A request that may have reached its last token could not join a step planned ahead.
             is_at_end = request.scheduled_end == request.max_kv_len
-            batch.needs_commit |= bool(num_added) and (is_at_end or self._needs_commit(request))
+            if num_added and (is_at_end or self._needs_last_token(request)):
+                batch.needs_commit = True
         if num_drafts:
             batch.draft_costs, batch.draft_seconds = costs, choice.seconds
-        if is_as_chosen:
-            batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
-        return num_drafts
+            builder.spare_logits_rows -= max(0, num_drafts - self._num_extra_rows)
+        return has_all
 
 
 def _host_seconds(batch_size: int) -> float:

@@ -171,7 +171,7 @@ async def test_a_standalone_model_fills_a_cached_gap_once_and_over_several_steps
 async def test_a_prompt_makes_a_standalone_model_compute_the_output_that_it_skipped():
     async with new_cluster() as cluster:
         worker = await cluster.add_worker(settings(**STANDALONE))
-        worker.engine.scheduler._speculator.proposer.propose = lambda *_: None
+        worker.engine.scheduler.speculator.proposer.propose = lambda *_: None
         first = make_request(DOCUMENT[:50], 31)
         await run_checked(cluster, first)
         turn = [*DOCUMENT[:50], *expected_output(first), 1, 2]

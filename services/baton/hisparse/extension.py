@@ -122,7 +122,12 @@ class HiSparseExtension(Extension):
     def scheduler_limits(self) -> SchedulerLimits:
         """Allows one request per hot buffer, and prefills and drafts that fit their scratch."""
         scratch = _PrefillScratch(self.config.prefill_scratch_tokens)
-        return SchedulerLimits(self.config.num_buffers, [scratch], self.config.max_drafts)
+        return SchedulerLimits(
+            max_batch_size=self.config.num_buffers,
+            resources=[scratch],
+            max_drafts=self.config.max_drafts,
+            has_lossy_decode=not self.config.is_exact,
+        )
 
     def runner_hooks(self, limits: BatchLimits) -> list[RunnerHook]:
         return [HotBufferManager(self.config, limits.max_num_spans)]

@@ -27,6 +27,9 @@ class SchedulerLimits:
     max_batch_size: int | None = None  # at most `--max-running-requests`, which is the default
     resources: Sequence[StepResource] = ()
     max_drafts: int | None = None  # in one step, over all requests. Drafts use no `resources`.
+    # Whether decode spans and drafts are computed less exactly than longer spans. A request with
+    # jump-forward then has no drafts, because its answer would depend on which tokens were drafts.
+    has_lossy_decode: bool = False
 
 
 NO_LIMITS = SchedulerLimits()

@@ -68,6 +68,7 @@ class Speculator:
         # The logits rows that only drafts use. They also get the spare rows of the requests.
         self._num_extra_rows = settings.max_logits_rows - settings.max_running_requests
         self._max_drafts = limits.max_drafts or settings.max_logits_rows
+        self._has_lossy_decode = limits.has_lossy_decode
         self._has_model = proposer.model_share > 0
         self._num_steps_to_skip = 0
         self._fit = DraftCostFit(proposer.model_share)
@@ -220,8 +221,10 @@ class Speculator:
 
     def _propose(self, request: Request, end: int) -> Proposal | None:
         max_tokens = min(self._max_chain_length, request.max_kv_len - end)
-        matcher = request.matcher
-        if matcher and not (matcher.can_mask_drafts and request.is_worth_waiting_for_mask):
+        if (matcher := request.matcher) and (
+            not (matcher.can_mask_drafts and request.is_worth_waiting_for_mask)
+            or (matcher.jump_forward and self._has_lossy_decode)
+        ):
             return None
         return self.proposer.propose(request, max_tokens) if max_tokens > 0 else None
 

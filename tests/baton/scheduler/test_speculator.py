@@ -4,13 +4,17 @@ from collections import deque
 from dataclasses import replace
 from itertools import product
 from random import Random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from baton.cache.manager import KVCacheManager
 from baton.engine.step_work import StepWork
+from baton.hisparse.config import HiSparseConfig
+from baton.hisparse.extension import HiSparseExtension
 from baton.scheduler.draft_budget import MIN_GAIN, DraftCosts, choose_drafts
-from baton.scheduler.events import PeerLoad, StepMeasured
+from baton.scheduler.events import MaskResult, MasksReady, PeerLoad, StepMeasured
 from baton.scheduler.limits import NO_LIMITS, SchedulerLimits
 from baton.scheduler.plan import StepResult
 from baton.scheduler.proposer import Proposal
@@ -22,6 +26,7 @@ from tests.baton.scheduler.test_scheduler import SAMPLED_TOKEN, SchedulerHarness
 from tests.support.simulation import random_tokens, settings
 
 COST = StepCost(0.05, 0.0005, 0.002, 1e-7, 1e-8)
+ANY_TOKEN = np.array([-1], np.int32)
 
 
 class DraftingHarness(SchedulerHarness):
@@ -46,6 +51,16 @@ class DraftingHarness(SchedulerHarness):
                 self.add(str(index), random_tokens(prompt_length, index), max_tokens)
             )
         return self
+
+    def add_grammar(self, index, *, jump_forward=True):
+        """Gives a request a grammar that allows any token. The test must `give_mask` each time."""
+        request = self.requests[index]
+        request.matcher = SimpleNamespace(jump_forward=jump_forward, can_mask_drafts=True)
+        request.mask = ANY_TOKEN
+
+    def give_mask(self, index, forced_tokens=()):
+        result = MaskResult(ANY_TOKEN, forced_tokens)
+        self.scheduler.handle(MasksReady([(self.requests[index], result)]))
 
     def run(self, num_steps=10**6):
         """Returns the seconds that the steps took."""
@@ -229,6 +244,18 @@ def test_a_features_limit_caps_the_drafts_of_a_step(is_forced):
     harness.run(30)
     counts = [sum(s.drafts.max_tokens for s in plan.spans if s.drafts) for plan, _ in harness.steps]
     assert max(counts) == 5
+
+
+@pytest.mark.parametrize(("is_exact", "jump_forward"), list(product([False, True], repeat=2)))
+def test_lossy_hisparse_gives_a_request_with_jump_forward_no_drafts(is_exact, jump_forward):
+    config = HiSparseConfig(0, is_exact, 1, 4, 8, 8, prefill_scratch_tokens=100, max_drafts=8)
+    limits = HiSparseExtension(config, make_kv_group("kv", 16)).scheduler_limits()
+    harness = DraftingHarness(FixedProposer(1), pass_seconds=0, limits=limits).start([1])
+    harness.add_grammar(0, jump_forward=jump_forward)
+    for _ in range(4):
+        harness.run(1)
+        harness.give_mask(0)
+    assert any(harness.num_drafts(0)) == (is_exact or not jump_forward)
 
 
 def test_drafts_that_save_less_than_the_overlap_are_left_out():

@@ -7,9 +7,8 @@ changes.
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
 from math import inf
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 from baton.scheduler.plan import StepResult
@@ -17,6 +16,9 @@ from baton.scheduler.plan import StepResult
 # Each estimate is the median of at most this many samples.
 _PASS_SAMPLES, _DRAFT_SAMPLES = 9, 31
 _MIN_DRAFT_SAMPLES = 7
+# Slow passes stop the drafting, and then no new sample corrects them. So they are forgotten after
+# this many steps without a pass.
+_PASS_LIFETIME_STEPS = 2000
 # Two steps give a sample if their drafts differ by at least this many. Less would drown in noise.
 _MIN_DRAFT_DIFFERENCE = 3
 _MIN_DRAFT_FACTOR = 0.3  # A draft costs at least this share of what the linear model says.
@@ -30,22 +32,36 @@ class _Step(NamedTuple):
     seconds: float
 
 
-@dataclass
 class _Shares:
     """The latest samples for batches of one magnitude, and their medians."""
 
-    passes: deque[float] = field(default_factory=lambda: deque(maxlen=_PASS_SAMPLES))
-    drafts: deque[float] = field(default_factory=lambda: deque(maxlen=_DRAFT_SAMPLES))
-    per_pass: float = 0
-    per_draft: float = inf
+    def __init__(self, model_share: float) -> None:
+        self.drafts: deque[float] = deque(maxlen=_DRAFT_SAMPLES)
+        self.per_draft = inf
+        self._model_share = model_share
+        self._forget_passes()
+
+    def add_pass(self, share: float) -> None:
+        self._passes.append(share)
+        self.per_pass, self._num_steps_without_pass = median_low(self._passes), 0
+
+    def add_step_without_pass(self) -> None:
+        self._num_steps_without_pass += 1
+        if self._num_steps_without_pass == _PASS_LIFETIME_STEPS:
+            self._forget_passes()
+
+    def _forget_passes(self) -> None:
+        # The guess outvotes one slow sample. The first pass is often slow, because it catches up.
+        self._passes = deque([self._model_share], maxlen=_PASS_SAMPLES)
+        self.per_pass, self._num_steps_without_pass = self._model_share, 0
 
 
 class DraftCostFit:
     """Estimates both costs from the steps that have only decode spans."""
 
     def __init__(self, model_share: float) -> None:
-        """`model_share` stands for the share of a pass until one has been measured."""
-        self._shares: dict[int, _Shares] = defaultdict(lambda: _Shares(per_pass=model_share))
+        """`model_share` stands for the share of a pass until passes have been measured."""
+        self._shares: dict[int, _Shares] = defaultdict(lambda: _Shares(model_share))
         self._last_step = _Step(0, 0, 0)
 
     def pass_share(self, batch_size: int) -> float:
@@ -69,8 +85,9 @@ class DraftCostFit:
         shares = self._shares[batch_size.bit_length()]
         if result.num_draft_passes:
             plain_seconds = step.seconds / (1 + num_drafts * draft_share)
-            shares.passes.append(result.draft_seconds / result.num_draft_passes / plain_seconds)
-            shares.per_pass = median(shares.passes)
+            shares.add_pass(result.draft_seconds / result.num_draft_passes / plain_seconds)
+        else:
+            shares.add_step_without_pass()
         is_different = abs(num_drafts - last.num_drafts) >= _MIN_DRAFT_DIFFERENCE
         if is_different and last.batch_size == batch_size:
             shares.drafts.append(_draft_share(last, step))

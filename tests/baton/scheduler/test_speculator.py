@@ -158,6 +158,27 @@ def test_a_draft_model_that_is_slower_than_its_size_suggests_is_soon_left_out():
     assert speedup([0.6], pass_seconds=0.06) > 0.97
 
 
+def test_one_slow_pass_does_not_stop_the_drafting():
+    # A grammar rules out planning ahead, so no second step with drafts is already under way.
+    harness = with_model(pass_seconds=1).start([0.8])
+    harness.add_grammar(0)
+    for _ in range(10):
+        harness.run(1)
+        harness.give_mask(0)
+        if any(harness.num_drafts(0)):
+            harness.pass_seconds = 0.004
+    assert all(harness.num_drafts(0)[1:])
+
+
+def test_a_draft_model_that_was_slow_for_a_while_is_tried_again():
+    harness = with_model(pass_seconds=0.1).start([0.8], max_tokens=4000)
+    harness.run(50)
+    assert not any(harness.num_drafts(0)[10:])
+    harness.pass_seconds = 0.004
+    harness.run(2000)
+    assert all(harness.num_drafts(0)[-10:])
+
+
 def test_each_request_gets_drafts_by_its_own_acceptance():
     harness = with_model().start([0.95, 0], max_tokens=2000)
     harness.run(150)

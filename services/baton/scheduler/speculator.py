@@ -71,6 +71,9 @@ class Speculator:
         self._has_lossy_decode = limits.has_lossy_decode
         self._has_model = proposer.model_share > 0
         self._num_steps_to_skip = 0
+        # Whether the latest step with drafts verified none for some span that should have had them.
+        # A draft model that is catching up does that for many steps.
+        self._had_empty_chain = False
         self._fit = DraftCostFit(proposer.model_share)
 
     def add_drafts(
@@ -104,11 +107,15 @@ class Speculator:
             choice = self._choose(chances, costs, max_drafts)
         # Drafts that lower every stream's time per token leave prompts a larger share of the time.
         # Any others take their time from the prompts.
-        min_expected = choice.min_expected_tokens(costs.batch_size)
+        is_for_all = has_prompts and self._has_every_stream(batch, running)
+        min_expected = choice.min_expected_tokens(costs.batch_size) if is_for_all else 1
         if has_prompts and choice.seconds > costs.plain_step * (min_expected - 1):
             max_seconds = _MAX_SHARE_OF_PROMPT_TIME * self._prefill.budget(batch, ()).seconds
             choice = self._choose(chances, costs, max_drafts, max_seconds)
-        if choice.num_drafts and self._add_chosen(builder, proposals, choice, costs, max_drafts):
+        if not choice.num_drafts:
+            return
+        has_all = self._add_chosen(builder, proposals, choice, costs, max_drafts)
+        if has_all and is_for_all and not self._had_empty_chain:
             batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
 
     def is_worth_waiting(self, running: Collection[Request], spare_logits_rows: int) -> bool:
@@ -151,6 +158,7 @@ class Speculator:
                 request.unmarked_draft_kv = positions
         if result.draft_counts:
             self._roll_back(batch, result.draft_counts, next_batch)
+            self._had_empty_chain = (0, 0) in result.draft_counts
         if batch.num_decodes and batch.num_decodes == len(batch.spans):  # it had no prompts
             draft_share = costs.per_draft / costs.plain_step if (costs := batch.draft_costs) else 0
             self._fit.add(batch.num_decodes, result, self.last_step_seconds, draft_share)
@@ -174,6 +182,12 @@ class Speculator:
                 assert request.block_table
                 request.block_table.truncate(request.scheduled_end)
                 self.proposer.on_verified(request, num_verified, num_accepted)
+
+    def _has_every_stream(self, batch: ScheduledBatch, running: Iterable[Request]) -> bool:
+        """Returns whether every stream that waits for the step has a decode span in the batch."""
+        if self._prefill.peers.has_streams:
+            return False
+        return {request for request in running if request.is_streaming}.issubset(batch.requests)
 
     def _draft_limit(self, spare_logits_rows: int) -> int:
         """Returns the most drafts that a step can have."""

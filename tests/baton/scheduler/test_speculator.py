@@ -39,6 +39,7 @@ class DraftingHarness(SchedulerHarness):
         self.scheduler = Scheduler(cache, self.settings, 512, limits=limits, proposer=proposer)
         self.scheduler.handle(StepMeasured(0, cost))
         self.cost, self.pass_seconds = cost, pass_seconds
+        self.is_catching_up = False  # whether the draft model samples no drafts
         self.draft_factor = 1  # of a draft's real cost to the one that the scheduler is told
         self.rates, self.requests, self.steps, self.num_overlapped = [], [], [], 0
         self._in_flight, self._random = deque(), Random(0)
@@ -85,6 +86,8 @@ class DraftingHarness(SchedulerHarness):
             while count < span.drafts.max_tokens and rate ** (count + 1) >= span.drafts.min_chance:
                 count += 1
             luck = [self._random.random() < rate for _ in range(max(1, count))]
+            if self.is_catching_up:
+                luck = []
             counts.append((len(luck), [*luck, False].index(False)))
         num_tokens = sum(span.samples_token for span in plan.spans) + sum(n for _, n in counts)
         passes = max((count for count, _ in counts), default=0)
@@ -226,6 +229,24 @@ def test_the_gap_target_bounds_the_time_for_each_accepted_token():
     harness.start([1], max_tokens=1, prompt_length=3000).run(5)
     assert harness.num_drafts(0)[-5:] == [3] * 5
     assert all(0.38 < seconds <= 0.4 for _, seconds in harness.steps[-5:])
+
+
+@pytest.mark.parametrize("other", ["in another DP group", "with forced tokens", "catching up"])
+def test_prompts_keep_the_gap_target_of_a_stream_that_gets_no_drafts(other):
+    harness = with_model(pass_seconds=0, speculative_num_draft_tokens=3).start([1], 1000)
+    harness.run(20)
+    if other == "with forced tokens":
+        harness.start([1]).add_grammar(1)
+        while not harness.requests[1].output_tokens.size:
+            harness.run(1)
+    harness.scheduler.handle(PeerLoad(has_streams=other == "in another DP group"))
+    harness.is_catching_up = other == "catching up"
+    harness.start([1], max_tokens=1, prompt_length=3000)
+    for _ in range(8):
+        if other == "with forced tokens" and harness.scheduler.awaits_masks:
+            harness.give_mask(1, [SAMPLED_TOKEN] * 2)
+        harness.run(1)
+    assert all(0.08 < seconds <= 0.1 for _, seconds in harness.steps[-4:])
 
 
 def test_one_streams_drafts_do_not_take_the_prompts_time_while_another_has_none():

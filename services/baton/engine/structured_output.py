@@ -51,6 +51,7 @@ log = logging.getLogger(__name__)
 # tokens that take more. A JSON schema uses about a thousandth of it.
 BUDGET_SECONDS_PER_TOKEN, BUDGET_RESERVE_SECONDS = 0.05, 5.0
 # The reserve for the masks of a call's drafts, whose allowance for each token is `CHEAP_SECONDS`.
+# A call whose masks a step has given up on is this much in debt, and so has no drafts for a while.
 _DRAFT_RESERVE_SECONDS = 0.1
 # No step waits for a grammar whose latest tokens each took more CPU time than this.
 _SLOW_SECONDS = 0.01
@@ -355,6 +356,8 @@ class _Matcher:
                     self._append_draft_masks(masks, mask, drafts, thread)
                 self.budget.draft_seconds_left -= thread.cpu_seconds() - thread.task_start
                 future.set_result(masks)
+            else:  # A step has waited in vain, which delayed all its requests.
+                self.budget.draft_seconds_left = -_DRAFT_RESERVE_SECONDS
             return True
 
         _call_on_loop(self._loop, partial(self._threads.submit, [(self.grammar.tasks, task, True)]))

@@ -312,3 +312,13 @@ async def test_costly_drafts_end_the_drafts_of_their_call_and_not_its_output(bac
     assert (request.matcher.can_mask_drafts, other.matcher.can_mask_drafts) == (False, True)
     assert not (await next_mask(backend, request, "a")).error
     assert request.matcher.can_mask_drafts
+
+
+async def test_a_call_has_no_drafts_for_a_while_after_their_masks_were_late(backend):
+    request = await constrained_request(backend, regex("[ab]*"))
+    assert request.matcher.mask_drafts(encode("ab")).cancel()
+    await asyncio.sleep(0)  # for the event loop to pass the task on
+    await next_mask(backend, request, "a")
+    assert not request.matcher.can_mask_drafts
+    await next_mask(backend, request, "ab" * 50)
+    assert request.matcher.can_mask_drafts

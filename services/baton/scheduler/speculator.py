@@ -59,13 +59,13 @@ class Speculator:
         limits: SchedulerLimits,
     ) -> None:
         self.proposer = proposer
-        self.last_step_seconds = 0.0
+        self.last_step_seconds = 0.0  # as measured, for the step that is about to be committed
         # Whether the latest step would have had drafts, but for other schedulers' streams.
         self.wants_drafts = False
         self._cache, self._prefill = cache, prefill
         self._max_chain_length = settings.speculative_num_draft_tokens
         self._is_adaptive = not settings.disable_adaptive_speculation
-        # The logits rows that only drafts use. They also get the spare rows of the requests.
+        # Only drafts use these logits rows. They also get those that the requests leave spare.
         self._num_extra_rows = settings.max_logits_rows - settings.max_running_requests
         self._max_drafts = limits.max_drafts or settings.max_logits_rows
         self._has_lossy_decode = limits.has_lossy_decode
@@ -90,15 +90,15 @@ class Speculator:
             return
         if not (costs := self._costs([span.end for span in batch.spans], has_prompts=has_prompts)):
             return
-        answers = {
+        asked = {
             index: self._propose(request, span.end)
             for index, (request, span) in enumerate(zip(batch.requests, batch.spans, strict=True))
             if self._may_draft(request, span)
         }
-        proposals = {index: proposal for index, proposal in answers.items() if proposal}
+        proposals = {index: proposal for index, proposal in asked.items() if proposal}
         chances = [proposal.chances for proposal in proposals.values()]
         if not (chances and (choice := self._choose(chances, costs, max_drafts)).num_drafts):
-            self._back_off(len(answers), costs)
+            self._back_off(len(asked), costs)
             return
 
         self.wants_drafts = True
@@ -107,15 +107,15 @@ class Speculator:
             choice = self._choose(chances, costs, max_drafts)
         # Drafts that lower every stream's time per token leave prompts a larger share of the time.
         # Any others take their time from the prompts.
-        is_for_all = has_prompts and self._has_every_stream(batch, running)
-        min_expected = choice.min_expected_tokens(costs.batch_size) if is_for_all else 1
+        has_every_stream = has_prompts and self._has_every_stream(batch, running)
+        min_expected = choice.min_expected_tokens(costs.batch_size) if has_every_stream else 1
         if has_prompts and choice.seconds > costs.plain_step * (min_expected - 1):
             max_seconds = _MAX_SHARE_OF_PROMPT_TIME * self._prefill.budget(batch, ()).seconds
             choice = self._choose(chances, costs, max_drafts, max_seconds)
         if not choice.num_drafts:
             return
-        has_all = self._add_chosen(builder, proposals, choice, costs, max_drafts)
-        if has_all and is_for_all and not self._had_empty_chain:
+        found_pages = self._add_chosen(builder, proposals, choice, costs, max_drafts)
+        if found_pages and has_every_stream and not self._had_empty_chain:
             batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
 
     def is_worth_waiting(self, running: Collection[Request], spare_logits_rows: int) -> bool:
@@ -226,6 +226,7 @@ class Speculator:
         return bool(request.matcher) or not self._has_model
 
     def _may_draft(self, request: Request, span: Span) -> bool:
+        """Returns whether drafts may follow this span of the request."""
         if span.start < request.num_prompt_tokens or request.hold_kv:
             return False
         # The state at the span's end is about to be saved, so accepted drafts must not advance it.
@@ -234,6 +235,7 @@ class Speculator:
         return not (span.input_in_flight and self._needs_last_token(request))
 
     def _propose(self, request: Request, end: int) -> Proposal | None:
+        """Returns the drafts that the request's length and its grammar allow after `end`."""
         max_tokens = min(self._max_chain_length, request.max_kv_len - end)
         if (matcher := request.matcher) and (
             not (matcher.can_mask_drafts and request.is_worth_waiting_for_mask)
@@ -269,7 +271,7 @@ class Speculator:
             min_chance = choice.break_even_chance(costs)
         # Drafts take at most half of the pages that no request needs for its next token.
         spare_pages = [(pool.num_available + len(batch.spans)) // 2 for pool in self._cache.pools]
-        num_drafts, has_all = 0, True
+        num_drafts, found_pages = 0, True
         for (index, proposal), length in zip(proposals.items(), choice.lengths, strict=True):
             if not length:
                 continue
@@ -277,7 +279,7 @@ class Speculator:
             drafts = Drafts(wanted, proposal.tokens[:wanted], min_chance)
             num_added = builder.add_drafts(index, drafts, spare_pages)
             num_drafts += num_added
-            has_all &= num_added >= length
+            found_pages &= num_added >= length
             request = batch.requests[index]
             # A request that may have reached its last token could not join a step planned ahead.
             is_at_end = request.scheduled_end == request.max_kv_len
@@ -286,7 +288,7 @@ class Speculator:
         if num_drafts:
             batch.draft_costs, batch.draft_seconds = costs, choice.seconds
             builder.spare_logits_rows -= max(0, num_drafts - self._num_extra_rows)
-        return has_all
+        return found_pages
 
 
 def _host_seconds(batch_size: int) -> float:

@@ -163,7 +163,9 @@ async def test_streams_that_fill_a_windows_pool_leave_a_prompt_room_for_whole_ch
 @simulated
 async def test_only_what_the_end_of_the_prompt_needs_is_sent_and_held(kinds, rows):
     async with new_cluster() as cluster:
-        _, decode = await start(cluster, kinds, ["prefill", "decode"], chunked_prefill_size=100)
+        # Drafts would hold further states during their steps.
+        options = {"chunked_prefill_size": 100, "speculative_algorithm": "none"}
+        _, decode = await start(cluster, kinds, ["prefill", "decode"], **options)
         generation = cluster.worker_pool.start(make_request(random_tokens(1000, 0), 500))
         pool, most = decode.engine.scheduler.cache.pools[1], 0
         async for _ in generation:

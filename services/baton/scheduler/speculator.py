@@ -105,17 +105,15 @@ class Speculator:
         if delayed_streams := self._prefill.peers.delayed_streams:
             costs = replace(costs, delayed_streams=delayed_streams)
             choice = self._choose(chances, costs, max_drafts)
-        # Drafts that lower every stream's time per token leave prompts a larger share of the time.
-        # Any others take their time from the prompts.
-        has_every_stream = has_prompts and self._has_every_stream(batch, running)
-        min_expected = choice.min_expected_tokens(costs.batch_size) if has_every_stream else 1
+        # Drafts that lower the time per token of the whole batch are allowed beside prompts too.
+        min_expected = choice.min_expected_tokens(costs.batch_size)
         if has_prompts and choice.seconds > costs.plain_step * (min_expected - 1):
             max_seconds = _MAX_SHARE_OF_PROMPT_TIME * self._prefill.budget(batch, ()).seconds
             choice = self._choose(chances, costs, max_drafts, max_seconds)
         if not choice.num_drafts:
             return
         found_pages = self._add_chosen(builder, proposals, choice, costs, max_drafts)
-        if found_pages and has_every_stream and not self._had_empty_chain:
+        if has_prompts and found_pages and self._may_lengthen_step(batch, running):
             batch.min_expected_tokens = choice.min_expected_tokens(costs.batch_size)
 
     def is_worth_waiting(self, running: Collection[Request], spare_logits_rows: int) -> bool:
@@ -183,9 +181,9 @@ class Speculator:
                 request.block_table.truncate(request.scheduled_end)
                 self.proposer.on_verified(request, num_verified, num_accepted)
 
-    def _has_every_stream(self, batch: ScheduledBatch, running: Iterable[Request]) -> bool:
-        """Returns whether every stream that waits for the step has a decode span in the batch."""
-        if self._prefill.peers.has_streams:
+    def _may_lengthen_step(self, batch: ScheduledBatch, running: Iterable[Request]) -> bool:
+        """Returns whether every stream that waits for the step can have its drafts verified."""
+        if self._had_empty_chain or self._prefill.peers.has_streams:
             return False
         return {request for request in running if request.is_streaming}.issubset(batch.requests)
 

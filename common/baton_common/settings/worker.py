@@ -23,8 +23,9 @@ from baton_common.settings.field_types import (
 )
 from baton_common.settings.process import ProcessSettings, SettingsModel
 
-# A worker with a low `--max-running-requests` gets up to this many logits rows, for its drafts.
-_ROWS_WITH_DRAFTS = 256
+# A worker with a low `--max-running-requests` gets further logits rows for its drafts: so many for
+# each request, within these bounds. On a GPU, each takes megabytes from the KV pool.
+_ROWS_PER_REQUEST, _MIN_ROWS, _MAX_ROWS = 4, 64, 256
 
 
 class ParallelSettings(SettingsModel):
@@ -149,7 +150,7 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The drafter for speculative decoding, which never changes an answer. `NGRAM` finds drafts in
     earlier text, `STANDALONE` runs a smaller model, `NEXTN` uses the checkpoint's own MTP layer,
     and `EAGLE3` a published head. `auto` uses the draft model if one is given, else `NEXTN` if the
-    checkpoint has it, and else `NGRAM`."""
+    checkpoint has it and it leaves enough KV, and else `NGRAM`."""
     speculative_draft_model_path: str | None = Field(None, min_length=1)
     """The draft model or head: a folder, or a repository on the hub."""
     # This is `--speculative-draft-model-path` as the user gave it, before it became a folder.
@@ -196,9 +197,8 @@ class EngineSettings(ParallelSettings, ProcessSettings):
         running = self.max_running_requests
         if self.speculative_algorithm == "none":
             return running
-        return max(
-            running, min(_ROWS_WITH_DRAFTS, running * (1 + self.speculative_num_draft_tokens))
-        )
+        allowed = min(max(_MIN_ROWS, _ROWS_PER_REQUEST * running), _MAX_ROWS)
+        return max(running, min(allowed, running * (1 + self.speculative_num_draft_tokens)))
 
     def max_prefill_tokens(self, *, on_gpu: bool) -> int:
         """Returns the prefill token budget of one step: `--chunked-prefill-size` or its default."""

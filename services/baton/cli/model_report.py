@@ -1,5 +1,6 @@
 """The part of `baton doctor` that says whether a model loads and fits, from its small files."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -76,12 +77,26 @@ def describe_model(settings: ServeSettings, hardware: TargetHardware) -> ModelRe
     if hardware.gpu_memory_gb:
         workers = tuple(sizing.size_role(each, hardware, raw_config) for each in estimates)
         reason = next((worker.notes[0] for worker in workers if not worker.fits), None)
-        return replace(report, workers=workers, fits=reason is None, reason=reason)
+        return replace(
+            report,
+            weight_bytes=workers[0].ranks[0].weight_bytes,
+            drafter=_drafters(workers),
+            workers=workers,
+            fits=reason is None,
+            reason=reason,
+        )
     try:
         check_workers(with_default_workers(settings, count_gpus(settings)), folder)
     except StartupError as error:
         return replace(report, reason=str(error))
     return replace(report, fits=True)
+
+
+def _drafters(roles: Sequence[RoleSizing]) -> str:
+    """Returns the roles' common drafter, or else that of each role."""
+    if len({each.drafter for each in roles}) == 1:
+        return roles[0].drafter
+    return ", ".join(f"{each.drafter} for {each.role}" for each in roles)
 
 
 def _weight_format(config: ModelConfig) -> str | None:

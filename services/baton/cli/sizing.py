@@ -3,7 +3,6 @@
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from baton.cli.hardware import TargetHardware
@@ -42,6 +41,7 @@ class RoleSizing:
 
     role: Role
     layout: str
+    drafter: str
     fits: bool
     ranks: tuple[RankSizing, ...]
     notes: tuple[str, ...]
@@ -96,7 +96,7 @@ def size_role(asked: WorkerEstimate, hardware: TargetHardware, raw_config: Json)
         _bytes(hardware.gpu_memory_gb) or 0,
         _bytes(hardware.working_memory_gb),
     )
-    estimate = _as_it_would_start(asked, raw_config, gpu_bytes, working_bytes)
+    estimate = asked.as_started_on(gpu_bytes)
     settings, context = estimate.settings, estimate.profiles[0].limits.context_length
     capacity = None
     notes: list[str] = []
@@ -121,21 +121,8 @@ def size_role(asked: WorkerEstimate, hardware: TargetHardware, raw_config: Json)
         RankSizing(rank, rank // settings.tp_size, profile.weight_bytes, *overheads, *kv)
         for rank, profile in enumerate(estimate.profiles)
     )
-    layout = str(settings.parallel_config)
-    return RoleSizing(settings.role, layout, bool(capacity), ranks, tuple(notes))
-
-
-def _as_it_would_start(
-    estimate: WorkerEstimate, raw_config: Json, gpu_bytes: int, working_bytes: int | None
-) -> WorkerEstimate:
-    """Leaves out an MTP layer that `auto` chose and that does not fit, as a worker does."""
-    if estimate.speculative_algorithm != "NEXTN" or estimate.settings.names_a_drafter:
-        return estimate
-    with suppress(StartupError):
-        estimate.capacity_on(gpu_bytes)
-        return estimate
-    settings = estimate.settings.model_copy(update={"speculative_algorithm": "NGRAM"})
-    return WorkerEstimate.from_config(settings, raw_config, working_bytes=working_bytes)
+    layout, drafter = str(settings.parallel_config), estimate.speculative_algorithm
+    return RoleSizing(settings.role, layout, drafter, bool(capacity), ranks, tuple(notes))
 
 
 def _table_rows(ranks: Sequence[RankSizing]) -> Iterator[Sequence[str]]:

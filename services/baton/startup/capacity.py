@@ -4,8 +4,9 @@ If the model does not fit, `find_suggestions` searches for the smallest changes 
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from baton.models.shard import Shard
 from baton.speculative.drafters import TargetCheckpoint
 from baton.startup import memory_plan
 from baton.startup.drafter import choose_algorithm, find_draft_checkpoint
-from baton.startup.memory_plan import MemoryProfile, PoolSizes
+from baton.startup.memory_plan import MemoryPlan, MemoryProfile, PoolSizes
 from baton_common.errors import StartupError
 from baton_common.parallel_config import ParallelConfig
 from baton_common.settings import WorkerSettings
@@ -61,6 +62,8 @@ class WorkerEstimate:
     profiles: Sequence[MemoryProfile]  # by rank
     working_bytes: int
     speculative_algorithm: str  # never `auto`
+    # If `auto` has chosen an MTP layer, this returns the estimate for a worker that leaves it out.
+    without_mtp: Callable[[], "WorkerEstimate"] | None = None
 
     @classmethod
     def from_config(
@@ -98,19 +101,30 @@ class WorkerEstimate:
                 raise
             algorithm = "NGRAM"  # as a worker does if it cannot use the checkpoint's MTP layer
             profiles = {shard: profile(shard) for shard in set(shards)}
+        without_mtp = None
+        if algorithm == "NEXTN" and not settings.names_a_drafter:
+            plain = settings.model_copy(update={"speculative_algorithm": "NGRAM"})
+            estimate = partial(cls.from_config, working_bytes=working_bytes, first_only=first_only)
+            without_mtp = cache(partial(estimate, plain, raw_config))
         if working_bytes is None:
-            working_bytes = _estimate_working_bytes(config, profiles[shards[0]])
-        return cls(
-            settings, config, [profiles[shard] for shard in shards], working_bytes, algorithm
-        )
+            working_bytes = estimate_working_bytes(config, profiles[shards[0]])
+        by_rank = [profiles[shard] for shard in shards]
+        return cls(settings, config, by_rank, working_bytes, algorithm, without_mtp)
+
+    def as_started_on(self, gpu_bytes: int) -> "WorkerEstimate":
+        """Leaves out an MTP layer for which such GPUs have too little room, as a worker does."""
+        if self.without_mtp:
+            try:
+                self.capacity_on(gpu_bytes)
+                memory_plan.check_room_for_mtp(*self._largest_rank_on(gpu_bytes))
+            except StartupError:
+                return self.without_mtp()
+        return self
 
     def capacity_on(self, gpu_bytes: int) -> CapacityEstimate:
         """Returns the capacity on GPUs of this size, or raises the worker's own `StartupError`."""
         settings, ranks_per_node = self.settings, self.settings.parallel_config.ranks_per_node
-        # All ranks have pools of the same size, so the rank with the most weights decides.
-        largest = max(self.profiles, key=lambda profile: profile.weight_bytes)
-        free_bytes = max(0, gpu_bytes - DRIVER_BYTES)
-        plan = replace(largest.plan, free_bytes=free_bytes, working_bytes=self.working_bytes)
+        largest, plan = self._largest_rank_on(gpu_bytes)
         pools = plan.pool_sizes(plan.max_total_tokens())
         host_bytes = pools.offloaded_bytes * ranks_per_node
         if settings.enable_hierarchical_cache:
@@ -119,8 +133,14 @@ class WorkerEstimate:
             host_bytes += sizing.pool_bytes(groups, pages) * (ranks_per_node // settings.tp_size)
         return CapacityEstimate(pools, host_bytes)
 
+    def _largest_rank_on(self, gpu_bytes: int) -> tuple[MemoryProfile, MemoryPlan]:
+        """All ranks have pools of the same size, so the rank with the most weights decides."""
+        rank = max(self.profiles, key=lambda profile: profile.weight_bytes)
+        free_bytes = max(0, gpu_bytes - DRIVER_BYTES)
+        return rank, replace(rank.plan, free_bytes=free_bytes, working_bytes=self.working_bytes)
 
-def _estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
+
+def estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
     """Estimates the memory for the largest step, graphs and workspaces, which a worker measures.
 
     The activations of attention, MLP and experts are added up, because torch's allocator may not be
@@ -184,7 +204,7 @@ def find_suggestions(
 
 def _try_fit(estimate: WorkerEstimate, gpu_bytes: int) -> Suggestion | None:
     try:
-        tokens = estimate.capacity_on(gpu_bytes).pools.tokens
+        tokens = estimate.as_started_on(gpu_bytes).capacity_on(gpu_bytes).pools.tokens
     except StartupError:
         return None
     context_length = estimate.profiles[0].limits.context_length

@@ -82,11 +82,17 @@ class MtpTrial:
     keeps its error until all can learn of it.
     """
 
-    def __init__(self, settings: WorkerSettings, algorithm: str) -> None:
-        has_path = settings.speculative_draft_model_path
-        self._is_auto = settings.speculative_algorithm == "auto" and not has_path
-        self._is_trying = self._is_auto and algorithm == "NEXTN"
+    def __init__(self) -> None:
+        self.is_trying = self._is_auto = False
         self._error: str | None = None
+        # The device's free memory before the trial. The collectives have taken some of it by the
+        # second start, which would otherwise get a smaller pool than a first start with `NGRAM`.
+        self.free_bytes = 0
+
+    def begin(self, settings: WorkerSettings, algorithm: str) -> None:
+        """Is called in each start, once its algorithm is known."""
+        self._is_auto, self._error = not settings.names_a_drafter, None
+        self.is_trying = self._is_auto and algorithm == "NEXTN"
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -94,7 +100,7 @@ class MtpTrial:
         try:
             yield
         except (StartupError, torch.OutOfMemoryError) as error:
-            if not self._is_trying:
+            if not self.is_trying:
                 raise
             self._error = str(error)
 
@@ -102,7 +108,7 @@ class MtpTrial:
         """Raises `MtpUnusableError` on every rank, if any has failed or has no MTP layer."""
         if not self._is_auto:
             return
-        if len(set(all_gather(int(self._is_trying) + bool(self._error)))) > 1 or self._error:
+        if len(set(all_gather(int(self.is_trying) + bool(self._error)))) > 1 or self._error:
             raise MtpUnusableError(self._error or "not every rank can use it")
 
 

@@ -33,6 +33,7 @@ from baton.runner.model_runner import ModelRunner
 from baton.scheduler.proposer import Proposer
 from baton.speculative.drafters import TargetCheckpoint, find_drafter
 from baton.startup import free_memory, memory_plan
+from baton.startup.capacity import estimate_working_bytes
 from baton.startup.drafter import (
     DraftCheckpoint,
     MtpTrial,
@@ -89,20 +90,26 @@ def load_model(settings: WorkerSettings, dist_init: DistInitInfo = SINGLE_RANK) 
     device = select_device(settings, dist_init.rank)
     # The ranks join once, even if they load the model a second time.
     join = cache(partial(Collectives.join, dist_init, settings.parallel_config, device))
+    trial = MtpTrial()
     try:
         with DeviceStream(device).current():
             try:
-                return _load(settings, dist_init, device, join)
-            except MtpUnusableError as error:
+                return _load(settings, dist_init, device, join, trial)
+            except (MtpUnusableError, torch.OutOfMemoryError) as error:
+                # Other ranks may be waiting in a step's collective, where no word can reach them.
+                may_retry = trial.is_trying and settings.parallel_config.world_size == 1
+                if not (may_retry or isinstance(error, MtpUnusableError)):
+                    raise
                 logger.warning("drafting with NGRAM instead of the MTP layer: %s", str(error))
             gc.collect()
             torch.cuda.empty_cache()
             settings = settings.model_copy(update={"speculative_algorithm": "NGRAM"})
-            return _load(settings, dist_init, device, join)
+            return _load(settings, dist_init, device, join, trial)
     except torch.OutOfMemoryError as error:
+        also = ", or leave out the MTP layer with --speculative-algorithm NGRAM" * trial.is_trying
         raise StartupError(
             f"{device} ran out of memory. If another program uses it, lower --mem-fraction-static. "
-            f"Otherwise lower --chunked-prefill-size or --max-running-requests. {error}"
+            f"Otherwise lower --chunked-prefill-size or --max-running-requests{also}. {error}"
         ) from error
 
 
@@ -111,6 +118,7 @@ def _load(
     dist_init: DistInitInfo,
     device: torch.device,
     join: Callable[[range | None], Collectives],
+    trial: MtpTrial,
 ) -> LoadedModel:
     # Read the config, and check that the model fits.
     started = time.monotonic()
@@ -126,12 +134,16 @@ def _load(
     def profile_and_check(
         tensors: TensorSource, draft: DraftCheckpoint | None = None
     ) -> MemoryProfile:
-        model, free_bytes = (family, config, tensors, shard), free_device_bytes(settings, device)
+        free_bytes = trial.free_bytes or free_device_bytes(settings, device)
         profile = memory_plan.profile_model(
-            settings, device, *model, free_bytes=free_bytes, draft=draft
+            settings, device, family, config, tensors, shard, free_bytes=free_bytes, draft=draft
         )
         # Until the weight cache has been asked, assume the best case: that it has the weights.
-        check_fits(profile, shared=uses_weight_cache(settings), resident=True)
+        plan = check_fits(profile, shared=uses_weight_cache(settings), resident=True)
+        if trial.is_trying and draft:
+            # With the estimate, a layer that leaves no room for a step is not loaded at all.
+            working_bytes = estimate_working_bytes(config, profile) if on_gpu else 0
+            memory_plan.check_room_for_mtp(profile, replace(plan, working_bytes=working_bytes))
         return profile
 
     # The first check uses the config alone, so that a model that is too large is not downloaded.
@@ -145,11 +157,13 @@ def _load(
         checkpoint = locate_checkpoint(settings.model_path, weights=True, revision=revision)
         target = replace(target, tensors=SafetensorsSource(checkpoint, config.tensor_renames))
     algorithm = choose_algorithm(settings, target)
-    trial = MtpTrial(settings, algorithm)
+    trial.begin(settings, algorithm)
     with trial.catching():
         draft = find_draft_checkpoint(algorithm, settings, target, shard)
         if checkpoint or draft:
             profile = profile_and_check(target.tensors, draft)
+    if not uses_weight_cache(settings):  # A daemon would keep the layer's weights.
+        trial.free_bytes = profile.plan.free_bytes
     identity = identify_model(
         settings.model_name, folder, is_random=checkpoint is None, overrides=overrides
     )
@@ -208,6 +222,8 @@ def _load(
         logger.info("steps, graphs and workspaces take %.2f GiB", working_bytes / 2**30)
     with trial.catching():
         max_total_tokens = plan.max_total_tokens()
+        if trial.is_trying:
+            memory_plan.check_room_for_mtp(profile, plan)
     trial.check(all_gather)
     # A page has the same number on every rank, so all ranks take the smallest size.
     pools = plan.pool_sizes(min(all_gather(max_total_tokens)))

@@ -7,13 +7,13 @@ which sizes the KV pools or explains why the model does not fit. A starting work
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from baton.cache import sizing
 from baton.cache.host.pool import host_pool_pages
-from baton.cache.spec import DTYPE_BYTES, FLOAT_BYTES, KVCacheGroup
+from baton.cache.spec import FLOAT_BYTES, KVCacheGroup, target_groups
 from baton.extension import Extension
 from baton.hisparse.config import HiSparseConfig
 from baton.hisparse.extension import HiSparseExtension, adapt_model_config, make_config
@@ -34,6 +34,7 @@ from baton_common.settings import WorkerSettings
 # slow to use more.
 CPU_POOL_TOKENS = 65_536
 MAX_POOL_TOKENS = 2**30  # kernels index a pool's rows with 32-bit integers
+_MAX_MTP_SHARE = 0.25  # of the KV pool's tokens, which `auto` may give up for an MTP layer
 
 _NO_EXTENSION = Extension()
 
@@ -181,6 +182,7 @@ class DraftProfile:
 
     num_parameters: int
     packed_bytes: int
+    rope_bytes: int
     model_share: float  # the weights that one pass reads, relative to the target model's step
 
 
@@ -245,22 +247,23 @@ def profile_model(
         raise StartupError(f"an EP size of {shard.ep_size} needs experts, and this model has none")
     kv_groups = model.kv_groups(dtype, settings.page_size)
     step_bytes = dry_run.decode_step_bytes(dtype, model.num_lookup_parameters)
-    rope_tables, draft_profile = list(dry_run.rope_tables), None
+    packed_bytes, rope_bytes = dry_run.packed_bytes(dtype), dry_run.rope_bytes(context_length)
+    draft_profile = None
     if draft:
         draft_run = DryRunLoader(draft.tensors, draft.spec.config, draft.shard)
         with naming_the_drafter(settings):
             lookups = draft.spec.build(draft_run, model).num_lookup_parameters
             kv_groups += tuple(draft.kv_groups(dtype, settings.page_size))
-        rope_tables += draft_run.rope_tables
-        head_values = draft.spec.shares_lm_head * len(model.vocab_range.local) * config.hidden_size
-        pass_bytes = draft_run.decode_step_bytes(dtype, lookups) + head_values * DTYPE_BYTES[dtype]
-        sizes = draft_run.num_parameters, draft_run.packed_bytes(dtype)
-        draft_profile = DraftProfile(*sizes, model_share=pass_bytes / step_bytes)
-    rope_values = context_length * sum(rope.rotary_dim(size) for rope, size in rope_tables)
-    rope_bytes = rope_values * DTYPE_BYTES["float32"]
-    packed_bytes = dry_run.packed_bytes(dtype) + (
-        draft_profile.packed_bytes if draft_profile else 0
-    )
+        head_bytes = dry_run.lm_head_bytes(dtype) if draft.spec.shares_lm_head else 0
+        pass_bytes = draft_run.decode_step_bytes(dtype, lookups) + head_bytes
+        draft_profile = DraftProfile(
+            num_parameters=draft_run.num_parameters,
+            packed_bytes=draft_run.packed_bytes(dtype),
+            rope_bytes=draft_run.rope_bytes(context_length),
+            model_share=pass_bytes / step_bytes,
+        )
+        packed_bytes += draft_profile.packed_bytes
+        rope_bytes += draft_profile.rope_bytes
     max_num_spans = settings.max_logits_rows
     max_num_tokens = settings.max_prefill_tokens(on_gpu=device.type != "cpu") + max_num_spans
     limits = BatchLimits(max_num_tokens, max_num_spans, context_length)
@@ -286,6 +289,27 @@ def profile_model(
         plan=plan,
         draft=draft_profile,
     )
+
+
+def check_room_for_mtp(profile: MemoryProfile, plan: MemoryPlan) -> None:
+    """Raises `StartupError` if the profile's MTP layer leaves too little KV for `auto` to use it.
+
+    `plan` is the profile's, with better measurements.
+    """
+    assert profile.draft
+    target_share = (
+        1 - (profile.draft.packed_bytes + profile.draft.rope_bytes) / profile.weight_bytes
+    )
+    target_bytes = int(target_share * plan.weight_bytes)
+    plain = replace(plan, kv_groups=target_groups(plan.kv_groups), weight_bytes=target_bytes)
+    tokens, without = (each.pool_sizes(each.max_total_tokens()).tokens for each in (plan, plain))
+    loses_context = tokens < plan.context_length <= without
+    if loses_context or tokens < (1 - _MAX_MTP_SHARE) * without:
+        detail = f", which is less than one context of {plan.context_length:,}" * loses_context
+        raise StartupError(
+            f"it would shrink the KV pool from about {without:,} tokens to {tokens:,}{detail}. "
+            "To use it anyway, pass --speculative-algorithm NEXTN"
+        )
 
 
 def host_tier_pages(

@@ -102,6 +102,23 @@ def test_the_host_tier_is_counted_for_each_group_and_refused_if_it_is_too_large(
         estimate_for(LLAMA_8B, host_memory=3 * GIB, **tier).capacity_on(80 * GIB)
 
 
+def test_drafts_take_little_from_a_worker_that_runs_few_requests_to_save_memory():
+    def tokens(algorithm):
+        settings = worker(max_running_requests=16)
+        settings = settings.model_copy(update={"speculative_algorithm": algorithm})
+        return WorkerEstimate.from_config(settings, LLAMA_8B).capacity_on(26 * GIB).pools.tokens
+
+    assert 0.95 * tokens("none") < tokens("auto") < tokens("none")
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_an_mtp_pass_reads_the_lm_head_as_it_is_held(quantization):
+    settings = WorkerSettings(model="any", role="decode", quantization=quantization)
+    small_layers = {"num_experts_per_tok": 1, "vocab_size": 2**22}
+    (profile,) = WorkerEstimate.from_config(settings, QWEN | small_layers).profiles
+    assert 0.9 < profile.draft.model_share < 1
+
+
 def test_the_estimate_of_a_step_grows_with_its_rows_and_with_the_groups_that_send_theirs():
     def estimate(**settings):
         return WorkerEstimate.from_config(worker(**settings), QWEN, first_only=True).working_bytes

@@ -83,6 +83,76 @@ def test_auto_uses_ngrams_if_the_model_fits_only_without_the_layer(model, monkey
         loaded_with(model, "NEXTN", mem_fraction_static=1)
 
 
+@pytest.mark.parametrize(
+    ("mib", "context_length", "expected"),
+    [(4.5, 64, "NGRAM"), (40, 64, "NEXTN"), (40, "all that fits", "NGRAM")],
+)
+def test_auto_keeps_most_of_the_pool_and_a_context_that_fitted(
+    tmp_path, monkeypatch, caplog, mib, context_length, expected
+):
+    shape = {"num_hidden_layers": 5, "max_position_embeddings": 2**17}
+    model = mtp_checkpoint(tmp_path, "deepseek_v3", **shape)
+    monkeypatch.setattr(load, "free_device_bytes", lambda *_: int(mib * 2**20))
+    settings = {"max_total_tokens": None, "mem_fraction_static": 1, "context_length": 64}
+    if context_length != 64:
+        most = loaded_with(model, "NGRAM", **settings).pool_tokens
+        settings["context_length"] = int(0.85 * most)
+    loaded = loaded_with(model, "auto", **settings)
+    assert loaded.speculative_algorithm == expected
+    assert loaded.pool_tokens >= loaded.context_length
+    assert ("it would shrink the KV pool" in caplog.text) == (expected == "NGRAM")
+    assert ("less than one context" in caplog.text) == (context_length != 64)
+
+
+@pytest.fixture
+def runner_runs_out_of_memory(monkeypatch):
+    """Makes a model runner fail if it has a draft model, and takes free memory away."""
+    create, free_bytes = load.ModelRunner, [2**25]
+
+    def create_unless_drafting(*args, **options):
+        if options["create_draft_model"]:
+            free_bytes[0] = 2**20
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return create(*args, **options)
+
+    monkeypatch.setattr(load, "ModelRunner", create_unless_drafting)
+    monkeypatch.setattr(load, "free_device_bytes", lambda *_: free_bytes[0])
+    return free_bytes
+
+
+def test_auto_starts_again_with_as_much_memory_if_it_runs_out(model, runner_runs_out_of_memory):
+    loaded = loaded_with(model, "auto")
+    assert (loaded.speculative_algorithm, loaded.pool_tokens) == ("NGRAM", 2048)
+    runner_runs_out_of_memory[0] = 2**25
+    with pytest.raises(StartupError, match=r"ran out of memory.*--max-running-requests\."):
+        loaded_with(model, "NEXTN")
+
+
+@pytest.mark.usefixtures("runner_runs_out_of_memory")
+def test_several_ranks_that_run_out_of_memory_name_the_layer(model):
+    with pytest.raises(StartupError, match="leave out the MTP layer with --speculative-algorithm"):
+        on_ranks(settings_of(model, speculative_algorithm="auto", dp_size=2), lambda *_: None)
+
+
+def test_a_gpu_loads_no_layer_that_leaves_no_room_for_a_step(model, monkeypatch):
+    class LoadingError(Exception):
+        """Has the draft model whose weights a start would load, or None."""
+
+    def stop(settings, family, target, checkpoint, draft, *_):
+        raise LoadingError(draft)
+
+    def loads_the_layer(free_bytes):
+        monkeypatch.setattr(load, "free_device_bytes", lambda *_: free_bytes)
+        with pytest.raises(LoadingError) as stopped:
+            loaded_with(model, "auto")
+        return stopped.value.args[0] is not None
+
+    monkeypatch.setattr(load, "select_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(load, "_reserved_gpu_bytes", lambda _: 0)
+    monkeypatch.setattr(load, "load_weights", stop)
+    assert (loads_the_layer(2**29), loads_the_layer(2**32)) == (False, True)
+
+
 @full
 @pytest.mark.parametrize("damage", ["missing", "not a number"])
 def test_all_ranks_use_ngrams_if_one_cannot_load_its_experts(model, tmp_path, damage, caplog):

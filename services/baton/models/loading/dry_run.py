@@ -37,6 +37,7 @@ class DryRunLoader:
         self._total: _Size = Counter()
         self._inactive: _Size = Counter()  # the experts that a token is not routed to, on average
         self._embeddings: _Size = Counter()
+        self._matrix_sizes: dict[str, _Size] = {}  # of the matrices that are not stacked
         self._tensors = tensors
         self._config = config
         self._matrices = MatrixFinder(tensors, config)
@@ -48,6 +49,16 @@ class DryRunLoader:
     def packed_bytes(self, dtype: str) -> int:
         """Returns the bytes that the weights take once they are loaded."""
         return _num_bytes(self._total, dtype)
+
+    def rope_bytes(self, context_length: int) -> int:
+        """Returns the bytes of the RoPE tables."""
+        width = sum(rope.rotary_dim(size) for rope, size in self.rope_tables)
+        return context_length * width * DTYPE_BYTES["float32"]
+
+    def lm_head_bytes(self, dtype: str) -> int:
+        """Returns the bytes of the LM head, which is the embedding if the two are tied."""
+        sizes = self._matrix_sizes
+        return _num_bytes(sizes.get("lm_head") or sizes["model.embed_tokens"], dtype)
 
     def decode_step_bytes(self, dtype: str, num_lookup_parameters: int) -> int:
         """Returns the bytes of weights that a decode step of one token reads."""
@@ -65,6 +76,8 @@ class DryRunLoader:
             self._total += size
             if any(map(is_embedding, outputs)):
                 self._embeddings += size
+            if len(found) == 1:
+                self._matrix_sizes[next(iter(outputs))] = size
         for matrix, rows in found:
             if matrix.name in self.shard.biased_names(outputs, inputs, bias):
                 matrix.check_bias()

@@ -25,7 +25,7 @@ from baton.cluster.planner.observation import (
 )
 from baton.cluster.planner.policy import PlannerConfig
 from baton.cluster.planner.queueing import ALLOWED_LATE_FRACTION
-from baton.scheduler.plan import Plan, StepResult
+from baton.scheduler.plan import Drafts, Plan, StepResult
 from baton_common.settings import AutoscalingSettings, WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
 from baton_router.errors import RequestError
@@ -47,7 +47,7 @@ class TimedDevice(CheckingDevice):
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
         context = sum([span.end for span in plan.spans])
         seconds = STEP_SECONDS + plan.num_tokens * TOKEN_SECONDS + context * CONTEXT_SECONDS
-        chains = [span.drafts.max_tokens for span in plan.spans if span.drafts]
+        chains = [_chain_length(span.drafts) for span in plan.spans if span.drafts]
         counts = [(length, self._count_accepted(length)) for length in chains]
         num_samples = sum([span.samples_token for span in plan.spans]) + sum(n for _, n in counts)
         num_passes = max(chains, default=0)
@@ -64,6 +64,12 @@ class TimedDevice(CheckingDevice):
 
     def _count_accepted(self, length: int) -> int:
         return next((n for n in range(length) if self._random.random() > DRAFT_ACCEPTANCE), length)
+
+
+def _chain_length(drafts: Drafts) -> int:
+    """Like a real draft model, it stops once a further draft is too unlikely."""
+    depths = range(2, drafts.max_tokens + 1)
+    return 1 + sum([DRAFT_ACCEPTANCE**depth >= drafts.min_chance for depth in depths])
 
 
 @dataclass(eq=False)

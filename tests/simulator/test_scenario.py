@@ -22,7 +22,7 @@ from baton.worker.core import WorkerCore
 from baton_sim.scenario import simulate
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 80), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 80), marks=pytest.mark.full)])
 def test_every_output_is_right_and_nothing_leaks(seeds):
     counts = sum(map(simulate, seeds), Counter())
     for event in (

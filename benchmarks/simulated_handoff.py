@@ -52,7 +52,7 @@ class _H100Device(CheckingDevice):
     def run(self, plan: Plan) -> asyncio.Future[StepResult]:
         seconds = H100_STEPS.seconds(step_size(plan.spans))
         self.chunks += [span.end - span.start for span in plan.spans]
-        return self._steps.submit(seconds, lambda: self._step(plan))
+        return self._steps.submit(seconds, lambda: self._step(plan, self._states.update(plan)))
 
     def _copy_seconds(self) -> float:
         return _COPY_SECONDS
@@ -92,7 +92,9 @@ async def _hand_off(tokens: int, gigabits: float, may_cut: bool) -> SimulatedHan
 
 def _settings(role: Role) -> WorkerSettings:
     """Returns a GPU's defaults, with its staging memory scaled like the KV."""
-    defaults = WorkerSettings(model_path="simulated", role=role, max_total_tokens=65_536)
+    defaults = WorkerSettings(
+        model_path="simulated", role=role, max_total_tokens=65_536, speculative_algorithm="none"
+    )
     sizes = {
         "chunked_prefill_size": defaults.max_prefill_tokens(on_gpu=True),
         "staging_size_mb": defaults.staging_bytes(on_gpu=True) / _SCALE / 2**20,

@@ -51,6 +51,7 @@ async def _run(policy: str, workers: int, pulls: bool, random: Random) -> float:
         cluster.checks_matches = False
         for role, count in ("prefill", workers), ("decode", max(1, workers // 4)):
             options = {"role": role, "max_total_tokens": POOL, "staging_size_mb": 0.1}
+            options["speculative_algorithm"] = "none"
             for _ in range(count):
                 await cluster.add_worker(WorkerSettings.model_validate(options | {"model": "-"}))
         cached = await asyncio.gather(*(client() for _ in range(CLIENTS_PER_WORKER * workers)))

@@ -177,6 +177,7 @@ def _worker_settings(load: MixedLoad, layout: Layout) -> Iterator[WorkerSettings
     for index in range(load.num_workers):
         role: Role = "prefill" if index < layout.num_prefill else "decode"
         yield WorkerSettings(
+            speculative_algorithm="none",
             model_path="simulated",
             role=role if layout.num_prefill else "unified",
             max_total_tokens=POOL_TOKENS,

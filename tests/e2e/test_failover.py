@@ -120,7 +120,10 @@ def test_three_samples_with_a_grammar_outlive_their_decode_worker(cluster):
                     os.kill(worker(cluster, reply.meta_info.decode_worker)["pid"], signal.SIGKILL)
                     kill_after = None
         assert {reply.finish_reason.type for reply in last.values()} == {"stop"}
-        assert min(reply.meta_info.forced_tokens for reply in last.values()) > 16
+        metas = [reply.meta_info for reply in last.values()]
+        # A draft may pass over forced text before the grammar jumps there.
+        assert all(meta.forced_tokens for meta in metas)
+        assert min(meta.forced_tokens + meta.spec_num_correct_drafts for meta in metas) > 16
         return said, {reply.meta_info.migrations for reply in last.values()}
 
     calm, migrations = answers()

@@ -40,5 +40,6 @@ def test_schemathesis_finds_no_server_error_and_no_other_shape(tiny_model, tmp_p
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 150
+        cluster.post("/flush_cache", {})  # A session that it has left open holds KV.
         cluster.wait_clean()
         assert "Traceback" not in cluster.log()

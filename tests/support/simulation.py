@@ -28,7 +28,9 @@ def new_cluster(policy="cache_aware", config=None, **faults):
 
 
 def settings(role="unified", **changes):
-    return WorkerSettings(model_path="simulated", role=role, **{"staging_size_mb": 0.1} | changes)
+    """Returns settings with no drafter, so that a step yields one token unless a test asks."""
+    defaults = {"staging_size_mb": 0.1, "speculative_algorithm": "none"}
+    return WorkerSettings(model_path="simulated", role=role, **defaults | changes)
 
 
 def random_tokens(count, seed):

@@ -80,7 +80,7 @@ def test_all_groups_replay_the_graph_of_the_largest_batch_or_none_does(
 
     def exchanged(claim, is_idle=False):
         """Returns the sizes of a step's exchanges. A replay runs no Python, so it gives none."""
-        ep_group.claims.append(claim)
+        ep_group.claims.append([0, *claim])  # a pass of the target model
         ep_group.sizes.clear()
         if is_idle:
             loaded.runner.launch(Plan())()

@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.e2e.test_failover import SAMPLED
 from tests.support.answers import Stream, check, metric, words
@@ -114,9 +115,12 @@ def test_a_stream_is_the_same_when_its_decode_worker_is_killed(tmp_path, family,
 def constrained_replies(cluster, oracle):
     """Returns the tokens of answers under grammars, with jump-forward and without it."""
     regex, outputs = r"(([ab]{9}|[abc]{3}) and the lazy dog, ){6,}[abc]", []
+    letters = map(Tokenizer.from_file(f"{cluster.model}/tokenizer.json").token_to_id, "abc")
+    letters = list(map(str, letters))
     for seed, temperature, wants_logprobs in (0, 0, False), (1, 1, True), (2, 3, False):
         params = {"regex": regex, "temperature": temperature, "sampling_seed": seed, "n": 3}
         params |= {"max_new_tokens": 400, "min_new_tokens": 150, "frequency_penalty": 0.1}
+        params["logit_bias"] = dict.fromkeys(letters, 30)  # A draft model samples without masks.
         prompt = words(50, seed)
         body = {"input_ids": prompt, "sampling_params": params, "return_logprob": wants_logprobs}
         for reply in cluster.post("/generate", body):

@@ -51,7 +51,7 @@ _SECONDS, _CHANGE_SECONDS = click.FloatRange(1, 900), click.FloatRange(1, 300)
 @click.option("--interval", type=_SECONDS, default=10)
 def main(max_gpus: int, interval: float, seed: int, **times: float) -> Iterator[Figure]:
     logging.disable(logging.WARNING)  # The simulated router would log every resize.
-    yield from compare(ShiftingLoad(seed=seed, **times), max_gpus, interval)
+    yield from compare(ShiftingLoad(seed=seed, has_drafter=False, **times), max_gpus, interval)
 
 
 if __name__ == "__main__":

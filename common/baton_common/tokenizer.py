@@ -87,7 +87,7 @@ def vocabulary_mismatch(first: Path, second: Path) -> float:
     Added tokens do not count, and the result is 0 if either folder has no tokenizer.
     """
     files = [folder / "tokenizer.json" for folder in (first, second)]
-    if all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False):
+    if all(map(Path.is_file, files)) and filecmp.cmp(files[0], files[1], shallow=False):
         return 0.0
     if not ((one := read_tokenizer(first)) and (other := read_tokenizer(second))):
         return 0.0

@@ -39,7 +39,7 @@ _HOST_SECONDS, _HOST_SECONDS_PER_REQUEST = 8e-4, 1e-5
 # It needs about this long for a proposal, and then for a chain of drafts that a step verifies.
 _PROPOSAL_SECONDS, _CHAIN_SECONDS = 1e-5, 2e-5
 # Proposals that lead to no drafts take at most this share of the time, because steps are skipped.
-_MAX_FRUITLESS_SHARE, _MAX_SKIPPED = 0.004, 100
+_MAX_FRUITLESS_SHARE, _MAX_SKIPPED = 0.001, 100
 _MAX_SAMPLE = 16  # the requests whose proposals decide whether overlap is given up
 # Overlap is given up for the sake of drafts even without a proposal, if it saves under this share.
 _NEGLIGIBLE_HOST_SHARE = 0.02
@@ -216,7 +216,8 @@ class Speculator:
     def _back_off(self, num_proposals: int, costs: DraftCosts) -> None:
         """Asks for no proposals until the time that these have wasted has become negligible."""
         if self._is_adaptive:
-            wasted_steps = num_proposals * _PROPOSAL_SECONDS / costs.plain_step
+            # One proposal is always worth its time, since a lone request gains most from drafts.
+            wasted_steps = max(0, num_proposals - 1) * _PROPOSAL_SECONDS / costs.plain_step
             self._num_steps_to_skip = min(int(wasted_steps / _MAX_FRUITLESS_SHARE), _MAX_SKIPPED)
 
     def _needs_last_token(self, request: Request) -> bool:

@@ -318,9 +318,9 @@ def test_fruitless_proposals_become_rare_but_drafting_resumes():
     proposer, fast = CountingProposer(0.01), StepCost(6e-3, 2e-5, 0, 0, 0)
     harness = DraftingHarness(proposer, pass_seconds=0, cost=fast).start([1] * 32, 2000)
     harness.run(100)
-    assert 0 < proposer.count < 100 * 32 / 10
+    assert 0 < proposer.count < 100 * 32 / 30
     proposer.rate = 1
-    harness.run(20)
+    harness.run(55)  # A batch of this size and speed skips about 50 steps.
     assert all(harness.num_drafts(0)[-5:])
 
 

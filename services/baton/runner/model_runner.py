@@ -95,6 +95,7 @@ class ModelRunner:
             )
             num_own = len(self._target_groups)
             self._draft_model: DraftModel | None = None
+            self._keeps_all_rows = False
             if create_draft_model:
                 context = DraftContext(
                     backend=backend,
@@ -108,9 +109,9 @@ class ModelRunner:
                     last_sampled=self._last_sampled,
                 )
                 self._draft_model = create_draft_model(context)
-                forward = partial(forward, tap=self._draft_model.tap)
-            tap = self._draft_model.tap if self._draft_model else None
-            self._keeps_all_rows = tap is not None and num_layers in tap.layers
+                if tap := self._draft_model.tap:
+                    forward = partial(forward, tap=tap)
+                    self._keeps_all_rows = num_layers in tap.layers
             own = pools[:num_own]
             self._forward = backend.compile(lambda ops: forward(ops, own), limits, collectives)
         self._step_stream.synchronize()  # the copy stream must find the pools ready

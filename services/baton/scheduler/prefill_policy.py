@@ -14,7 +14,7 @@ from baton.scheduler.events import PeerLoad
 from baton.scheduler.plan import Span
 from baton.scheduler.prefill_order import PrefillOrder, Prompt
 from baton.scheduler.request import Request
-from baton.scheduler.step_budget import StepBudget, StepTargets
+from baton.scheduler.step_budget import StepBudget
 from baton_common.settings import EngineSettings
 from baton_common.step_cost import STEP_SHARE_OF_TTFT, TYPICAL_PROPORTIONS, StepCost
 
@@ -89,12 +89,12 @@ class PrefillPolicy:
 
     def budget(self, batch: ScheduledBatch, running: Iterable[Request]) -> StepBudget:
         """Returns the budget of a step that has only decode spans and their drafts so far."""
-        decodes, settings = batch.spans, self._settings
+        decodes = batch.spans
         plain_seconds = self.decode_seconds(len(decodes), sum([span.end for span in decodes]))
         return StepBudget(
             self.cost,
-            # The gap target is for each token, so a step that yields several may take longer.
-            StepTargets(settings.ttft_target, settings.itl_target * batch.min_expected_tokens),
+            self._settings,
+            tokens_per_step=batch.min_expected_tokens,
             max_tokens=self.max_tokens,
             decode_seconds=plain_seconds + batch.draft_seconds,
             # A request no longer counts as streaming once its last token is in `decodes`.
@@ -128,7 +128,7 @@ class PrefillPolicy:
     ) -> None:
         """Takes the spent budget, the spans that the step's lineup got, and the request of each."""
         if chunks and budget.has_streams and self._steps_over_target < _STEPS_OVER_TARGET_TO_WARN:
-            is_over = budget.step_seconds > budget.targets.itl_target
+            is_over = budget.step_seconds > budget.target_seconds
             self._steps_over_target = self._steps_over_target + 1 if is_over else 0
             if self._steps_over_target == _STEPS_OVER_TARGET_TO_WARN:
                 log.warning(

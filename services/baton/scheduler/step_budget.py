@@ -1,15 +1,8 @@
 """The time and the tokens that one step may spend on prompts."""
 
-from typing import NamedTuple
+from functools import partial
 
-from baton_common.step_cost import MIN_PREFILL_SHARE, StepCost, prefill_budget
-
-
-class StepTargets(NamedTuple):
-    """The latency targets as they apply to one step, in seconds."""
-
-    ttft_target: float
-    itl_target: float
+from baton_common.step_cost import MIN_PREFILL_SHARE, HasLatencyTargets, StepCost, prefill_budget
 
 
 class StepBudget:
@@ -18,21 +11,29 @@ class StepBudget:
     def __init__(
         self,
         cost: StepCost,
-        targets: StepTargets,
+        targets: HasLatencyTargets,
         *,
         max_tokens: int,
         decode_seconds: float,
         has_streams: bool,
+        tokens_per_step: float,
     ) -> None:
-        """`decode_seconds` is the step's predicted duration without prompts."""
-        self.cost, self.targets = cost, targets
+        """`decode_seconds` is the step's predicted duration without prompts.
+
+        `tokens_per_step` is as in `prefill_budget`.
+        """
+        budget = partial(
+            prefill_budget, cost, targets, decode_seconds, tokens_per_step=tokens_per_step
+        )
+        self.cost = cost
+        self.target_seconds = targets.itl_target * tokens_per_step  # the gap target for this step
         self.has_streams = has_streams
         self.tokens = max_tokens
-        self.seconds = prefill_budget(cost, targets, decode_seconds, has_streams=has_streams)
+        self.seconds = budget(has_streams=has_streams)
         self.step_seconds = decode_seconds  # the predicted duration of the step so far
         # The share of the worker's time that prompts get, if every step is like this one.
         self.prefill_share = self.seconds / (self.seconds + decode_seconds)
-        gap_budget = prefill_budget(cost, targets, decode_seconds, has_streams=True)
+        gap_budget = budget(has_streams=True)
         self._gap_seconds = decode_seconds + gap_budget
         self._has_chunk = self._has_first_token = False
 

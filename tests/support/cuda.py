@@ -1,9 +1,11 @@
 """Lets the CUDA backend's tests run on a GPU, or on a CPU with stand-ins for what it lacks."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -130,6 +132,18 @@ def skip_launches(monkeypatch):
     return seen
 
 
+def replay_in_python(monkeypatch, replay=None):
+    """Makes each replay of a graph run the captured function again, or else call `replay`."""
+    from baton.kernels.cuda import graphs
+
+    def capture(work):
+        work()
+        return replay or work
+
+    capturer = SimpleNamespace(capture=capture, run_eagerly=lambda call: call())
+    monkeypatch.setattr(graphs, "graph_capturer", lambda device: capturer)
+
+
 class Traffic(TorchDispatchMode):
     """Fails on any operation that would synchronize with the GPU or that mixes devices.
 
@@ -165,7 +179,7 @@ class Traffic(TorchDispatchMode):
 
 
 class Graphs(TorchDispatchMode):
-    """Stands in for CUDA graph capture.
+    """Stands in for the `GraphRecorder` of a GPU.
 
     Like a real graph, a replay runs none of the model's Python. It only repeats the same kernels,
     with the same memory and the same scalar arguments.
@@ -174,12 +188,12 @@ class Graphs(TorchDispatchMode):
     def __init__(self, monkeypatch):
         from triton.runtime.interpreter import InterpretedFunction
 
-        from baton.kernels.cuda import compiled
+        from baton.kernels.cuda import graphs
 
         super().__init__()
         self.replays = 0
         self._kernels = None
-        monkeypatch.setattr(compiled, "graph_capturer", lambda device: self._capture)
+        monkeypatch.setattr(graphs, "graph_capturer", lambda device: graphs.GraphCapturer(self))
         monkeypatch.setattr(InterpretedFunction, "run", self.kernel(InterpretedFunction.run))
 
     def kernel(self, function):
@@ -203,12 +217,15 @@ class Graphs(TorchDispatchMode):
         self._kernels.append(again)
         return result
 
-    def _capture(self, work):
-        work()
-        kernels = self._kernels = []
-        with self:
-            work()
-        self._kernels = None
+    on_stream = staticmethod(nullcontext)
+
+    def begin(self):
+        self._kernels = []
+        self.__enter__()
+
+    def end(self):
+        self.__exit__(None, None, None)
+        kernels, self._kernels = self._kernels, None
 
         def replay():
             self.replays += 1

@@ -2,6 +2,7 @@
 
 import torch
 
+from baton.kernels.cuda.trials.trial import matmul_tolerance, rounding_tolerance
 from tests.support.cuda import DEVICE
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -22,13 +23,12 @@ def ints(values):
 
 
 def assert_rounded(found, expected):
-    """Allows an error of one ULP, because the interpreter does not always round to nearest."""
-    step = max(torch.finfo(found.dtype).eps, 1e-5)
-    torch.testing.assert_close(found.float(), expected, rtol=step, atol=1e-5)
+    torch.testing.assert_close(found.float(), expected, **rounding_tolerance(found.dtype))
 
 
 def assert_near(found, expected, dtype):
     """Compares matmuls whose operands were rounded to `dtype`, relative to each row's maximum."""
-    step = max(4 * torch.finfo(dtype).eps, 2e-5)
     size = expected.abs().amax(-1, keepdim=True) + 1e-30
-    torch.testing.assert_close(found.float() / size, expected / size, rtol=0, atol=step)
+    torch.testing.assert_close(
+        found.float() / size, expected / size, rtol=0, atol=matmul_tolerance(dtype)
+    )

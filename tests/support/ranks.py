@@ -64,8 +64,8 @@ class ThreadCollectives(Collectives):
         joined = self.threads.exchange(self.rank, padded, lambda parts: torch.cat(parts, 1))
         return joined[:, :features].contiguous()
 
-    def all_gather_int(self, value):
-        return self.world.exchange(self.global_rank, value)
+    def all_gather_ints(self, values):
+        return self.world.exchange(self.global_rank, list(values))
 
 
 def on_ranks(settings, job):

@@ -61,6 +61,18 @@ def _normalize_origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[0].rstrip("/"))
 
 
+def _split_names(given: object) -> object:
+    """Splits names like `_split_lines`, and also at commas and spaces."""
+    entries = _split_lines(given)
+    return " ".join(entries).replace(",", " ").split() if isinstance(entries, list) else entries
+
+
+def _check_kernel_name(name: str) -> str:
+    if name.partition(".")[0] not in KERNEL_LIBRARIES:
+        raise ValueError(f"must be LIBRARY or LIBRARY.KERNEL, with {', '.join(KERNEL_LIBRARIES)}")
+    return name
+
+
 def _parse_suffix(given: object) -> object:
     """Parses vLLM's sizes, where `32k` is 32,000 and `32K` is 32,768."""
     found = isinstance(given, str) and re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmMgG])", given)
@@ -80,6 +92,9 @@ Secret = Annotated[SecretStr, AfterValidator(_check_header_value)]
 Secrets = Annotated[tuple[Secret, ...], BeforeValidator(_split_lines)]
 Origins = Annotated[
     tuple[Annotated[str, AfterValidator(_normalize_origin)], ...], BeforeValidator(_parse_origins)
+]
+KernelNames = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_kernel_name)], ...], BeforeValidator(_split_names)
 ]
 DrainSeconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Host = Annotated[str, Field(min_length=1, description="The address to listen on.")]
@@ -115,6 +130,7 @@ HISPARSE_KEYS = (
     "swap_in_block_size",
 )
 # With these values of `--quantization`, SGLang and vLLM name the format that a checkpoint has.
+KERNEL_LIBRARIES = "triton", "torch", "nccl", "flashinfer", "flash_mla", "deep_gemm", "deep_ep"
 CHECKPOINT_FORMATS = (
     "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8",
     "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "petit_nvfp4",

@@ -13,6 +13,7 @@ from baton_common.settings.field_types import (
     EvictionOptions,
     EvictionPolicyName,
     HiSparseOptions,
+    KernelNames,
     Quantization,
     Role,
     Seconds,
@@ -65,10 +66,18 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The kernels to use: `cpu` is Numba, `cuda` is FlashInfer and Triton, and `reference` is plain
     torch."""
     attention_backend: Literal["auto", "flashinfer", "triton"] = "auto"
-    """The GPU attention kernels. `auto` uses FlashInfer if it is installed and supports the
-    model."""
+    """The library for attention on a GPU. `auto` takes the fastest kernel that passes its trial at
+    start-up."""
+    exclude_kernels: KernelNames = ()
+    """GPU kernels that must not be tried or used, such as `flashinfer.fa3`, or whole libraries,
+    such as `flashinfer`. `baton doctor` lists the names."""
     disable_decode_cuda_graph: bool = False
-    """Do not use CUDA graphs for decode steps."""
+    """Do not use CUDA graphs, either for decode steps or for steps with prompts."""
+    disable_prefill_cuda_graph: bool = False
+    """Do not use CUDA graphs for steps with prompts."""
+    cuda_graph_max_bs_prefill: TokenCount = 2048
+    """The most tokens in a step with prompts that runs in CUDA graphs. A longer step computes for
+    longer than its kernels take to launch."""
     base_gpu_id: int = Field(0, ge=0)
     """The first GPU to use."""
     weight_cache_mode: Literal["auto", "off", "daemon", "client"] = "auto"

@@ -1,6 +1,7 @@
 """Collective operations between a worker's ranks, over NCCL on GPUs and over gloo on CPUs."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -84,9 +85,13 @@ class Collectives:
 
     def all_gather_int(self, value: int) -> list[int]:
         """Returns the signed 64-bit `value` of every rank of the worker, in all DP groups."""
-        local = torch.tensor([[value]], dtype=torch.int64, device=self.device)
+        return [values[0] for values in self.all_gather_ints([value])]
+
+    def all_gather_ints(self, values: Sequence[int]) -> list[list[int]]:
+        """Returns the `values` of every rank of the worker. All ranks must have equally many."""
+        local = torch.tensor([values], dtype=torch.int64, device=self.device)
         world = self if self.dp_size == 1 else Collectives(0, self.size * self.dp_size, self.device)
-        return world.all_gather(local, world.size)[0].tolist()
+        return world.all_gather(local, world.size * len(values)).view(world.size, -1).tolist()
 
 
 def get_moe_dispatcher(collectives: Collectives | None) -> MoEDispatcher:

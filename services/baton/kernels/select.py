@@ -131,9 +131,16 @@ def _create_backend(
         return CpuBackend(dtype, threads=_threads_per_rank(settings), busy_workers=busy_workers)
     if kernels == "cuda":
         from baton.kernels.cuda.backend import CudaBackend
+        from baton.kernels.cuda.trials.selector import KernelSelector
 
-        graphs = not settings.disable_decode_cuda_graph
-        return CudaBackend(device, dtype, attention=settings.attention_backend, graphs=graphs)
+        return CudaBackend(
+            device,
+            dtype,
+            attention=settings.attention_backend,
+            graphs=not settings.disable_decode_cuda_graph,
+            selector=KernelSelector(device, excluded=settings.exclude_kernels),
+            has_shared_weights=settings.weight_cache_mode in ("daemon", "client"),
+        )
     return ReferenceBackend(device, dtype)
 
 

@@ -12,7 +12,7 @@ from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import quantized
-from baton.kernels.cuda import compiled
+from baton.kernels.cuda import compiled, graphs
 from baton.kernels.cuda.attention import flashinfer_backend
 from baton.kernels.cuda.attention.metadata import AttentionBackend, max_decode_pages
 from baton.kernels.cuda.attention.triton_backend import TritonAttentionBackend
@@ -20,13 +20,17 @@ from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
 from baton.kernels.cuda.compiled import CudaForward
 from baton.kernels.cuda.hisparse.forward import HiSparseWorkspace
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
+from baton.kernels.cuda.kernel_choice import choose_kernels
 from baton.kernels.cuda.kv_cache.host_memory import CudaHostCopier
 from baton.kernels.cuda.kv_cache.pool import CudaPool, checksums
 from baton.kernels.cuda.launch import num_sms
+from baton.kernels.cuda.linear import CudaLinearWeight
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, pack_experts
 from baton.kernels.cuda.op_tracer import OpTracer
-from baton.kernels.cuda.ops import AttentionWorkspace, CudaLinearWeight
+from baton.kernels.cuda.ops import AttentionWorkspace
 from baton.kernels.cuda.quantized_weight import pack_quantized
+from baton.kernels.cuda.trials.context import TrialContext
+from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.kernels.interface import BatchLimits, ExpertWeights, ForwardBatch, KVPool, Ops
 from baton.kernels.quantized import QuantizedWeight, Weight
 from baton_common.errors import StartupError
@@ -52,7 +56,11 @@ class CudaBackend:
         *,
         attention: Literal["auto", "flashinfer", "triton"] = "auto",
         graphs: bool = True,
+        selector: KernelSelector | None = None,
+        has_shared_weights: bool = False,
     ) -> None:
+        self.selector = selector or KernelSelector(device)
+        self._has_shared_weights = has_shared_weights
         self.device = device
         self.dtype = dtype
         self._requested_attention = attention
@@ -123,9 +131,15 @@ class CudaBackend:
             else:
                 self._use_triton_if(why_triton)
 
-        capture = compiled.graph_capturer(self.device) if self._wants_graphs else None
+        capture = graphs.graph_capturer(self.device) if self._wants_graphs else None
         graph_sizes = compiled.capture_sizes(limits.max_num_spans)
         max_graph_size, context_length = graph_sizes[-1] if capture else 0, limits.context_length
+        context = TrialContext(
+            *(self.selector, trace, limits, self.dtype, collectives),
+            max_decode_graph_size=max_graph_size,
+            has_shared_weights=self._has_shared_weights,
+        )
+        kernels = choose_kernels(context)
         groups = {index: pool.group for index, pool in trace.pools.items()}
         backends = self._attention_backends(
             trace, max_graph_size, context_length, use_triton=bool(why_triton)
@@ -141,7 +155,7 @@ class CudaBackend:
             if not self._why_triton:
                 logger.warning("the layers that HiSparse offloads use Triton attention")
         cuda_forward = CudaForward(
-            *(forward, builder, backends, workspace, collectives, hisparse, self.dtype),
+            *(forward, builder, backends, workspace, collectives, hisparse, self.dtype, kernels),
             is_draft_model=trace.is_draft_model,
             has_sharded_experts=trace.has_sharded_experts,
         )

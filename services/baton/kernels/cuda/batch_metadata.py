@@ -25,9 +25,10 @@ class TokenMetadata:
     positions: Tensor  # [num_tokens]; -1 for padding
     span_indices: Tensor  # [num_tokens]
     query_start_loc: Tensor  # [num_spans + 1]
-    # Upper bounds, for sizing grids and workspaces. In a graph they are 1 and the context length.
+    # Upper bounds, for sizing grids and workspaces. In a graph they hold for all its batches.
     max_query_len: int
     max_seq_len: int
+    in_graph: bool = False  # if so, the host does not know the lengths that a replay will have
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ class BatchMetadataBuilder:
         arrays += *([] if keeps_all else [logits_indices]), np.concatenate(page_lists)
 
         sent = iter(upload(arrays, self._device, self._graph_buffer if graph_size else None))
-        tokens = TokenMetadata(next(sent), next(sent), next(sent), max_query_len, max_seq_len)
+        bounds = max_query_len, max_seq_len
+        tokens = TokenMetadata(next(sent), next(sent), next(sent), *bounds, bool(graph_size))
         return BatchMetadata(  # the arguments take the tensors in the order of `arrays`
             tokens=tokens,
             slot_mappings={i: next(sent) for i in self._attention},

@@ -11,17 +11,15 @@ from torch import Tensor
 from baton.distributed.collectives import Collectives
 from baton.kernels.cuda.attention.metadata import CASCADE_MIN_SPANS, AttentionBackend
 from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
+from baton.kernels.cuda.graphs import GraphCapturer, Work
 from baton.kernels.cuda.hisparse.forward import HiSparseForward, HiSparseWorkspace
+from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.moe.experts import fused_moe
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaOps
 from baton.kernels.idle import run_idle_forward
 from baton.kernels.interface import ForwardBatch, Ops
 
 _MAX_CAPTURE_SIZE = 512  # a larger batch takes longer to compute than its kernels take to launch
-
-Work = Callable[[], object]
-# Runs the work once, captures it in a graph, and returns the function that replays the graph.
-CaptureFn = Callable[[Work], Work]
 
 
 class GraphKey(NamedTuple):
@@ -37,31 +35,6 @@ def capture_sizes(max_num_spans: int) -> list[int]:
     largest = min(max_num_spans, _MAX_CAPTURE_SIZE)
     sizes = 1, 2, 4, 8, 16, 24, 32, 48, *range(64, _MAX_CAPTURE_SIZE, 32)
     return [*(size for size in sizes if size < largest), largest]
-
-
-def graph_capturer(device: torch.device) -> CaptureFn | None:
-    """Returns a function that captures CUDA graphs, or None on a CPU.
-
-    Its graphs share one memory pool, so they must run one at a time.
-    """
-    if device.type != "cuda":
-        return None
-    stream, memory_pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def capture(work: Work) -> Work:
-        # A capture cannot compile or load kernels, or allocate cuBLAS's workspace for this stream.
-        # A warm-up run does all that first.
-        torch.cuda.synchronize(device)
-        with torch.cuda.stream(stream):
-            work()
-        torch.cuda.synchronize(device)
-        graph = torch.cuda.CUDAGraph()
-        # In the default error mode, a call from NCCL's watchdog thread would abort the capture.
-        with torch.cuda.graph(graph, memory_pool, stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
-
-    return capture
 
 
 class CudaForward:
@@ -84,6 +57,7 @@ class CudaForward:
         collectives: Collectives | None,
         hisparse: HiSparseWorkspace | None,
         dtype: torch.dtype,
+        kernels: ChosenKernels,
         *,
         is_draft_model: bool,
         has_sharded_experts: bool,
@@ -95,6 +69,7 @@ class CudaForward:
         self._collectives = collectives
         self._hisparse = hisparse
         self._dtype = dtype
+        self._kernels = kernels
         self._is_draft_model = is_draft_model
         dispatcher = collectives.moe_dispatcher if collectives and has_sharded_experts else None
         # It is set if this model exchanges tokens with other DP groups.
@@ -107,7 +82,7 @@ class CudaForward:
         self._graphs: dict[GraphKey, Work] = {}
         self._input_ids = self._logits = torch.empty(0)  # the graphs' input and output buffers
 
-    def capture(self, capture: CaptureFn, graph_sizes: list[int], num_kv_groups: int) -> None:
+    def capture(self, capturer: GraphCapturer, graph_sizes: list[int], num_kv_groups: int) -> None:
         """Captures the decode graphs, on batches of padding only, which write no KV."""
         self._graph_sizes, largest = graph_sizes, graph_sizes[-1]
         self._input_ids = self._workspace.memory.new_zeros(largest, dtype=torch.int32)
@@ -123,7 +98,7 @@ class CudaForward:
                 if self._dispatcher:
                     self._dispatcher.pad_step_shape(size, has_logits=key.has_logits)
                 ops, _ = self._prepare(batch, key)
-                self._graphs[key] = capture(partial(self._forward_to_buffer, ops))
+                self._graphs[key] = capturer.capture(partial(self._forward_to_buffer, ops))
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         num_tokens, graph = len(batch.input_ids), self._choose_graph(batch)
@@ -197,7 +172,8 @@ class CudaForward:
         input_ids = self._input_ids[:graph_size] if graph_size else batch.input_ids
         hisparse = HiSparseForward(self._hisparse, batch, graph_size) if self._hisparse else None
         ops = CudaOps(
-            input_ids, metadata, attn_fns, self._workspace, self._collectives, self._dtype, hisparse
+            *(input_ids, metadata, attn_fns, self._workspace, self._collectives, self._dtype),
+            *(self._kernels, hisparse),
         )
         return ops, bool(prefix_pages)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from baton.distributed.collectives import Collectives
 from baton.kernels import params
@@ -16,25 +15,16 @@ from baton.kernels.cuda.attention.rope import apply_rope, rope_and_write_kv
 from baton.kernels.cuda.batch_metadata import BatchMetadata, StateBlockTable, TokenMetadata
 from baton.kernels.cuda.hisparse.forward import HiSparseForward
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
+from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.kv_cache import paged, quantization
 from baton.kernels.cuda.kv_cache.pool import CudaPool
+from baton.kernels.cuda.linear import CudaLinearWeight, linear, linear_float32
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, fused_moe
 from baton.kernels.cuda.op_tracer import is_dense_mla
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight
 from baton.kernels.cuda.recurrent import conv1d, scan
 from baton.kernels.interface import KVPool, LatentSource
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
-
-
-@dataclass(frozen=True)
-class CudaLinearWeight:
-    """The weight and the bias of a linear layer.
-
-    For a gated MLP, `weight` is gate_proj's output features followed by up_proj's.
-    """
-
-    weight: Tensor | CudaQuantizedWeight  # [out_features, in_features]
-    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +52,7 @@ class CudaOps:
     workspace: AttentionWorkspace
     collectives: Collectives | None
     dtype: torch.dtype
+    kernels: ChosenKernels
     hisparse: HiSparseForward | None = None
 
     # These operations need nothing from the batch.
@@ -89,30 +80,12 @@ class CudaOps:
         norm: NormParams | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        x = elementwise.rms_norm(x, norm)
-        matrix = weight.weight
-        if isinstance(matrix, CudaQuantizedWeight):
-            if len(x) <= quantized_matmul.MAX_FUSED_ROWS:
-                return quantized_matmul.matmul(x, matrix, weight.bias, residual)
-            matrix = quantized_matmul.dequantize(matrix, x.dtype)
-        if residual is None:
-            return functional.linear(x, matrix, weight.bias)
-        residual.addmm_(x, matrix.T)
-        return residual if weight.bias is None else residual.add_(weight.bias)
+        return linear(elementwise.rms_norm(x, norm), weight, residual)
 
     def linear_float32(
         self, x: Tensor, weight: CudaLinearWeight, *, norm: NormParams | None = None
     ) -> Tensor:
-        x = elementwise.rms_norm(x, norm)
-        if isinstance(weight.weight, CudaQuantizedWeight):
-            return quantized_matmul.matmul(x, weight.weight, weight.bias, dtype=torch.float32)
-        if not len(x):
-            return x.new_empty(0, len(weight.weight), dtype=torch.float32)
-        if not x.is_cpu and x.dtype != torch.float32:  # torch has no `out_dtype` on a CPU
-            out = torch.mm(x, weight.weight.T, out_dtype=torch.float32)
-        else:
-            out = torch.mm(x.float(), weight.weight.T.float())
-        return out if weight.bias is None else out.add_(weight.bias)
+        return linear_float32(elementwise.rms_norm(x, norm), weight)
 
     def gate_up_glu(
         self,

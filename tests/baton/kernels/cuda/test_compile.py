@@ -174,7 +174,7 @@ def compile_all(dtype, *shapes):
             serve(executor)
         late += [binary.name for key, binary in compiled.items() if key not in warm]
     parts = torch.empty(2, 3, 4, 128, dtype=backend.dtype, device="meta")
-    merge_attention_states(parts, parts[..., 0].float(), backend.dtype)  # as a cascade calls it
+    merge_attention_states(parts, parts[..., 0].float(), parts[0])  # as a cascade calls it
     # The kernel for expert parallelism is launched by hand too.
     received = RoutedTokens(parts, parts[0, 0].int(), parts[0, 0].float())
     router = MoERouting(

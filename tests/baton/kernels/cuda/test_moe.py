@@ -130,7 +130,7 @@ def check_mixture(dtype, count, router, hidden, inner, glu, **options):
 
 
 def test_a_graph_follows_new_routes_and_padding_changes_no_other_row(graphs):
-    from baton.kernels.cuda.compiled import graph_capturer
+    from baton.kernels.cuda.graphs import graph_capturer
 
     router = replace(ROUTERS["all"], top_k=2)
     case, results = mixture(torch.bfloat16, 6, router, 32, 16), []
@@ -138,7 +138,7 @@ def test_a_graph_follows_new_routes_and_padding_changes_no_other_row(graphs):
     def work():
         results.append(experts.fused_moe(case.x, case.logits, case.tokens, router, case.weight))
 
-    replay = graph_capturer(DEVICE)(work)
+    replay = graph_capturer(DEVICE).capture(work)
     captured = results[-1]
     case.logits.neg_()
     work()

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from baton.distributed.collectives import Collectives
 from baton.distributed.moe_dispatch import EPGroup, MoEDispatcher
-from baton.kernels.cuda.compiled import graph_capturer
+from baton.kernels.cuda.graphs import graph_capturer
 from baton.kernels.cuda.moe import experts, routing
 from baton.kernels.params import LocalExperts
 from baton.models.shard import Shard
@@ -71,7 +71,7 @@ def test_all_groups_replay_the_graph_of_the_largest_batch_or_none_does(
     alone = Collectives(0, 1, DEVICE, moe_dispatcher=MoEDispatcher(range(4), DEVICE, ep_group))
     monkeypatch.setattr(Shard, "local_experts", lambda shard, count: range(count))
     monkeypatch.setattr(Collectives, "join", lambda *args: alone)
-    monkeypatch.setattr(Collectives, "all_gather_int", lambda ranks, value: [value])
+    monkeypatch.setattr(Collectives, "all_gather_ints", lambda ranks, values: [values])
     settings = settings_of(model, **CUDA, dp_size=2, ep_size=2, max_running_requests=2)
     # With two nodes, this one needs only one GPU.
     loaded = loading.load_model(settings.model_copy(update={"nnodes": 2}))
@@ -108,7 +108,7 @@ def test_a_graph_holds_the_all_to_all_of_nccl():
     router = replace(whole, local_experts=LocalExperts(range(15), 64, False))
     ranks = Collectives(0, 1, DEVICE, moe_dispatcher=dispatch)
     operands = case.x, case.logits, case.tokens
-    replay = graph_capturer(DEVICE)(
+    replay = graph_capturer(DEVICE).capture(
         lambda: results.append(experts.fused_moe(*operands, router, case.weight, collectives=ranks))
     )
     case.logits.neg_()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 pytest.importorskip("triton")
 pytest.importorskip("flashinfer")
 
-from baton.kernels.cuda import compiled, quantized_matmul
+from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.attention import flashinfer_backend, metadata
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.moe.experts import fused_moe
@@ -26,6 +26,7 @@ from tests.support.cuda import (
     Traffic,
     idle_spans,
     random_executor,
+    replay_in_python,
     skip_launches,
 )
 from tests.support.families import FAMILIES
@@ -50,7 +51,7 @@ def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
     pinned = FlashInferKernels(monkeypatch).pinned
     # The self-test would read a result from the device.
     monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
-    monkeypatch.setattr(compiled, "graph_capturer", lambda device: lambda work: (work(), work)[1])
+    replay_in_python(monkeypatch)
     if cascade:
         monkeypatch.setattr(metadata, "CASCADE_MIN_PREFIX_TOKENS", 1)
         monkeypatch.setattr(metadata, "CASCADE_MIN_SAVED_TOKENS", 1)
@@ -72,7 +73,7 @@ def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
     launches = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
     monkeypatch.setattr(flashinfer_backend, "why_self_test_fails", lambda trial: None)
-    monkeypatch.setattr(compiled, "graph_capturer", lambda device: lambda work: (work(), work)[1])
+    replay_in_python(monkeypatch)
     backend = CudaBackend(META, torch.bfloat16)
     shape = FAMILIES[family] | FOR_FLASHINFER.get(family, {})
     executor = random_executor(backend, sample, spans=8, model_type=family, **shape)
@@ -90,11 +91,7 @@ def test_a_draft_pass_is_queued_before_the_host_waits_for_the_last(monkeypatch, 
     events = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
     monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
-    monkeypatch.setattr(
-        compiled,
-        "graph_capturer",
-        lambda device: lambda work: (work(), lambda: events.append("replay"))[1],
-    )
+    replay_in_python(monkeypatch, lambda: events.append("replay"))
     monkeypatch.setattr(DeviceStream, "record_for_host", lambda _: lambda: events.append("wait"))
     backend = CudaBackend(META, torch.bfloat16, attention=attention)
     executor = random_executor(backend, sample, spans=8, head_dim=128, drafts=True)
@@ -124,7 +121,7 @@ def test_quantized_weights_only_queue_work(monkeypatch, name):
     experts = backend.pack_experts(2, [ExpertWeights(matrix, matrix, matrix)] * 2)
     for count in (1, quantized_matmul.MAX_FUSED_ROWS + 1):
         tokens = torch.empty(count, dtype=torch.int32, device=META)
-        ops = CudaOps(tokens, None, {}, None, None, backend.dtype)
+        ops = CudaOps(tokens, None, {}, None, None, backend.dtype, None)
         with Traffic([]) as traffic:
             x = ops.gate_up_glu(ops.embed(dense), gated)
             logits = ops.linear_float32(ops.linear(x, dense, residual=x), dense)

@@ -1,5 +1,6 @@
 """Checks the signatures and the order of the `torch.cuda` calls that a CPU never reaches."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from baton.kernels.cuda.compiled import graph_capturer
+from baton.kernels.cuda.graphs import graph_capturer
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.sampling import sample
 from baton.kernels.streams import DeviceStream
@@ -17,7 +18,8 @@ from tests.support.cuda import random_executor
 
 GPU = torch.device("cuda", 1)
 NAMES = (
-    "set_device synchronize default_stream stream graph_pool_handle graph Stream Event CUDAGraph"
+    "set_device synchronize default_stream stream graph_pool_handle empty_cache Stream Event"
+    " CUDAGraph"
 )
 
 
@@ -67,16 +69,36 @@ def test_only_a_result_waits_for_a_step_and_a_copy_waits_for_its_own_stream(call
         assert pop_calls(calls)[-1] == "Event().synchronize"
 
 
-def test_work_runs_once_on_the_capture_stream_before_it_is_captured(calls):
-    capture = graph_capturer(GPU)
+def test_work_runs_once_on_the_capture_stream_before_it_is_captured_in_pieces(calls):
+    capturer, is_collecting = graph_capturer(GPU), []
+
+    def work():
+        is_collecting.append(gc.isenabled())
+        calls.first()
+        capturer.run_eagerly(calls.eager)
+        calls.last()
+
     pop_calls(calls)
-    assert capture(calls.work) == calls.CUDAGraph.return_value.replay
+    replay = capturer.capture(work)
+    enter, begin = (
+        ["synchronize", "empty_cache", "stream"],
+        ["CUDAGraph", "CUDAGraph().capture_begin"],
+    )
     assert pop_calls(calls) == [
-        "synchronize",
-        "stream",
-        "work",
-        "synchronize",
-        "CUDAGraph",
-        "graph",
-        "work",
+        *(*enter, "first", "eager", "last", "synchronize", *enter),
+        *(*begin, "first", "CUDAGraph().capture_end"),
+        *(*begin, "last", "CUDAGraph().capture_end", "synchronize"),
     ]
+    assert is_collecting == [True, False]
+    assert gc.isenabled()
+    replay()
+    assert pop_calls(calls) == ["CUDAGraph().replay", "eager", "CUDAGraph().replay"]
+
+
+def test_a_capture_that_fails_is_ended(calls):
+    calls.work.side_effect = [None, ValueError("not capturable")]
+    calls.CUDAGraph.return_value.capture_end.side_effect = RuntimeError("invalidated")
+    with pytest.raises(ValueError, match="not capturable"):
+        graph_capturer(GPU).capture(calls.work)
+    assert pop_calls(calls)[-1] == "CUDAGraph().capture_end"
+    assert gc.isenabled()

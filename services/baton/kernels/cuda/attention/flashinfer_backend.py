@@ -135,17 +135,19 @@ class FlashInferBackend:
         if prefix is not None:
             levels.insert(0, self._plan(prefix, is_prefix=True, for_graph=for_graph))
 
-        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
+        def attend(
+            q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor | None = None
+        ) -> Tensor:
             cache = cache.view(self._kv_dtype)
+            out = torch.empty_like(q) if out is None else out
             if prefix is None and sinks is None:
-                out = torch.empty_like(q)
                 levels[0].run(q, cache, out=out)
                 return out
             partials = q.new_empty(len(levels), *q.shape)
             lse = q.new_empty(partials.shape[:-1], dtype=torch.float32)
             for level, wrapper in enumerate(levels):
                 wrapper.run(q, cache, out=partials[level], lse=lse[level], return_lse=True)
-            return merge_attention_states(partials, lse, q.dtype, sinks)
+            return merge_attention_states(partials, lse, out, sinks)
 
         return attend
 
@@ -343,9 +345,11 @@ class FlashInferMLABackend:
         # a read from it keeps torch from reusing it until the stream has passed this point.
         wrapper._pin_memory_int_workspace_buffer[:1].to(self._device, non_blocking=True)
 
-        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
+        def attend(
+            q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor | None = None
+        ) -> Tensor:
             assert sinks is None
-            out = q.new_empty(len(q), layer.num_heads, KV_LORA_RANK)
+            out = q.new_empty(len(q), layer.num_heads, KV_LORA_RANK) if out is None else out
             wrapper.run(query=q, kv_cache=cache[:, 0, 0], out=out)
             return out
 

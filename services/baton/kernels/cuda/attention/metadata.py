@@ -4,7 +4,6 @@ In *cascade attention*, all spans of a batch share a prefix. The prefix is read 
 batch, each span attends to its own suffix, and the two results are merged.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -141,9 +140,16 @@ def max_decode_pages(group: KVCacheGroup, context_length: int) -> int:
     return all_pages if lookback is None else min(all_pages, group.pages_for(lookback) + 1)
 
 
-# Runs one layer's attention on q, that layer of the pool, and the layer's sinks. q and the result
-# are `[num_tokens, num_heads, head_dim]`.
-AttentionFn = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+class AttentionFn(Protocol):
+    """One step's planned attention, which each layer of the KV group calls."""
+
+    def __call__(
+        self, q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        """Attends to `cache`, the layer's part of the pool, and returns the result in `out`.
+
+        `q` and the result are `[num_tokens, num_heads, head_dim]`. By default, `out` is allocated.
+        """
 
 
 class AttentionBackend(Protocol):

@@ -86,13 +86,16 @@ class TritonAttentionBackend:
         filling_splits = cdiv(self._target_programs, len(tile_spans) * layer.num_kv_heads)
         num_splits = min(filling_splits, _MAX_SPLITS) if split_kv else 1
 
-        def attend(q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
-            out = q.new_empty(num_splits, *q.shape, dtype=torch.float32 if split_kv else q.dtype)
-            lse = out.new_empty(out.shape[:-1]) if split_kv else None
+        def attend(
+            q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor | None = None
+        ) -> Tensor:
+            out = q.new_empty(q.shape) if out is None else out
+            partials = q.new_empty(num_splits, *q.shape, dtype=torch.float32) if split_kv else out
+            lse = partials.new_empty(partials.shape[:-1]) if split_kv else None
             launch(
                 _attend,
                 (len(tile_spans), layer.num_kv_heads, num_splits),
-                *(q, cache, sinks, out, lse, *device_arrays, *hisparse),
+                *(q, cache, sinks, partials, lse, *device_arrays, *hisparse),
                 *(len(q), layer.scale * LOG2_E.value),
                 KV_HEADS=layer.num_kv_heads,
                 GQA_RATIO=self._gqa_ratio,
@@ -107,20 +110,19 @@ class TritonAttentionBackend:
                 **codec_constants(self._codec),
                 num_stages=2,
             )
-            return out[0] if lse is None else merge_attention_states(out, lse, q.dtype)
+            return out if lse is None else merge_attention_states(partials, lse, out)
 
         return attend
 
 
 def merge_attention_states(
-    partials: Tensor, lse: Tensor, dtype: torch.dtype, sinks: Tensor | None = None
+    partials: Tensor, lse: Tensor, out: Tensor, sinks: Tensor | None = None
 ) -> Tensor:
-    """Merges partial attention results, `[num_splits, num_tokens, num_heads, head_dim]`.
+    """Merges partial attention results, `[num_splits, num_tokens, num_heads, head_dim]`, in `out`.
 
     `lse` is the log-sum-exp of each partial result's scores, in base 2, as FlashInfer returns it.
     `sinks` are for partial results that do not include them.
     """
-    out = partials.new_empty(partials.shape[1:], dtype=dtype)
     num_vectors, width = lse[0].numel(), partials.shape[-1]
     vectors = max(1, 512 // next_pow2(width))
     args = partials, lse, sinks, out, len(partials), num_vectors, partials.shape[2], width

@@ -1,0 +1,225 @@
+"""Chooses each operation's kernel by a trial, and has all ranks agree on it."""
+
+import gc
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from typing import Any, get_args
+
+import torch
+
+from baton.distributed.collectives import Collectives
+from baton.kernels.cuda.trials.measure import Timer, device_timer, measure
+from baton.kernels.cuda.trials.results import (
+    DEFECTS,
+    Gpu,
+    Outcome,
+    Result,
+    ResultCache,
+    TrialRecord,
+)
+from baton.kernels.cuda.trials.trial import Candidate, K, Trial
+from baton_common.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+REPEATS = 20
+# A trial can also end early because the worker is stopped, so a candidate gets a second chance.
+_MAX_UNFINISHED = 2
+_OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+_CACHED: tuple[Outcome, ...] = "passed", "wrong", "flaky", "crashed"
+
+
+class KernelSelector:
+    """Runs the trials of one rank, and remembers what it has chosen.
+
+    On a GPU, every candidate is tried unless its result is cached. Triton's interpreter would take
+    too long, so there the first usable candidate is taken, unless a test gives `repeats`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        excluded: Collection[str] = (),
+        gpu: Gpu | None = None,
+        repeats: int | None = None,
+        timer: Timer | None = None,
+    ) -> None:
+        """`excluded` has the names of candidates, or of their libraries, that must not be used."""
+        self.device = device
+        self.gpu = gpu or Gpu.of(device)
+        self._excluded = excluded
+        self._repeats = repeats or (REPEATS if device.type == "cuda" else 0)
+        self._timer = timer or device_timer(device)
+        self._cache = ResultCache(self.gpu) if self._repeats else None
+        self._own_results: dict[tuple[str, str], dict[str, Result]] = {}
+        self._records: dict[tuple[str, str], TrialRecord] = {}
+        self._warnings: set[tuple[str, str, str]] = set()
+
+    @property
+    def runs_trials(self) -> bool:
+        return self._repeats > 0
+
+    @property
+    def records(self) -> list[TrialRecord]:
+        """The results of all trials so far, as the ranks have agreed on them."""
+        return list(self._records.values())
+
+    def choose(self, trial: Trial[K], collectives: Collectives | None = None) -> Candidate[K]:
+        """Returns the fastest candidate that is correct on all ranks, or raises `StartupError`.
+
+        All ranks must make the same sequence of calls. Shapes can differ between ranks, so call
+        this for every layer, and not for every distinct shape. A shape is tried only once.
+        """
+        key = trial.operation, trial.shape
+        if key not in self._own_results:
+            self._own_results[key] = self._run(trial, collectives)
+        results = self._own_results[key]
+        if collectives and len(trial.candidates) > 1:
+            results = _agree(results, collectives)
+        record = TrialRecord(*key, results)
+        if key not in self._records:
+            self._log(record)
+        self._records[key] = record
+        if (winner := record.winner) is None:
+            reasons = "; ".join(f"{name}: {each.reason}" for name, each in results.items())
+            raise StartupError(
+                f"No kernel is correct for {trial.operation} ({trial.shape}) on {self.gpu.name}. "
+                f"{reasons}. To report this, attach the output of `baton doctor`. "
+                "--kernel-backend reference serves without the CUDA kernels, far more slowly."
+            )
+        return next(each for each in trial.candidates if each.name == winner)
+
+    def _run(self, trial: Trial[Any], collectives: Collectives | None) -> dict[str, Result]:
+        """Returns this rank's results, from the cache or by running the candidates."""
+        results = {each.name: self._result_untried(each) for each in trial.candidates}
+        if not self._cache:
+            return results
+        together = collectives if trial.is_collective else None
+        if together:
+            results = _agree(results, together)
+        with nullcontext() if together else self._cache.locked():
+            cached = self._cache.read(trial.operation, trial.shape)
+            # The file keeps the results of candidates that only this worker cannot use.
+            kept = {name: each for name, each in cached.items() if each.outcome in _CACHED}
+            record = TrialRecord(trial.operation, trial.shape, results | kept)
+            usable = [each for each in trial.candidates if results[each.name].outcome == "passed"]
+            for each in usable:
+                record.results[each.name] = cached.get(each.name, Result("failed", "not tried"))
+            for each in usable:
+                results[each.name] = self._result_tried(trial, each, record, together)
+            if record.results != cached:
+                self._cache.write(record)
+        return results
+
+    def _result_untried(self, candidate: Candidate[Any]) -> Result:
+        if candidate.why_unsupported:
+            return Result("unsupported", candidate.why_unsupported)
+        if {candidate.name, candidate.name.partition(".")[0]} & {*self._excluded}:
+            return Result("excluded", "a setting excludes it")
+        if candidate.why_missing:
+            return Result("missing", candidate.why_missing)
+        return Result("passed")
+
+    def _result_tried(
+        self,
+        trial: Trial[K],
+        candidate: Candidate[K],
+        record: TrialRecord,
+        together: Collectives | None,
+    ) -> Result:
+        """Returns the candidate's result in `record` if it is final, and otherwise replaces it."""
+        assert self._cache
+        name, result = candidate.name, record.results[candidate.name]
+        if result.num_unfinished >= _MAX_UNFINISHED:
+            result = Result("crashed", f"the process ended in {result.num_unfinished} trials of it")
+        needs_run = result.outcome not in _CACHED
+        if together:
+            states = together.all_gather_ints([needs_run, result.outcome == "crashed"])
+            if any(has_crashed for _, has_crashed in states):
+                result = Result("crashed", result.reason or "it crashed on another rank")
+            needs_run = result.outcome != "crashed" and any(needs for needs, _ in states)
+        if needs_run:
+            logger.info("trying %s for %s (%s)", name, trial.operation, trial.shape)
+            unfinished = result.num_unfinished + 1
+            record.results[name] = Result("failed", "its trial did not end", 0, unfinished)
+            self._cache.write(record)
+            result = self._measure(trial, candidate, record)
+        record.results[name] = result
+        return result
+
+    def _measure(self, trial: Trial[K], candidate: Candidate[K], record: TrialRecord) -> Result:
+        assert self._cache
+        try:
+            cases, same_bits = trial.cases(candidate.kernel), candidate.is_deterministic
+            result = measure(cases, self.device, self._repeats, self._timer, same_bits=same_bits)
+        except Exception as error:  # a failed build or an unsupported shape can raise anything
+            logger.debug("the trial of %s failed", candidate.name, exc_info=True)
+            result = Result("failed", f"{type(error).__name__}: {_one_line(error)}")
+        try:
+            _release_memory(self.device)
+        except RuntimeError as error:  # after an illegal access, every CUDA call fails
+            record.results[candidate.name] = Result("crashed", _one_line(error))
+            self._cache.write(record)
+            raise StartupError(
+                f"The kernel {candidate.name} for {trial.operation} ({trial.shape}) crashed on "
+                f"{self.gpu.name}: {_one_line(error)}. Start the worker again, and it will leave "
+                "that kernel out."
+            ) from error
+        return result
+
+    def _log(self, record: TrialRecord) -> None:
+        where = f"{record.operation} ({record.shape})"
+        for name, result in record.results.items():
+            warning = record.operation, name, result.reason
+            if result.outcome in (*DEFECTS, "missing") and warning not in self._warnings:
+                self._warnings.add(warning)
+                outcome, reason = result.outcome, result.reason
+                logger.warning(
+                    "dropping the kernel %s for %s: %s: %s", name, where, outcome, reason
+                )
+        if len(record.results) > 1 and record.winner:
+            logger.info("using %s for %s: %s", record.winner, where, describe_results(record))
+
+
+def describe_results(record: TrialRecord) -> str:
+    """Returns each candidate's time, or why it has none."""
+    parts = []
+    for name, result in record.results.items():
+        if result.outcome != "passed":
+            parts.append(f"{name} {result.outcome} ({result.reason})")
+        else:
+            took = f"{result.seconds * 1e6:.0f} us" if result.seconds else "passed"
+            parts.append(f"{name} {took}")
+    return ", ".join(parts)
+
+
+def _agree(results: dict[str, Result], collectives: Collectives) -> dict[str, Result]:
+    """Gives each candidate the worst of the ranks' results, so that all ranks choose alike."""
+    own: list[int] = []
+    for result in results.values():
+        own += _OUTCOMES.index(result.outcome), round(result.seconds * 1e9)
+    by_rank, agreed = collectives.all_gather_ints(own), {}
+    for index, (name, result) in enumerate(results.items()):
+        outcomes: Sequence[int] = [values[2 * index] for values in by_rank]
+        worst = _OUTCOMES[max(outcomes)]
+        if worst == "passed":
+            result = Result(worst, seconds=max(values[2 * index + 1] for values in by_rank) / 1e9)
+        elif worst != result.outcome:
+            result = Result(worst, f"see the log of rank {outcomes.index(max(outcomes))}")
+        agreed[name] = result
+    return agreed
+
+
+def _release_memory(device: torch.device) -> None:
+    """Frees a trial's memory, which must not count as part of what a step needs."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        gc.collect(1)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400]

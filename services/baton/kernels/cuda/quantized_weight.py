@@ -145,6 +145,29 @@ def pack_quantized(weight: QuantizedWeight, device: torch.device) -> CudaQuantiz
     return CudaQuantizedWeight(layout, words, scales, weight.zeros, weight.row_scales)
 
 
+def unpack_quantized(weight: CudaQuantizedWeight) -> QuantizedWeight:
+    """Reverses `pack_quantized`, on the weight's device and for any first axis of experts.
+
+    The result shares the scales. Its new codes take temporaries of up to four times their size.
+    """
+    layout = weight.layout
+    codes = weight.words.view(torch.uint8)
+    codes = unpack_nibbles(codes) if layout.bits == 4 else codes
+    codes = torch.unflatten(codes, -1, (-1, layout.slice_width, layout.num_slices)).mT.flatten(-3)
+    codes = codes.narrow(-1, layout.column_offset % layout.stripe_width, layout.in_features)
+    scale_dtypes = {name: dtype for dtype, name in _BYTE_SCALES.items()}
+    return QuantizedWeight(
+        layout.element,
+        (pack_nibbles(codes) if layout.bits == 4 else codes).contiguous(),
+        weight.scales.view(scale_dtypes.get(layout.byte_scales or "", weight.scales.dtype)),
+        layout.group_size if layout.num_groups > 1 else layout.in_features,
+        layout.block_rows,
+        layout.column_offset,
+        weight.zeros,
+        weight.row_scales,
+    )
+
+
 @triton.constexpr_function
 def conversion_ptx(element: str, index: int, is_bfloat16: bool) -> str:
     """Returns the PTX that converts code `index` of the two words in $1 to 16-bit floats in $0.

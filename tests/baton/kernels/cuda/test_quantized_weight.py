@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from baton.kernels.cuda.backend import CudaBackend
-from baton.kernels.cuda.quantized_weight import conversion_ptx, pack_quantized
+from baton.kernels.cuda.quantized_weight import conversion_ptx, pack_quantized, unpack_quantized
 from baton.kernels.interface import ExpertWeights
 from baton.kernels.quantized import ELEMENT_BITS, QuantizedWeight, WeightLayout
 from baton.weight_cache import manifest
@@ -72,6 +72,17 @@ def test_the_ptx_converts_every_code_exactly_whatever_its_neighbors_are(element,
 def test_packing_adds_at_most_a_few_percent(name):
     weight, _ = random_quantized(LAYOUTS[name], 4, 2880)  # gpt-oss's width is not aligned to 128
     assert weight.nbytes <= pack_quantized(weight, CPU).nbytes < 1.03 * weight.nbytes
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_unpacking_restores_a_shard_and_a_stack_of_experts(name):
+    weight, values = random_quantized(LAYOUTS[name], 4, 300, offset=14)
+    packed = pack_quantized(weight, CPU)
+    found = unpack_quantized(packed)
+    assert found.layout == weight.layout
+    torch.testing.assert_close(found.dequantize(), values)
+    stack = unpack_quantized(packed.map_tensors(lambda each: torch.stack([each, each])))
+    assert torch.equal(stack.codes, torch.stack([weight.codes] * 2))
 
 
 @pytest.mark.parametrize("name", ["int4-128-zeros", "nvfp4", "mxfp4"])

@@ -12,6 +12,7 @@ from baton.kernels.cuda import elementwise, hyper_connections
 from baton.kernels.cuda.batch_metadata import StateBlockTable, TokenMetadata
 from baton.kernels.cuda.launch import TileConfig
 from baton.kernels.cuda.moe import experts
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.moe.routing import ExpertAssignments, route
 from baton.kernels.cuda.recurrent import conv1d, scan
 from baton.kernels.params import (
@@ -116,7 +117,7 @@ class LayerCases:
         matrix, flops = int(used * weight.down.weight.nbytes), 2 * inside.numel() * hidden
 
         def whole() -> Tensor:
-            return experts.fused_moe(x, next(all_logits), tokens, router, weight, SWIGLU, x)
+            return fused_moe(x, next(all_logits), tokens, router, weight, SWIGLU, x)
 
         yield KernelCase(f"Experts of {name}", whole, 3 * (matrix + x.nbytes), 3 * flops)
         up = partial(_grouped_matmul, x, weight.up, routes, SWIGLU)

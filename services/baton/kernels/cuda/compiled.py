@@ -14,7 +14,7 @@ from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
 from baton.kernels.cuda.graphs import GraphCapturer, Work
 from baton.kernels.cuda.hisparse.forward import HiSparseForward, HiSparseWorkspace
 from baton.kernels.cuda.kernel_choice import ChosenKernels
-from baton.kernels.cuda.moe.experts import fused_moe
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaOps
 from baton.kernels.idle import run_idle_forward
 from baton.kernels.interface import ForwardBatch, Ops

@@ -19,7 +19,8 @@ from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.kv_cache import paged, quantization
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.cuda.linear import CudaLinearWeight, linear, linear_float32
-from baton.kernels.cuda.moe.experts import CudaExpertWeights, fused_moe
+from baton.kernels.cuda.moe.experts import CudaExpertWeights
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.op_tracer import is_dense_mla
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight
 from baton.kernels.cuda.recurrent import conv1d, scan

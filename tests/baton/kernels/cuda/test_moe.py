@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from baton.kernels.cuda.moe import experts, routing
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.interface import ExpertWeights, ForwardBatch
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
 from baton.kernels.reference import ReferenceBackend
@@ -124,7 +125,7 @@ def check_mixture(dtype, count, router, hidden, inner, glu, **options):
     expected = ReferenceOps(batch, torch.float32, None).moe(
         case.x.float(), case.logits, router, case.plain, glu=glu
     )
-    found = experts.fused_moe(case.x, case.logits, case.tokens, router, case.weight, glu, residual)
+    found = fused_moe(case.x, case.logits, case.tokens, router, case.weight, glu, residual)
     assert found.dtype == dtype
     assert_near(found, expected if residual is None else expected + residual, dtype)
 
@@ -136,7 +137,7 @@ def test_a_graph_follows_new_routes_and_padding_changes_no_other_row(graphs):
     case, results = mixture(torch.bfloat16, 6, router, 32, 16), []
 
     def work():
-        results.append(experts.fused_moe(case.x, case.logits, case.tokens, router, case.weight))
+        results.append(fused_moe(case.x, case.logits, case.tokens, router, case.weight))
 
     replay = graph_capturer(DEVICE).capture(work)
     captured = results[-1]

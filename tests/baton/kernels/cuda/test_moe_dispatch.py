@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 from baton.distributed.collectives import Collectives
 from baton.distributed.moe_dispatch import EPGroup, MoEDispatcher
 from baton.kernels.cuda.graphs import graph_capturer
-from baton.kernels.cuda.moe import experts, routing
+from baton.kernels.cuda.moe import routing
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.params import LocalExperts
 from baton.models.shard import Shard
 from baton.scheduler.plan import Plan
@@ -109,11 +110,11 @@ def test_a_graph_holds_the_all_to_all_of_nccl():
     ranks = Collectives(0, 1, DEVICE, moe_dispatcher=dispatch)
     operands = case.x, case.logits, case.tokens
     replay = graph_capturer(DEVICE).capture(
-        lambda: results.append(experts.fused_moe(*operands, router, case.weight, collectives=ranks))
+        lambda: results.append(fused_moe(*operands, router, case.weight, collectives=ranks))
     )
     case.logits.neg_()
     replay()
-    assert torch.equal(results[-1], experts.fused_moe(*operands, whole, case.weight))
+    assert torch.equal(results[-1], fused_moe(*operands, whole, case.weight))
     assert dispatch.expert_load.sum() == 2 * 6 * whole.top_k
     del replay  # NCCL would wait for the graph
     distributed.destroy_process_group()

@@ -11,7 +11,7 @@ pytest.importorskip("flashinfer")
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.attention import flashinfer_backend, metadata
 from baton.kernels.cuda.backend import CudaBackend
-from baton.kernels.cuda.moe.experts import fused_moe
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.ops import CudaOps
 from baton.kernels.cuda.sampling import sample
 from baton.kernels.interface import ExpertWeights

@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.moe import experts
+from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.interface import ExpertWeights, ForwardBatch
 from baton.kernels.params import GluParams, MoERouting
@@ -163,7 +164,7 @@ def test_an_moe_layer_matches(names, dtype, count, hidden, inner, cut, extra):
     plain = ReferenceBackend(DEVICE, F32).pack_experts(routing.num_experts, exact)
     expected = ReferenceOps(batch, F32, None).moe(x.float(), logits, routing, plain, glu=glu)
     weight = experts.pack_experts(routing.num_experts, quantized, dtype, DEVICE)
-    assert_near(experts.fused_moe(x, logits, tokens, routing, weight, glu), expected, dtype)
+    assert_near(fused_moe(x, logits, tokens, routing, weight, glu), expected, dtype)
 
 
 @pytest.mark.full

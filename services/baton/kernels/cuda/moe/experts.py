@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.distributed.collectives import Collectives, get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels.cuda.device_math import activate, dot, gated
 from baton.kernels.cuda.launch import (
@@ -23,11 +22,11 @@ from baton.kernels.cuda.launch import (
     next_pow2,
     stages_that_fit,
 )
-from baton.kernels.cuda.moe.routing import ExpertAssignments, assign_local_experts, route
+from baton.kernels.cuda.moe.routing import ExpertAssignments, assign_local_experts
 from baton.kernels.cuda.quantized_matmul import matmul_tile, step_bytes
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight, WordLayout, pack_quantized
 from baton.kernels.interface import ExpertWeights
-from baton.kernels.params import SWIGLU, GluParams, MoERouting
+from baton.kernels.params import GluParams, MoERouting
 from baton.kernels.quantized import QuantizedWeight, Weight
 
 # Each dtype has at most two tiles, so that the warm-up's smallest and largest steps compile all.
@@ -114,33 +113,24 @@ def _kernel_args(weight: StoredWeight) -> tuple[WordLayout | None, tuple[Tensor 
     return weight.layout, weight.kernel_args
 
 
-def fused_moe(
-    x: Tensor,
-    logits: Tensor,
-    input_ids: Tensor,
+def run_local_experts(
+    received: RoutedTokens,
     routing: MoERouting,
     weight: CudaExpertWeights,
-    glu: GluParams = SWIGLU,
-    residual: Tensor | None = None,
-    positions: Tensor | None = None,
-    collectives: Collectives | None = None,
+    glu: GluParams,
+    load: Tensor,
 ) -> Tensor:
-    """Implements `Ops.moe`. Tokens whose `positions` are negative are padding.
+    """Returns each token's weighted sum over those of its experts that this rank holds.
 
-    A token's result is deterministic, and does not depend on the values of the other tokens.
+    The ids count the experts of all ranks. An id that is -1 or another rank's adds nothing,
+    whatever its weight, and a token with only such ids gets zeros, whatever its row holds. Each
+    local expert's number of tokens is added to `load`.
     """
-    assigned = route(logits, input_ids, routing, positions)
-    if not routing.local_experts:
-        return _run_experts(x, assigned, routing, weight, glu, residual)
-    dispatcher = get_moe_dispatcher(collectives)
-    routed = RoutedTokens(x, assigned.topk_ids, assigned.topk_weights)
-    received = dispatcher.dispatch(routed, routing.local_experts)
-    assigned = assign_local_experts(received, routing, dispatcher.expert_load)
-    results = _run_experts(received.x, assigned, routing, weight, glu)
-    return dispatcher.combine(results, routing.local_experts, residual)
+    assigned = assign_local_experts(received, routing, load)
+    return run_experts(received.x, assigned, routing, weight, glu)
 
 
-def _run_experts(
+def run_experts(
     x: Tensor,
     assigned: ExpertAssignments,
     routing: MoERouting,
@@ -148,6 +138,7 @@ def _run_experts(
     glu: GluParams,
     residual: Tensor | None = None,
 ) -> Tensor:
+    """Returns `residual` plus each token's weighted sum over the experts that it is assigned to."""
     up_tile, down_tile = (
         _choose_tile(x, each.weight, assigned, routing.num_experts)
         for each in (weight.up, weight.down)

@@ -43,6 +43,7 @@ def load_cuda(model, **settings):
     """Loads a model on the CUDA backend, with small pools."""
     small = {"max_total_tokens": 1024, "max_running_requests": 8, "staging_size_mb": 4}
     small["speculative_algorithm"] = "none"  # drafts need more graphs, which are slow to interpret
+    small["disable_prefill_cuda_graph"] = True  # and so are these
     where = {"role": "unified", "device": DEVICE.type, "kernel_backend": "cuda"}
     return load_model(WorkerSettings(model_path=str(model), **where, **small | settings))
 

@@ -110,9 +110,12 @@ class MoEDispatcher:
         else:
             self.step_shape = DPStepShape([num_tokens] * self.dp_size, [0] * self.dp_size, False)
 
-    def pad_step_shape(self, size: int, *, has_logits: bool = True) -> None:
-        """Records that every DP group pads this decode step to `size` tokens, for a CUDA graph."""
-        num_outputs = size if has_logits else 0
+    def pad_step_shape(self, size: int, num_outputs: int | None = None) -> None:
+        """Records that every DP group pads its step to `size` tokens, for a CUDA graph.
+
+        By default, the layers that are `only_logits_rows` have all of these tokens too.
+        """
+        num_outputs = size if num_outputs is None else num_outputs
         self.step_shape = DPStepShape([size] * self.dp_size, [num_outputs] * self.dp_size, True)
 
     def dispatch(self, local: RoutedTokens, layer: MoELayer) -> RoutedTokens:

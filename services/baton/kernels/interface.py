@@ -194,7 +194,8 @@ class Ops(Protocol):
     branch on their values or on the number of tokens.
 
     No operation modifies its inputs, except that it may overwrite a `residual` or the input of
-    `all_reduce`. An optional `norm`, `residual` or bias that is None is left out of the formula.
+    `all_reduce`. The result of `attention` or `latent_attention` lasts only until the next call of
+    either. An optional `norm`, `residual` or bias that is None is left out of the formula.
     """
 
     def embed(self, table: PackedWeight, *, first: int | None = None) -> Tensor:

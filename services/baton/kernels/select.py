@@ -138,6 +138,9 @@ def _create_backend(
             dtype,
             attention=settings.attention_backend,
             graphs=not settings.disable_decode_cuda_graph,
+            max_prefill_graph_size=(
+                0 if settings.disable_prefill_cuda_graph else settings.cuda_graph_max_bs_prefill
+            ),
             selector=KernelSelector(device, excluded=settings.exclude_kernels),
             has_shared_weights=settings.weight_cache_mode in ("daemon", "client"),
         )

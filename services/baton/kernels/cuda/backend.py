@@ -12,11 +12,10 @@ from baton.cache.spec import KVCacheGroup
 from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import quantized
-from baton.kernels.cuda import compiled, graphs
+from baton.kernels.cuda import graph_shapes, graphs
 from baton.kernels.cuda.attention import flashinfer_backend
 from baton.kernels.cuda.attention.metadata import AttentionBackend, max_decode_pages
 from baton.kernels.cuda.attention.triton_backend import TritonAttentionBackend
-from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
 from baton.kernels.cuda.compiled import CudaForward
 from baton.kernels.cuda.hisparse.forward import HiSparseWorkspace
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
@@ -27,7 +26,6 @@ from baton.kernels.cuda.launch import num_sms
 from baton.kernels.cuda.linear import CudaLinearWeight
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, pack_experts
 from baton.kernels.cuda.op_tracer import OpTracer
-from baton.kernels.cuda.ops import AttentionWorkspace
 from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.selector import KernelSelector
@@ -56,6 +54,7 @@ class CudaBackend:
         *,
         attention: Literal["auto", "flashinfer", "triton"] = "auto",
         graphs: bool = True,
+        max_prefill_graph_size: int = 0,
         selector: KernelSelector | None = None,
         has_shared_weights: bool = False,
     ) -> None:
@@ -65,6 +64,7 @@ class CudaBackend:
         self.dtype = dtype
         self._requested_attention = attention
         self._wants_graphs = graphs
+        self._max_prefill_graph_size = max_prefill_graph_size  # in tokens
         # The reason why Triton runs attention. It is also the switch: None means FlashInfer.
         self._why_triton: str | None = None
         if attention == "triton":
@@ -132,7 +132,7 @@ class CudaBackend:
                 self._use_triton_if(why_triton)
 
         capture = graphs.graph_capturer(self.device) if self._wants_graphs else None
-        graph_sizes = compiled.capture_sizes(limits.max_num_spans)
+        graph_sizes = graph_shapes.decode_sizes(limits.max_num_spans)
         max_graph_size, context_length = graph_sizes[-1] if capture else 0, limits.context_length
         context = TrialContext(
             *(self.selector, trace, limits, self.dtype, collectives),
@@ -140,27 +140,24 @@ class CudaBackend:
             has_shared_weights=self._has_shared_weights,
         )
         kernels = choose_kernels(context)
-        groups = {index: pool.group for index, pool in trace.pools.items()}
         backends = self._attention_backends(
             trace, max_graph_size, context_length, use_triton=bool(why_triton)
         )
-        builder = BatchMetadataBuilder(groups, trace.attention_layers, context_length, self.device)
-        memory = torch.empty(trace.workspace_words, dtype=torch.float32, device=self.device)
-        workspace = AttentionWorkspace(memory, context_length)
-        hisparse, last_group = None, max(groups, default=0)
+        hisparse, last_group = None, max(trace.pools, default=0)
         if pool := trace.hisparse_pool:
             layer, sharers = trace.hisparse_attention, trace.selection_sharers
             hisparse = HiSparseWorkspace(pool, layer, sharers, limits, max_graph_size, self.dtype)
             last_group = max(last_group, pool.state.config.group_index)
             if not self._why_triton:
                 logger.warning("the layers that HiSparse offloads use Triton attention")
-        cuda_forward = CudaForward(
-            *(forward, builder, backends, workspace, collectives, hisparse, self.dtype, kernels),
-            is_draft_model=trace.is_draft_model,
-            has_sharded_experts=trace.has_sharded_experts,
-        )
+        cuda_forward = CudaForward(forward, context, kernels, backends, hisparse)
         if capture:
-            cuda_forward.capture(capture, graph_sizes, last_group + 1)
+            # HiSparse plans a prompt's copies on the host.
+            has_prefill_graphs = not (trace.is_draft_model or hisparse)
+            largest = min(self._max_prefill_graph_size, limits.max_num_tokens) * has_prefill_graphs
+            sizes = graph_sizes, graph_shapes.prefill_sizes(largest), limits.max_num_spans
+            graph_set = graph_shapes.GraphSet(*sizes, is_draft_model=trace.is_draft_model)
+            cuda_forward.capture(capture, graph_set, last_group + 1)
         return cuda_forward
 
     def _attention_backends(

@@ -1,8 +1,8 @@
 """The device tensors that tell the kernels where a batch's tokens and pages are.
 
-They are built on the host and uploaded in one copy for each step. For a CUDA graph, each token
-becomes a span of its own, the batch is padded with more such spans, and the tensors go to the
-addresses that the graph was captured with. All tensors are int32.
+They are built on the host and uploaded in one copy for each step. For a CUDA graph, the batch is
+padded as `GraphKey` says, and the tensors go to the addresses that the graph was captured with. All
+tensors are int32.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.cuda.attention.metadata import AttentionMetadata, max_decode_pages
+from baton.kernels.cuda.graph_shapes import GraphKey
 from baton.kernels.interface import ForwardBatch, Ints
 from baton.kernels.streams import ALIGNMENT, upload
 
@@ -52,6 +53,8 @@ class BatchMetadata:
     page_offsets: Mapping[int, Tensor]  # for latent groups: [num_spans]; see `PagedLayer`
     # The block tables of all latent groups and spans, concatenated so that no padding is uploaded.
     pages: Tensor
+    # For an MoE layer that has only a graph's logits rows: negative for the rows that are padding.
+    logits_padding: Tensor | None = None
 
 
 class BatchMetadataBuilder:
@@ -67,7 +70,10 @@ class BatchMetadataBuilder:
         attention_groups: Collection[int],
         context_length: int,
         device: torch.device,
+        *,
+        marks_logits_padding: bool = False,
     ) -> None:
+        self._marks_logits_padding = marks_logits_padding
         self._groups = groups
         self._context_length = context_length
         self._device = device
@@ -76,12 +82,14 @@ class BatchMetadataBuilder:
         self._latent = [i for i in groups if i not in {*attention_groups, *self._recurrent}]
         self._graph_buffer: Tensor | None = None
 
-    def allocate_graph_buffer(self, max_size: int) -> None:
-        """Allocates the buffer from which graphs of up to `max_size` tokens read their metadata."""
-        pages = sum(max_decode_pages(self._groups[i], self._context_length) for i in self._latent)
-        # Apart from the pages, there is an array for each group and at most five more. None has
-        # more than two int32 for each token.
-        size = 4 * max_size * pages + (len(self._groups) + 5) * (8 * max_size + 2 * ALIGNMENT)
+    def allocate_graph_buffer(self, max_tokens: int, max_spans: int) -> None:
+        """Allocates the buffer from which graphs of up to these sizes read their metadata."""
+        per_span = (max_decode_pages(self._groups[i], self._context_length) for i in self._latent)
+        pages = sum(max_spans * (each + 1) + max_tokens for each in per_span)
+        # Apart from the pages, there is an array for each group and at most six more. None has more
+        # than two int32 for each token or span.
+        array_bytes = 8 * max(max_tokens, max_spans) + 2 * ALIGNMENT
+        size = 4 * pages + (len(self._groups) + 6) * array_bytes
         self._graph_buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def attention_metadata(self, batch: ForwardBatch) -> dict[int, AttentionMetadata]:
@@ -90,16 +98,9 @@ class BatchMetadataBuilder:
         return {i: AttentionMetadata.from_batch(batch, i, self._groups[i]) for i in paged}
 
     def build(
-        self,
-        batch: ForwardBatch,
-        by_group: Mapping[int, AttentionMetadata],
-        graph_size: int | None,
-        num_graph_logits: int | None,
+        self, batch: ForwardBatch, by_group: Mapping[int, AttentionMetadata], graph: GraphKey | None
     ) -> BatchMetadata:
-        """Uploads a batch's metadata. With `graph_size`, it is padded for that graph.
-
-        `num_graph_logits` is the number of logits rows that the graph selects, if it selects any.
-        """
+        """Uploads a batch's metadata. With a `graph`, it is padded for that graph."""
         span_indices, positions = batch.locate_tokens()
         per_token = [by_group[i].slot_mapping(span_indices, positions) for i in self._attention]
         per_span = [batch.block_tables[i] for i in self._recurrent]
@@ -111,41 +112,50 @@ class BatchMetadataBuilder:
             per_span.append(page_starts[:-1] + sum(map(len, page_lists)) - skipped_pages)
             page_lists.append(pages)
 
-        starts = batch.query_start_loc
-        if graph_size:
-            if len(span_indices) > len(batch.seq_lens):
+        starts, num_spans = batch.query_start_loc, len(batch.seq_lens)
+        size = graph.size if graph else None
+        if graph is None:
+            bounds = int(np.diff(starts).max()), int(batch.seq_lens.max())
+        elif graph.num_spans:  # one more span has all the padding tokens, and the rest are empty
+            span_indices = pad_rows(span_indices, size, num_spans)
+            starts = pad_rows(starts, graph.num_spans + 1, graph.size)
+            bounds = graph.size, self._context_length
+        else:
+            if len(span_indices) > num_spans:
                 assert not self._recurrent, "a graph advances a state by one token for each span"
                 per_span = [array[span_indices] for array in per_span]
-            starts = np.arange(graph_size + 1, dtype=np.int32)
-            span_indices, max_query_len, max_seq_len = starts[:-1], 1, self._context_length
-        else:
-            max_query_len, max_seq_len = int(np.diff(starts).max()), int(batch.seq_lens.max())
-        arrays = [pad_rows(positions, graph_size), span_indices, starts]
-        arrays += [pad_rows(array, graph_size).ravel() for array in per_token + per_span]
-        logits_indices = batch.logits_indices
-        if num_graph_logits is not None:
-            logits_indices = pad_rows(logits_indices, num_graph_logits).clip(min=0)
-        keeps_all = num_graph_logits is None and batch.wants_all_logits
-        # The graph size does not fix the number of pages, so they must come last.
-        arrays += *([] if keeps_all else [logits_indices]), np.concatenate(page_lists)
+            starts = np.arange(graph.size + 1, dtype=np.int32)
+            span_indices, bounds = starts[:-1], (1, self._context_length)
+        arrays = [pad_rows(positions, size), span_indices, starts]
+        arrays += [pad_rows(array, size) for array in per_token]
+        arrays += [pad_rows(array, len(starts) - 1).ravel() for array in per_span]
+        logits_arrays = self._logits_arrays(batch, graph)
+        # A graph does not fix the number of pages, so they must come last.
+        arrays += *logits_arrays, np.concatenate(page_lists)
 
-        sent = iter(upload(arrays, self._device, self._graph_buffer if graph_size else None))
-        bounds = max_query_len, max_seq_len
-        tokens = TokenMetadata(next(sent), next(sent), next(sent), *bounds, bool(graph_size))
+        sent = iter(upload(arrays, self._device, self._graph_buffer if graph else None))
         return BatchMetadata(  # the arguments take the tensors in the order of `arrays`
-            tokens=tokens,
+            tokens=TokenMetadata(next(sent), next(sent), next(sent), *bounds, bool(graph)),
             slot_mappings={i: next(sent) for i in self._attention},
             state_tables={i: StateBlockTable(next(sent).view(-1, 2)) for i in self._recurrent},
             page_offsets={i: next(sent) for i in self._latent},
-            logits_indices=None if keeps_all else next(sent),
+            logits_indices=next(sent) if logits_arrays else None,
+            logits_padding=next(sent) if len(logits_arrays) > 1 else None,
             pages=next(sent),
         )
 
+    def _logits_arrays(self, batch: ForwardBatch, graph: GraphKey | None) -> list[Ints]:
+        """Returns `logits_indices` and `logits_padding`, as far as the batch needs them."""
+        if graph is None or graph.num_logits_rows is None:
+            return [] if batch.wants_all_logits else [batch.logits_indices]
+        padded = pad_rows(batch.logits_indices, graph.num_logits_rows)
+        return [padded.clip(min=0), padded] if self._marks_logits_padding else [padded.clip(min=0)]
 
-def pad_rows(values: Ints, graph_size: int | None) -> Ints:
-    """Returns `values` as int32, extended with rows of -1 to `graph_size` if there is one."""
-    if graph_size is None:
+
+def pad_rows(values: Ints, size: int | None, fill: int = -1) -> Ints:
+    """Returns `values` as int32, extended with rows of `fill` to `size` if there is one."""
+    if size is None or size == len(values):
         return values.astype(np.int32, copy=False)
-    padded = np.full((graph_size, *values.shape[1:]), -1, np.int32)
+    padded = np.full((size, *values.shape[1:]), fill, np.int32)
     padded[: len(values)] = values
     return padded

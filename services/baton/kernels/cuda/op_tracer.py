@@ -68,6 +68,7 @@ class OpTracer:
         self.dense_mla_layers: dict[int, LatentAttentionParams] = {}
         self.has_sparse_latents = False  # whether any latent attention is not dense MLA
         self.has_sharded_experts = False
+        self.has_moe_on_logits_rows = False  # whether experts run after `keep_logits_rows`
         self.workspace_words = 0  # the float32 elements that `AttentionWorkspace` needs
         self.hisparse_pool: CudaHiSparsePool | None = None
         self.hisparse_attention: params.AttentionParams | None = None
@@ -151,6 +152,7 @@ class OpTracer:
     @_traced
     def moe(self, x: TracedTensor, routing: params.MoERouting, **_: object) -> TracedTensor:
         self.has_sharded_experts |= routing.local_experts is not None
+        self.has_moe_on_logits_rows |= bool(self.calls["keep_logits_rows"])
         return x
 
     @_traced

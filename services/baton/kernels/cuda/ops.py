@@ -122,7 +122,9 @@ class CudaOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         ids, positions = self.input_ids, self.metadata.tokens.positions
-        collectives = self.collectives
+        collectives, logits_padding = self.collectives, self.metadata.logits_padding
+        if logits_padding is not None and (local := routing.local_experts):
+            positions = logits_padding if local.only_logits_rows else positions
         return fused_moe(x, logits, ids, routing, weight, glu, residual, positions, collectives)
 
     def attention(self, qkv: Tensor, layer: params.AttentionParams, pool: KVPool) -> Tensor:

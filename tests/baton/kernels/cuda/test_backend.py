@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from baton.engine.executor import StagingExtent
-from baton.kernels.cuda import compiled
+from baton.kernels.cuda import graph_shapes
 from baton.kernels.cuda.attention import flashinfer_backend, metadata
 from baton.kernels.cuda.compiled import CudaForward
 from baton.runner.request_states import plan_from_spans
@@ -242,6 +242,6 @@ def test_flashinfer_is_not_tried_on_a_head_size_that_it_lacks(flashinfer, tmp_pa
 
 
 def test_graph_sizes_end_at_the_largest_batch():
-    assert compiled.capture_sizes(1) == [1]
-    assert compiled.capture_sizes(20) == [1, 2, 4, 8, 16, 20]
-    assert compiled.capture_sizes(5000)[-2:] == [480, 512]
+    assert graph_shapes.decode_sizes(1) == [1]
+    assert graph_shapes.decode_sizes(20) == [1, 2, 4, 8, 16, 20]
+    assert graph_shapes.decode_sizes(5000)[-2:] == [480, 512]

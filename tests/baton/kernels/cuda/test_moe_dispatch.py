@@ -74,6 +74,7 @@ def test_all_groups_replay_the_graph_of_the_largest_batch_or_none_does(
     monkeypatch.setattr(Collectives, "join", lambda *args: alone)
     monkeypatch.setattr(Collectives, "all_gather_ints", lambda ranks, values: [values])
     settings = settings_of(model, **CUDA, dp_size=2, ep_size=2, max_running_requests=2)
+    settings = settings.model_copy(update={"disable_prefill_cuda_graph": True})
     # With two nodes, this one needs only one GPU.
     loaded = loading.load_model(settings.model_copy(update={"nnodes": 2}))
     assert set(ep_group.sizes) >= {(1, 1), (2, 2)}

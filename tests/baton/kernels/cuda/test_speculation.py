@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 pytest.importorskip("triton")
 
-from baton.kernels.cuda import compiled
+from baton.kernels.cuda import graph_shapes
 from baton.kernels.cuda.attention import metadata
 from baton.kernels.cuda.compiled import CudaForward
 from baton.runner.request_states import plan_from_spans
@@ -60,7 +60,7 @@ def passes(monkeypatch, graphs):
     monkeypatch.setattr(CudaForward, "__call__", recording_call)
     monkeypatch.setattr(CudaForward, "capture", recording_capture)
     if not ON_GPU:  # each capture takes the interpreter seconds
-        monkeypatch.setattr(compiled, "capture_sizes", lambda max_num_spans: [8])
+        monkeypatch.setattr(graph_shapes, "decode_sizes", lambda max_num_spans: [8])
     return seen
 
 

@@ -32,6 +32,11 @@ class PoolLayers:
             wait()
         return self._layers[layer]
 
+    def wait_for_loads(self) -> None:
+        """Makes the current stream wait for all layers, as a graph's replay indexes none."""
+        while self.pending_loads:
+            self.pending_loads.popitem()[1]()
+
 
 class CudaPool:
     """A `KVPool` whose `memory` is `[layers, num_pages, parts, heads, page_rows, width]`.

@@ -4,15 +4,43 @@ Triton runs as an interpreter in the test process, so a test that compiles runs 
 as a script.
 """
 
+import io
 import json
 import os
+import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from baton.kernels.cuda import launch
+from baton.kernels.cuda.launch import GpuProperties
+
+CHIPS = {
+    80: GpuProperties(80, 108, 163 * 1024),  # A100
+    86: GpuProperties(86, 72, 99 * 1024),  # A10
+    89: GpuProperties(89, 142, 99 * 1024),  # L40S
+    90: GpuProperties(90, 132, 227 * 1024),  # H100
+    100: GpuProperties(100, 148, 227 * 1024),  # B200
+    120: GpuProperties(120, 188, 99 * 1024),  # RTX PRO 6000
+}
+_TENSOR_MEMORY_COLUMNS = 512
+# Triton has had races in tensor memory where a loop carries its state through several matmuls.
+_NO_TENSOR_MEMORY = {"_scan_chunks", "_prepare_chunks"}
+
+# The accumulator is a list of registers. A second list, in place of a descriptor, is the operand.
+WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
+_WAIT = re.compile(r"wgmma\.wait_group\S*\s+(\d+)")
+_BRANCH = re.compile(r"(@\S+\s+)?bra(?:\.uni)?\s+(\S+)")
+_DESTINATION = re.compile(r"[a-z]\w*\.\S+\s+(\{[^}]*\}|%\w+)")
+_REGISTER = re.compile(r"%\w+")
+# With C75xx, which it prints as mere information, ptxas says that it has serialized the `wgmma`s.
+_PTXAS_WARNING = re.compile(r"^.*(?:\bwarning\b|\(C\d{4}\)).*$", re.MULTILINE)
 
 
 def run_as_script(file, *arguments):
@@ -26,7 +54,10 @@ def run_as_script(file, *arguments):
 
 
 def compile_launches(patch, chip):
-    """Makes every later launch only compile. Returns a dict of the binaries, by their hashes."""
+    """Makes every later launch only compile, with the tiles and grids that it has on that chip.
+
+    Returns a dict of the binaries, by their hashes. Give its values to `find_defects`.
+    """
     compiled = {}
 
     def compiler(kernel, grid):
@@ -44,4 +75,77 @@ def compile_launches(patch, chip):
     )
     triton.runtime.driver.set_active(gpu)
     patch.setattr(triton.JITFunction, "__getitem__", compiler)
+    patch.setattr(launch, "gpu_properties", lambda device: CHIPS[chip])
+    _keep_ptxas_logs(patch)
     return compiled
+
+
+def find_defects(binaries):
+    """Returns a line for each reason why a binary would not load, or would be wrong or slow."""
+    return sorted({f"{each.name}: {defect}" for each in binaries for defect in _defects(each)})
+
+
+def spilled_bytes(binary):
+    """Returns the size of a thread's stack, which holds what does not fit in its registers."""
+    return int(re.search(r"(\d+) bytes stack frame", binary.metadata.ptxas_log)[1])
+
+
+def has_wgmma_race(ptx):
+    """Whether any path writes to a `wgmma`'s register operand before a wait has retired it.
+
+    PTX leaves the result undefined. It happens when Triton leaves a `wgmma` in flight at the end of
+    a loop iteration, and the next iteration begins by computing its new operand.
+    """
+    lines = [line.strip() for line in re.split(r"[;\n]", re.sub(r"//.*", "", ptx))]
+    labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
+    for start, wgmma in enumerate(map(WGMMA_FROM_REGISTERS.search, lines)):
+        if not wgmma:
+            continue
+        operand, seen, paths = set(_REGISTER.findall(wgmma[1])), set(), [(start + 1, 0)]
+        while paths:
+            index, commits = paths.pop()
+            if index == len(lines) or (index, commits) in seen:
+                continue
+            seen.add((index, commits))
+            line = lines[index]
+            written, wait, branch = (each.search(line) for each in (_DESTINATION, _WAIT, _BRANCH))
+            if written and operand.intersection(_REGISTER.findall(written[1])):
+                return True
+            if branch:
+                paths.append((labels[branch[2]], commits))
+            is_retired = wait and int(wait[1]) < commits
+            if not (is_retired or line == "ret" or (branch and not branch[1])):
+                paths.append((index + 1, min(commits + ("wgmma.commit_group" in line), 8)))
+    return False
+
+
+def _defects(binary):
+    metadata, ptx = binary.metadata, binary.asm["ptx"]
+    if metadata.shared > (limit := CHIPS[metadata.target.arch].shared_memory):
+        yield f"it needs {metadata.shared} bytes of shared memory, of {limit}"
+    if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        yield f"it needs {metadata.tmem_size} columns of tensor memory"
+    if binary.name in _NO_TENSOR_MEMORY and "tcgen05" in ptx:
+        yield "it uses tensor memory"
+    if ".tf32" in ptx:
+        yield "it rounds to TF32"
+    if len(binary.asm["cubin"]) >= 2**20:
+        yield "it has over 1 MiB of code, which takes minutes to compile"
+    if has_wgmma_race(ptx):
+        yield "it overwrites the register operand of a wgmma before waiting for it"
+    yield from _PTXAS_WARNING.findall(metadata.ptxas_log)
+
+
+def _keep_ptxas_logs(patch):
+    """Stores ptxas's log, which Triton discards, in each binary's metadata and so in the cache."""
+    make_cubin, backend_hash = CUDABackend.make_cubin, CUDABackend.hash
+
+    def with_log(backend, ptx, metadata, *rest):
+        with redirect_stdout(io.StringIO()) as log:
+            cubin = make_cubin(backend, ptx, metadata, *rest)
+        metadata["ptxas_log"] = log.getvalue()
+        return cubin
+
+    patch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
+    patch.setattr(CUDABackend, "make_cubin", with_log)
+    patch.setattr(CUDABackend, "hash", lambda backend: f"{backend_hash(backend)}-with-log")

@@ -13,7 +13,7 @@ In all kernels, `BLOCK_M` and `BLOCK_N` are the rows and columns of one program'
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _INTERPRETER_LOCK = threading.Lock()  # the interpreter keeps the running program's id in a global
-_MIN_SHARED_MEMORY = 99 * 1024  # the shared memory of the smallest supported GPU
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
@@ -56,12 +55,33 @@ def tile_shape(width: int, size: int) -> tuple[int, int]:
     return size // columns, columns
 
 
-def num_sms(device: torch.device) -> int:
-    """Returns the GPU's number of SMs. The interpreter counts as a very small GPU."""
+class GpuProperties(NamedTuple):
+    """The properties of a GPU that decide a kernel's grid and tiles."""
+
+    capability: int  # 90 for sm_90
+    num_sms: int
+    shared_memory: int  # the bytes that one program may use
+
+
+def gpu_properties(device: torch.device) -> GpuProperties:
+    """The interpreter counts as a very small GPU, with the least shared memory that any has."""
     if device.type != "cuda":
-        return 4
-    count: int = torch.cuda.get_device_properties(device).multi_processor_count
-    return count
+        return GpuProperties(0, 4, 99 * 1024)
+    found: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
+    capability = 10 * found.major + found.minor
+    return GpuProperties(
+        capability, found.multi_processor_count, found.shared_memory_per_block_optin
+    )
+
+
+def compute_capability(device: torch.device) -> int:
+    """Returns the GPU's compute capability, such as 90, or 0 in the interpreter."""
+    return gpu_properties(device).capability
+
+
+def num_sms(device: torch.device) -> int:
+    """Returns the GPU's number of SMs."""
+    return gpu_properties(device).num_sms
 
 
 @dataclass(frozen=True)
@@ -85,7 +105,4 @@ def stages_that_fit(tile: TileConfig, stage_bytes: int, device: torch.device) ->
 
 def max_shared_memory(device: torch.device) -> int:
     """Returns the bytes of shared memory that one program may use."""
-    if device.type != "cuda":
-        return _MIN_SHARED_MEMORY
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field
-    return int(properties.shared_memory_per_block_optin)
+    return gpu_properties(device).shared_memory

@@ -1,4 +1,8 @@
-"""Checks that every kernel compiles for an H100, as the backend launches it for real models."""
+"""Checks that every kernel compiles for each GPU, as the backend launches it for real models.
+
+Select cases by chip and model, as in `-k "sm100 and deepseek_v32"`. A case takes up to a few
+minutes, or seconds once Triton has cached its kernels.
+"""
 
 # ruff: noqa: E402
 
@@ -7,6 +11,7 @@ import pkgutil
 import sys
 from dataclasses import astuple
 from importlib import import_module
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,8 +27,6 @@ from baton.cache.host.pool import HostPool
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.engine.executor import StagingExtent
 from baton.kernels import cuda
-from baton.kernels.cuda import quantized_matmul
-from baton.kernels.cuda.attention import indexer, triton_mla
 from baton.kernels.cuda.attention.triton_backend import merge_attention_states
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.moe import routing
@@ -39,7 +42,7 @@ from baton.models.quantization.kv_scales import KVScaleLoader
 from baton.runner import warmup
 from baton.runner.request_states import plan_from_spans
 from baton.scheduler.plan import PageCopy, Plan
-from tests.support.compiler import compile_launches, run_as_script
+from tests.support.compiler import compile_launches, find_defects, run_as_script
 from tests.support.cuda import Traffic, idle_spans, pretend_to_pin, random_executor
 from tests.support.families import FULL, HEAVY, LINEAR, SLIDING, SPARSE
 from tests.support.meta import MetaTensors
@@ -107,41 +110,43 @@ OTHER_FORMATS = [
     "wide-heads:fp4_e2m1",
     "deepseek_v32:turboquant",
 ]
+# Together, these launch every kernel.
+MAIN = ["llama-8b", "deepseek-fp8", *FAMILIES, "nemotron_h", *QUANTIZED, *HISPARSE]
+VARIANTS = [
+    *((name, "bfloat16") for name in ("gemma4_text:fp8_e4m3:hisparse", *OTHER_HISPARSE)),
+    *((name, "bfloat16") for name in OTHER_FORMATS),
+    *((name, "float32") for name in ("llama-8b", "qwen-0.5b", "gemma4_text", QUANTIZED[0])),
+    ("wide-heads", "float16"),
+]
+# The variants leave out sm_80 and sm_120, which have sm_89's matmuls and no less shared memory.
+CASES = [
+    *product((80, 89, 90, 100, 120), dict.fromkeys([*MAIN, *FURTHER]), ["bfloat16"]),
+    *((chip, *variant) for chip in (89, 90, 100) for variant in VARIANTS),
+]
 
 
 @pytest.mark.parametrize(
-    ("shapes", "dtype"),
+    ("chip", "shape", "dtype"),
     [
-        (["llama-8b"], "bfloat16"),
-        pytest.param(["llama-8b", "qwen-0.5b"], "float32", marks=pytest.mark.full),
-        pytest.param(["wide-heads"], "float16", marks=pytest.mark.full),
-        pytest.param(
-            ["llama-8b", "deepseek-fp8", *FAMILIES, "nemotron_h", *QUANTIZED, *HISPARSE],
-            "bfloat16",
-            marks=pytest.mark.full,
-        ),
-        *(pytest.param([name], "bfloat16", marks=pytest.mark.full) for name in FURTHER),
-        pytest.param(["gemma4_text"], "float32", marks=pytest.mark.full),
-        pytest.param(["gemma4_text:fp8_e4m3:hisparse"], "bfloat16", marks=pytest.mark.full),
-        pytest.param(OTHER_HISPARSE, "bfloat16", marks=pytest.mark.full),
-        pytest.param(OTHER_FORMATS, "bfloat16", marks=pytest.mark.full),
-        pytest.param(QUANTIZED[:1], "float32", marks=pytest.mark.full),
+        pytest.param(*case, marks=() if case == (90, "llama-8b", "bfloat16") else pytest.mark.full)
+        for case in CASES
     ],
-    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+    ids=lambda value: f"sm{value}" if isinstance(value, int) else value,
 )
-def test_the_warm_up_compiles_every_kernel_and_requests_compile_none(shapes, dtype):
-    report = run_as_script(__file__, dtype, *shapes)
-    assert report["left_out"] == [] or not set(FAMILIES) <= set(shapes)
-    assert report["compiled_late"] == []
-    assert 0 < report["most_shared_memory"][0] <= 99 * 1024, report["most_shared_memory"]
-    assert not report["uses_tf32"]
-    # Megabytes of code take minutes to compile, while a worker starts.
-    assert report["most_code"][0] < 2**20, report["most_code"]
+def test_the_warm_up_compiles_sound_kernels_and_requests_compile_none(chip, shape, dtype):
+    report = run_as_script(__file__, chip, dtype, shape)
+    assert report["num_compiled"] > 0
+    assert (report["defects"], report["compiled_late"]) == ([], [])
 
 
-def compile_all(dtype, *shapes):
+@pytest.mark.full
+def test_those_models_leave_no_kernel_out():
+    assert run_as_script(__file__, 90, "bfloat16", *MAIN)["left_out"] == []
+
+
+def compile_all(chip, dtype, *shapes):
     patch = pytest.MonkeyPatch()
-    compiled = compile_launches(patch, 90)
+    compiled = compile_launches(patch, int(chip))
     patch.setattr(RandomTensorSource, "integers", MetaTensors.integers)
     patch.setattr("baton.models.loading.hashing.hash_tensor_part", lambda *tensor: 0)
     patch.setattr(KVScaleLoader, "_balance", lambda scales, *head: np.ones(scales.config.head_dim))
@@ -150,9 +155,6 @@ def compile_all(dtype, *shapes):
         "baton.kernels.cuda.kv_cache.host_memory.host_zeros",
         lambda size, kind: torch.empty(size, dtype=kind, device="meta"),
     )
-
-    for module in (quantized_matmul, indexer, triton_mla):
-        patch.setattr(module, "num_sms", lambda device: 132)
 
     backend = CudaBackend(torch.device("meta"), getattr(torch, dtype), attention="triton")
     late, limits = [], BatchLimits(max_num_tokens=2048, max_num_spans=17, context_length=2**17)
@@ -198,9 +200,8 @@ def compile_all(dtype, *shapes):
     return {
         "left_out": [kernel.__name__ for kernel in kernels if kernel.src not in sources],
         "compiled_late": late,
-        "most_shared_memory": max((it.metadata.shared, it.name) for it in compiled.values()),
-        "most_code": max((len(it.asm["cubin"]), it.name) for it in compiled.values()),
-        "uses_tf32": any(".tf32" in binary.asm["ptx"] for binary in compiled.values()),
+        "num_compiled": len(compiled),
+        "defects": find_defects(compiled.values()),
     }
 
 

@@ -1,12 +1,8 @@
 """Checks that the layer kernels compile well for each GPU, at the shapes of their benchmarks."""
 
-# ruff: noqa: E402
-
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -14,18 +10,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 import benchmarks.kernels
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.params import MoERouting
 from benchmarks import quantized_weights
-from tests.support.compiler import compile_launches, run_as_script
+from tests.support.compiler import compile_launches, find_defects, run_as_script, spilled_bytes
 from tests.support.quantized import random_quantized
 
 META = torch.device("meta")
-SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024}
 LAYER_MATMULS = {"_grouped_matmul", "_prepare_chunks", "_scan_chunks"}
 QUANTIZED_MATMULS = {"_matmul", "_grouped_matmul"}
 
@@ -36,12 +31,15 @@ QUANTIZED_MATMULS = {"_matmul", "_grouped_matmul"}
     [
         ("layers", 90, "bfloat16"),
         ("layers", 89, "float16"),
+        *[("layers", chip, "bfloat16") for chip in (80, 100, 120)],
         ("layers", 90, "float32"),
         ("fp8", 90, "bfloat16"),
         ("fp8", 80, "bfloat16"),  # these two have no FP8 hardware
         ("fp8", 86, "float16"),
         ("fp8", 90, "float32"),
         *[(kind, 90, "bfloat16") for kind in ("int8", "int4", "awq", "nvfp4", "mxfp4")],
+        *[(kind, 100, "bfloat16") for kind in ("fp8", "int8", "int4", "awq", "nvfp4", "mxfp4")],
+        *[(kind, 120, "bfloat16") for kind in ("fp8", "int4", "nvfp4")],
         ("int8", 86, "float16"),
         ("awq", 80, "float16"),
         ("nvfp4", 80, "bfloat16"),
@@ -51,8 +49,7 @@ QUANTIZED_MATMULS = {"_matmul", "_grouped_matmul"}
 )
 def test_the_kernels_fit_the_chip_and_other_batches_compile_none(kind, chip, dtype):
     kernels = [SimpleNamespace(**each) for each in run_as_script(__file__, kind, chip, dtype)]
-    assert [kernel for kernel in kernels if kernel.is_late or kernel.uses_tf32] == []
-    assert [kernel for kernel in kernels if kernel.shared > SHARED_MEMORY[chip]] == []
+    assert [kernel for kernel in kernels if kernel.is_late or kernel.defects] == []
     on_tensor_cores = {kernel.name for kernel in kernels if kernel.uses_mma}
     matmuls = LAYER_MATMULS if kind == "layers" else QUANTIZED_MATMULS
     assert on_tensor_cores == (set() if dtype == "float32" else matmuls)
@@ -93,8 +90,6 @@ def compile_all(kind, chip, dtype):
     patch = pytest.MonkeyPatch()
     launch = launch_layers if kind == "layers" else partial(launch_quantized, kind)
     compiled = compile_launches(patch, chip)
-    patch.setattr("baton.kernels.cuda.launch.max_shared_memory", lambda device: SHARED_MEMORY[chip])
-    patch.setattr(quantized_matmul, "num_sms", lambda device: 132)
     launch(dtype, is_warm_up=True)
     warm = set(compiled)
     launch(dtype, is_warm_up=False)
@@ -102,18 +97,11 @@ def compile_all(kind, chip, dtype):
 
 
 def describe(binary):
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
-        file.write(binary.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {
         "name": binary.name,
-        "shared": binary.metadata.shared,
-        "registers": int(registers),
-        "spilled": int(stack),
-        "uses_mma": bool(re.search(r"mma(_async)?\.sync", binary.asm["ptx"])),
-        "uses_tf32": ".tf32" in binary.asm["ptx"],
+        "spilled": spilled_bytes(binary),
+        "uses_mma": bool(re.search(r"mma(_async)?\.sync|tcgen05\.mma", binary.asm["ptx"])),
+        "defects": find_defects([binary]),
     }
 
 

@@ -5,38 +5,32 @@ of a loop iteration, the next iteration overwrites those registers, and PTX leav
 undefined.
 """
 
-# ruff: noqa: E402
-
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.moe import experts
 from baton.kernels.cuda.moe.routing import ExpertAssignments
 from baton.kernels.cuda.quantized_weight import pack_quantized
 from baton.kernels.params import SWIGLU
-from tests.support.compiler import compile_launches, run_as_script
+from tests.support.compiler import (
+    WGMMA_FROM_REGISTERS,
+    compile_launches,
+    find_defects,
+    has_wgmma_race,
+    run_as_script,
+)
 from tests.support.quantized import LAYOUTS, random_quantized
 
-H100_SHARED_MEMORY, H100_SMS = 227 * 1024, 132
 WIDTH, EXPERTS, TOP_K = 4096, 32, 8
 # Each variant is a matmul and its number of tokens. Dense and grouped matmuls each have a small and
 # a large tile. A narrow matrix uses split-K, and an expert's `up` also applies the activation.
 VARIANTS = [f"{kind}:{rows}" for kind in ("wide", "narrow", "up", "down") for rows in (1, 256)]
-
-# The accumulator is a list of registers. A second list, in place of a descriptor, is the operand.
-WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{")
-WAIT_FOR_ALL = re.compile(r"wgmma\.wait_group\.sync\.aligned\s+0;")
-BRANCH = re.compile(r"\bbra(\.uni)?\s")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +51,22 @@ BRANCH = re.compile(r"\bbra(\.uni)?\s")
 )
 def test_no_wgmma_stays_in_flight_over_a_loop_and_none_is_serialized(layout, dtype, variants):
     found = run_as_script(__file__, layout, dtype, *variants)
-    assert found == {name: {"unfinished": 0, "warnings": []} for name in variants}
+    assert found == {name: [] for name in variants}
+
+
+@pytest.mark.parametrize(("pending", "has_race"), [(0, False), (1, True)])
+def test_the_check_follows_a_loop_to_the_next_write_of_the_operand(pending, has_race):
+    ptx = f"""
+    $L__BB0_1:
+        prmt.b32 %r5, %r9, 0, 0x4140U;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {{%r1,%r2}}, {{%r4,%r5}}, %rd1, %p1;
+        wgmma.commit_group.sync.aligned;
+        wgmma.wait_group.sync.aligned {pending};
+        @%p2 bra $L__BB0_1;
+        wgmma.wait_group.sync.aligned 0;
+        ret;
+    """
+    assert has_wgmma_race(ptx) == has_race
 
 
 def launch(variant, layout, dtype):
@@ -85,33 +94,15 @@ def launch(variant, layout, dtype):
     experts.grouped_matmul(x, projection, routes, SWIGLU if kind == "up" else None)
 
 
-def count_unfinished(ptx):
-    """Counts the register-operand `wgmma`s that reach a branch before any wait for them."""
-    ends = [match.end() for match in WGMMA_FROM_REGISTERS.finditer(ptx)]
-    assert ends, "the kernel has no wgmma with a register operand, so this test checks nothing"
-    following = (BRANCH.split(ptx[end:], maxsplit=1)[0] for end in ends)
-    return sum(not WAIT_FOR_ALL.search(code) for code in following)
-
-
-def ptxas_warnings(ptx):
-    """With C75xx, ptxas says that it has serialized the `wgmma`s. Triton discards that log."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
-    return sorted(set(re.findall(r"\bC75\d\d\b", log)))
-
-
 def compile_all(layout, dtype, *variants):
     patch, found = pytest.MonkeyPatch(), {}
     compiled = compile_launches(patch, 90)
-    patch.setattr("baton.kernels.cuda.launch.max_shared_memory", lambda device: H100_SHARED_MEMORY)
-    patch.setattr(quantized_matmul, "num_sms", lambda device: H100_SMS)
     for variant in variants:
         compiled.clear()
         launch(variant, layout, getattr(torch, dtype))
         [ptx] = (each.asm["ptx"] for each in compiled.values() if each.name.endswith("_matmul"))
-        found[variant] = {"unfinished": count_unfinished(ptx), "warnings": ptxas_warnings(ptx)}
+        assert WGMMA_FROM_REGISTERS.search(ptx), "no wgmma has a register operand to check"
+        found[variant] = find_defects(compiled.values())
     return found
 
 

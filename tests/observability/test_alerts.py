@@ -122,6 +122,18 @@ CASES = {
             "The storage tier is failing, so its prefixes are computed again.",
         ),
     ),
+    "a kernel is flaky": (
+        [
+            series("kernel_trials", "1+0x40", operation="moe", kernel=kernel, outcome=outcome)
+            for kernel, outcome in [("torch", "flaky"), ("deep_gemm", "missing")]
+        ],
+        fires(
+            "BatonKernelDropped",
+            "The GPU kernel torch did not pass its trial for moe, so a slower one may be in use.",
+            operation="moe",
+            kernel="torch",
+        ),
+    ),
     "storage is only slow": ([series("storage_faults_total", "0+5x40", kind="late")],),
     "prefill is gone": (
         [ready("prefill", "2+0x20 0+0x19"), ready("decode", "1+0x40"), ready("unified", "0+0x40")],

@@ -105,6 +105,13 @@ groups:
 
   - name: baton-processes
     rules:
+      - alert: BatonKernelDropped
+        expr: |
+          max by (namespace, job, operation, kernel) (baton_kernel_trials{namespace=~".*", outcome=~"failed|wrong|flaky|crashed"}) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The GPU kernel {{ $labels.kernel }} did not pass its trial for {{ $labels.operation }}, so a slower one may be in use."
       - alert: BatonRoleLost
         # A role is expected if it had a worker within the hour, or if the other role has one now.
         expr: |

@@ -73,6 +73,7 @@ def _machine_sections(settings: EngineSettings) -> Sections:
     describers: dict[str, Callable[[EngineSettings], dict[str, str]]] = {
         "Machine": _describe_machine,
         "Device and kernels": _describe_kernels,
+        "Kernel trials": _describe_trials,
         "KV transport": _describe_transport,
     }
     sections = {}
@@ -81,7 +82,7 @@ def _machine_sections(settings: EngineSettings) -> Sections:
             sections[title] = describe(settings)
         except (StartupError, ImportError) as error:
             sections[title] = {"PROBLEM": str(error)}
-    return sections
+    return {title: facts for title, facts in sections.items() if facts}
 
 
 def _is_healthy(sections: Sections) -> bool:
@@ -107,7 +108,7 @@ def _describe_machine(_: EngineSettings) -> dict[str, str]:
         shared = f"{_format_free(usage.free, usage.total)} in {_SHARED_MEMORY}"
     versions = [
         f"{found.name} {found.version}"
-        for name in ("baton-serve", "torch", "numba", "nixl-cu13")
+        for name in ("baton-serve", "torch", "numba", "triton", "flashinfer-python", "nixl-cu13")
         for found in list(metadata.distributions(name=name))[:1]
     ]
     return {
@@ -127,6 +128,15 @@ def _describe_kernels(settings: EngineSettings) -> dict[str, str]:
     from baton.kernels.select import describe_selection
 
     return describe_selection(settings)
+
+
+def _describe_trials(settings: EngineSettings) -> dict[str, str]:
+    from baton.kernels.select import describe_trials
+
+    try:
+        return describe_trials(settings)
+    except StartupError:  # the section on the device reports it
+        return {}
 
 
 def _describe_transport(settings: EngineSettings) -> dict[str, str]:

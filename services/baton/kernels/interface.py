@@ -20,7 +20,7 @@ Terms that the backends share:
   is a *head vector*, or just a vector in the code that quantizes it. It is not a SIMD vector.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -426,6 +426,10 @@ class KernelBackend(Protocol):
     @property
     def weight_layout(self) -> str:
         """The layout's name. Backends with the same layout and `dtype` can share packed weights."""
+
+    @property
+    def kernel_outcomes(self) -> Mapping[tuple[str, str, str], int]:
+        """The results of the kernel trials: the number of shapes by operation, kernel, outcome."""
 
     @property
     def device(self) -> torch.device: ...

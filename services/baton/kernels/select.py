@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sysconfig
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 from baton.kernels import driver, sampling
 from baton.kernels.cpu.cores import BusyWorkers, CoreClaims, usable_cores
+from baton.kernels.cuda.trials.results import Gpu, ResultCache
 from baton.kernels.interface import KernelBackend
 from baton.kernels.reference import ReferenceBackend
 from baton_common.errors import StartupError
@@ -109,6 +111,19 @@ def describe_selection(settings: EngineSettings) -> dict[str, str]:
     kernels = _create_backend(kind, settings, device, dtype).description
     name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
     return {"device": name, "kernels": kernels, "why": f"{why_device}; {why_kernels}"}
+
+
+def describe_trials(settings: EngineSettings) -> dict[str, str]:
+    """Reports the cached results of this GPU's kernel trials, with a line for each shape."""
+    if _choose_kernels(settings)[0] != "cuda":
+        return {}
+    cache, lines = ResultCache(Gpu.of(select_device(settings))), defaultdict(list)
+    for record in cache.records():
+        lines[record.operation].append(f"{record.shape}: {record.describe()}")
+    if not lines:
+        return {"results": "none yet; a worker tries the kernels of its model when it starts"}
+    facts = {operation: "\n".join(each) for operation, each in lines.items()}
+    return facts | {"cache": f"{cache.folder}; delete it to repeat the trials"}
 
 
 def _threads_per_rank(settings: EngineSettings) -> int:

@@ -8,7 +8,7 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -71,6 +71,7 @@ class LoadedModel:
     weights_id: str  # a hash of the weights, and of the config fields that affect the arithmetic
     model_identity: ModelIdentity  # routers compare this with their own model
     backend: str  # a description for logs and for the status page
+    kernel_outcomes: Mapping[tuple[str, str, str], int]  # as in `KernelBackend`
     dtype: str
     step_bytes: int  # the weights that this rank reads in one decode step
     folder: Path  # has the config and the tokenizer
@@ -265,6 +266,7 @@ def _load(
         weights_id=hashing.weights_id(config, weights_hash),
         model_identity=identity,
         backend=backend.description,
+        kernel_outcomes=backend.kernel_outcomes,
         dtype=dtype,
         step_bytes=profile.step_bytes,
         folder=folder,

@@ -142,8 +142,10 @@ class DPGroup:
         calls = (follower.call(GetExpertLoad()) for follower in self.followers)
         loads = await asyncio.gather(self.local_rank.expert_load(), *calls)
         first_rank = self.core.info.dp_rank * self.core.info.tp_size
+        loaded = self.local_rank.loaded
         return [
-            *metrics.core_metrics(self.core, self.local_rank.loaded.extension),
+            *metrics.core_metrics(self.core, loaded.extension),
+            *metrics.kernel_metrics({} if first_rank else loaded.kernel_outcomes),  # ranks agree
             *metrics.expert_metrics(dict(enumerate(loads, first_rank))),
         ]
 

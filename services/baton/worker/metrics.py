@@ -81,6 +81,18 @@ def expert_metrics(loads: Mapping[int, Mapping[int, int]]) -> Iterator[Metric]:
         yield tokens
 
 
+def kernel_metrics(outcomes: Mapping[tuple[str, str, str], int]) -> Iterator[Metric]:
+    """Yields the results of the GPU kernels' trials, from `KernelBackend.kernel_outcomes`."""
+    text = "The shapes for which a GPU kernel had this outcome in its trial at start-up."
+    trials = GaugeMetricFamily(
+        "baton_kernel_trials", text, labels=["operation", "kernel", "outcome"]
+    )
+    for labels, count in outcomes.items():
+        trials.add_metric(labels, count)
+    if outcomes:
+        yield trials
+
+
 def sum_groups(groups: Iterable[Iterable[Metric]]) -> list[Metric]:
     """Adds up the metrics of DP groups, so that a worker has the same series for any DP size."""
     families: dict[str, Metric] = {}

@@ -76,6 +76,10 @@ class CpuBackend:
             log.warning(warning)
 
     @property
+    def kernel_outcomes(self) -> dict[tuple[str, str, str], int]:
+        return {}
+
+    @property
     def description(self) -> str:
         return f"cpu ({self._target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
 

@@ -75,6 +75,10 @@ class CudaBackend:
             torch.set_float32_matmul_precision("highest")  # some container images enable TF32
 
     @property
+    def kernel_outcomes(self) -> dict[tuple[str, str, str], int]:
+        return self.selector.outcomes
+
+    @property
     def description(self) -> str:
         """The GPU and the attention backend, which `compile` may still change to Triton."""
         on_gpu = self.device.type == "cuda"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.kernels.cuda.rowwise_trials import check_rowwise_kernels
 from baton.kernels.cuda.trials.context import TrialContext
 
 
@@ -12,4 +13,5 @@ class ChosenKernels:
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
     """Runs the trials in a fixed order. All ranks of a worker must call it together."""
+    check_rowwise_kernels(context)
     return ChosenKernels()

@@ -38,6 +38,10 @@ class ReferenceBackend:
     checksums = staticmethod(checksum.checksums)
 
     @property
+    def kernel_outcomes(self) -> dict[tuple[str, str, str], int]:
+        return {}
+
+    @property
     def description(self) -> str:
         return f"reference (torch on {self.device})"
 

@@ -56,6 +56,17 @@ def device_timer(device: torch.device) -> Timer:
     return on_gpu if device.type == "cuda" else on_host
 
 
+def _raise_if_it_waits(work: graphs.Work) -> None:
+    """Finds a wait for the GPU before a capture does, which torch may not recover from."""
+    work()  # a first call may wait, to build or to tune its kernels
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
 def _repeat(
     case: Case, device: torch.device, repeats: int, timer: Timer, same_bits: bool
 ) -> tuple[Result | None, float]:
@@ -66,6 +77,8 @@ def _repeat(
         output[:] = [case.run()]
 
     capturer = graphs.graph_capturer(device) if case.in_graph else None
+    if capturer and device.type == "cuda":
+        _raise_if_it_waits(call)
     run = capturer.capture(call) if capturer else call
     errors: list[float] = []
     times, first, num_different = [], None, 0

@@ -88,6 +88,16 @@ class TrialRecord(msgspec.Struct):
                 best = name
         return best
 
+    def describe(self) -> str:
+        """Returns each candidate's time or the reason why it has none, with the winner first."""
+        parts = []
+        for name in sorted(self.results, key=lambda name: name != self.winner):
+            result = self.results[name]
+            took = f"{result.seconds * 1e6:.0f} us" if result.seconds else ""
+            outcome = "chosen" if name == self.winner else result.outcome
+            parts.append(f"{name} {outcome} ({result.reason or took})".removesuffix(" ()"))
+        return ", ".join(parts)
+
 
 class ResultCache:
     """The trial records of one kind of GPU under the installed versions. Workers may share it."""

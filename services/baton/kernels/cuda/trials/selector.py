@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, get_args
@@ -23,7 +24,7 @@ from baton_common.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-REPEATS = 20
+REPEATS = {"cuda": 20}  # by the type of device
 # A trial can also end early because the worker is stopped, so a candidate gets a second chance.
 _MAX_UNFINISHED = 2
 _OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -50,7 +51,7 @@ class KernelSelector:
         self.device = device
         self.gpu = gpu or Gpu.of(device)
         self._excluded = excluded
-        self._repeats = repeats or (REPEATS if device.type == "cuda" else 0)
+        self._repeats = repeats or REPEATS.get(device.type, 0)
         self._timer = timer or device_timer(device)
         self._cache = ResultCache(self.gpu) if self._repeats else None
         self._own_results: dict[tuple[str, str], dict[str, Result]] = {}
@@ -65,6 +66,17 @@ class KernelSelector:
     def records(self) -> list[TrialRecord]:
         """The results of all trials so far, as the ranks have agreed on them."""
         return list(self._records.values())
+
+    @property
+    def outcomes(self) -> Counter[tuple[str, str, str]]:
+        """The number of shapes by operation, candidate and outcome, for the metrics."""
+        counts: Counter[tuple[str, str, str]] = Counter()
+        for record in self._records.values():
+            for name, result in record.results.items():
+                place = "chosen" if name == record.winner else "slower"
+                outcome = place if result.outcome == "passed" else result.outcome
+                counts[record.operation, name, outcome] += 1
+        return counts
 
     def choose(self, trial: Trial[K], collectives: Collectives | None = None) -> Candidate[K]:
         """Returns the fastest candidate that is correct on all ranks, or raises `StartupError`.
@@ -107,6 +119,9 @@ class KernelSelector:
             usable = [each for each in trial.candidates if results[each.name].outcome == "passed"]
             for each in usable:
                 record.results[each.name] = cached.get(each.name, Result("failed", "not tried"))
+            if usable and all(record.results[each.name].outcome != "passed" for each in usable):
+                # A faulty GPU or an interrupted start must not stop all that share the cache.
+                record.results[usable[-1].name] = Result("failed", "not tried")
             for each in usable:
                 results[each.name] = self._result_tried(trial, each, record, together)
             if record.results != cached:
@@ -180,19 +195,7 @@ class KernelSelector:
                     "dropping the kernel %s for %s: %s: %s", name, where, outcome, reason
                 )
         if len(record.results) > 1 and record.winner:
-            logger.info("using %s for %s: %s", record.winner, where, describe_results(record))
-
-
-def describe_results(record: TrialRecord) -> str:
-    """Returns each candidate's time, or why it has none."""
-    parts = []
-    for name, result in record.results.items():
-        if result.outcome != "passed":
-            parts.append(f"{name} {result.outcome} ({result.reason})")
-        else:
-            took = f"{result.seconds * 1e6:.0f} us" if result.seconds else "passed"
-            parts.append(f"{name} {took}")
-    return ", ".join(parts)
+            logger.info("%s: %s", where, record.describe())
 
 
 def _agree(results: dict[str, Result], collectives: Collectives) -> dict[str, Result]:

@@ -1,9 +1,11 @@
 """Checks latent attention in Triton against the reference."""
 
+# ruff: noqa: E402
+
 import pytest
 import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 from baton.cache.spec import FullAttentionSpec, SlidingWindowSpec
 from baton.kernels.cuda.attention import triton_mla
@@ -105,3 +107,18 @@ def test_latent_attention_matches_at_a_real_shape(shape):
     batches = [[(1, 30_000)], [(150, 700), (1, 30_000)]] if ON_GPU else [[(1, 90)]]
     for spans in batches:
         check_attention(spans, *shape)
+
+
+def test_a_tile_that_the_gpu_has_no_room_for_gives_way_to_a_smaller_one(monkeypatch, caplog):
+    real_launch, tried = triton_mla._launch, []
+
+    def launch(*arguments):
+        tried.append(arguments[-2].keys)
+        if len(tried) == 1:
+            raise triton.OutOfResources(353_840, 232_448, "shared memory")
+        return real_launch(*arguments)
+
+    monkeypatch.setattr(triton_mla, "_launch", launch)
+    check_attention([(2, 40)], "float32", 3, 13, 9, "dense")
+    assert tried == [64, 32]
+    assert "takes a smaller tile" in caplog.text

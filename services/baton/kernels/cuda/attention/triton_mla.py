@@ -4,8 +4,10 @@ All heads share each cache row, so a program takes a tile of one token's heads a
 token's keys. The kernel finds the pages and the number of splits on the GPU, and needs no plan.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton
@@ -16,8 +18,17 @@ from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.device_math import LOG2_E, dot
 from baton.kernels.cuda.kv_cache.paged import PagedLayer, find_slots
 from baton.kernels.cuda.kv_cache.quantization import codec_constants, load_tile
-from baton.kernels.cuda.launch import cdiv, dot_block, launch, max_shared_memory, num_sms
+from baton.kernels.cuda.launch import (
+    cdiv,
+    compute_capability,
+    dot_block,
+    launch,
+    max_shared_memory,
+    num_sms,
+)
 from baton.kernels.params import LatentAttentionParams
+
+logger = logging.getLogger(__name__)
 
 # A split of this many keys is worth the cost of merging it, however busy the GPU is.
 _LONG_SPLIT = tl.constexpr(4096)
@@ -47,17 +58,20 @@ class LatentTiling:
     buffers: int  # the tiles of keys that are in shared memory at once
 
 
-def choose_tiling(heads: int, key_bytes: int, shared_bytes: int, *, is_small: bool) -> LatentTiling:
-    """Returns the largest tiling that fits in `shared_bytes`.
+def choose_tilings(
+    heads: int, key_bytes: int, shared_bytes: int, capability: int, *, is_small: bool
+) -> list[LatentTiling]:
+    """Returns the tilings that should fit in `shared_bytes`, with the largest first.
 
-    A small batch takes few heads in each program, so that it spreads over more SMs.
+    A small batch takes few heads in each program, so that it spreads over more SMs. On Blackwell,
+    64 heads would use tensor memory, for which Triton keeps further copies of the keys.
     """
-    tile = min(dot_block(heads), 16 if is_small else 64)
-    choices = [(tile, 64, 2), (tile, 32, 2), (min(tile, 32), 16, 2), (16, 16, 1)]
+    tile = min(dot_block(heads), 16 if is_small else 32 if capability >= 100 else 64)
     max_rows = (shared_bytes - 8192) / key_bytes
-    fitting = (each for each in choices if each[0] + each[1] * each[2] < max_rows)
-    tile, keys, buffers = next(fitting, choices[-1])
-    return LatentTiling(tile, keys, 8 if key_bytes >= 1024 else 4, buffers)
+    choices = [(tile, 64, 2), (tile, 32, 2), (min(tile, 32), 16, 2)]
+    fitting = [each for each in choices if each[0] + each[1] * each[2] < max_rows]
+    warps = 8 if key_bytes >= 1024 else 4
+    return [LatentTiling(h, keys, warps, buffers) for h, keys, buffers in [*fitting, (16, 16, 1)]]
 
 
 def workspace_words(layer: LatentAttentionParams, spans: int, sm_count: int) -> int:
@@ -77,15 +91,45 @@ def latent_attention(
     tiles: LatentTiling | None = None,
 ) -> Tensor:
     """Implements `Ops.latent_attention`. `tiles` overrides the tiling, for benchmarks."""
-    num_tokens, width, sm_count = len(q), sources[0].paged.width, num_sms(q.device)
-    value_block = dot_block(layer.value_dim)
-    rope_block = dot_block(width - layer.value_dim) if width > layer.value_dim else 0
-    is_small = num_tokens * cdiv(layer.num_heads, 16) <= sm_count // 4
+    key_bytes = sum(_column_blocks(layer, sources[0].paged.width)) * q.itemsize
+    is_small = len(q) * cdiv(layer.num_heads, 16) <= num_sms(q.device) // 4
     # The budget is halved for float32, which is multiplied in registers.
-    shared_bytes = max_shared_memory(q.device) // (q.itemsize // 2)
-    key_bytes = (value_block + rope_block) * q.itemsize
-    tiles = tiles or choose_tiling(layer.num_heads, key_bytes, shared_bytes, is_small=is_small)
+    gpu = max_shared_memory(q.device) // (q.itemsize // 2), compute_capability(q.device)
+    choices = choose_tilings(layer.num_heads, key_bytes, *gpu, is_small=is_small)
+    if (codec := sources[0].paged.codec) and codec.levels:
+        # Decoding 64 rows of 4-bit codes at once can take over a megabyte of instructions.
+        choices = [each for each in choices if each.keys <= 32]
+    *larger, smallest = [tiles] if tiles else choices
+    for each in larger:
+        try:
+            return _launch(q, tokens, layer, sources, workspace, each, is_small)
+        except triton.OutOfResources as error:  # Triton remembers this, and launches nothing
+            _warn_once(f"latent attention takes a smaller tile than {each}: {error}")
+    return _launch(q, tokens, layer, sources, workspace, smallest, is_small)
 
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _column_blocks(layer: LatentAttentionParams, width: int) -> tuple[int, int]:
+    """Returns the columns of the tiles that hold a row's value and the rest of it."""
+    rest = width - layer.value_dim
+    return dot_block(layer.value_dim), dot_block(rest) if rest else 0
+
+
+def _launch(
+    q: Tensor,
+    tokens: TokenMetadata,
+    layer: LatentAttentionParams,
+    sources: Sequence[PagedLatentSource],
+    workspace: Tensor,
+    tiles: LatentTiling,
+    is_small: bool,
+) -> Tensor:
+    num_tokens, width, sm_count = len(q), sources[0].paged.width, num_sms(q.device)
+    value_block, rope_block = _column_blocks(layer, width)
     max_keys = [min(s.max_keys, tokens.max_seq_len // s.paged.tokens_per_row) for s in sources]
     head_tiles, vectors = cdiv(layer.num_heads, tiles.heads), num_tokens * layer.num_heads
     min_splits = max(1, sm_count // (num_tokens * head_tiles))
@@ -221,11 +265,14 @@ def _attend_source(
         row_ptrs = cache + find_slots(table, index, key < num_keys, PAGE_ROWS)[:, None] * PITCH
         exists = (key < num_keys)[:, None]
         values = load_tile(row_ptrs, exists, q_nope, 0, V_DIM, WIDTH, CODEC, HADAMARD)
-        scores = dot(q_nope, tl.trans(values), None)
+        scores = dot(q_nope, tl.trans(values), None) * scale
         if WIDTH > V_DIM:
             rope_keys = load_tile(row_ptrs, exists, q_rope, V_DIM, WIDTH, WIDTH, CODEC, HADAMARD)
-            scores = dot(q_rope, tl.trans(rope_keys), scores)
-        scores = tl.where((key < num_keys)[None, :], scores * scale, float("-inf"))
+            scores += dot(q_rope, tl.trans(rope_keys), None) * scale
+        # Triton lays all warps along the heads if it sees that one dot feeds another, and two warp
+        # groups then compute the same scores. The separate scaling and this branch hide that.
+        if (tile + 1) * BLOCK_N > num_keys:
+            scores = tl.where((key < num_keys)[None, :], scores, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
         exp_sum = exp_sum * rescale + tl.sum(weights, 1)

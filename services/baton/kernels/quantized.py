@@ -61,6 +61,8 @@ class QuantizedWeight:
     column_offset: int = 0
     zeros: Tensor | None = None  # [out_features, groups] uint8; None means `2 ** (bits - 1)`
     row_scales: Tensor | None = None  # [out_features] float32; None means 1
+    # Whether the checkpoint was published for FP4 activations (W4A4), which cost others accuracy.
+    allows_fp4_activations: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -163,6 +165,7 @@ def concat_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
         block_rows=block_rows,
         zeros=stacked.get("zeros"),
         row_scales=stacked.get("row_scales"),
+        allows_fp4_activations=all(part.allows_fp4_activations for part in parts),
     )
 
 

@@ -50,6 +50,7 @@ class WordLayout:
     block_rows: int
     column_offset: int
     byte_scales: str | None  # "e4m3" or "e8m0", or None if the scales are wider floats
+    allows_fp4_activations: bool = False
 
     @property
     def bits(self) -> int:
@@ -129,6 +130,7 @@ def pack_quantized(weight: QuantizedWeight, device: torch.device) -> CudaQuantiz
         block_rows=weight.block_rows,
         column_offset=weight.column_offset,
         byte_scales=_BYTE_SCALES.get(weight.scales.dtype),
+        allows_fp4_activations=weight.allows_fp4_activations,
     )
     if layout.slice_width < _MIN_SLICE:
         raise StartupError(
@@ -165,6 +167,7 @@ def unpack_quantized(weight: CudaQuantizedWeight) -> QuantizedWeight:
         layout.column_offset,
         weight.zeros,
         weight.row_scales,
+        layout.allows_fp4_activations,
     )
 
 
@@ -224,7 +227,7 @@ def decode_slice(
         PTX: tl.constexpr = conversion_ptx(ELEMENT, INDEX, DTYPE.is_bf16())
         values = tl.inline_asm_elementwise(PTX, "=r,r", [words], DTYPE.value, True, 2)
     elif ELEMENT == "fp8":
-        values = _decode_high_byte(words << 8 - 8 * INDEX)
+        values = decode_high_byte(words << 8 - 8 * INDEX)
     elif ELEMENT == "fp4":
         halves = (words << 12 - 4 * INDEX >> 3 & -0x7200).to(tl.float16, bitcast=True)
         values = halves.to(tl.float32) * 2**14
@@ -237,7 +240,7 @@ def decode_slice(
 
 
 @triton.jit
-def _decode_high_byte(words: tl.tensor) -> tl.tensor:
+def decode_high_byte(words: tl.tensor) -> tl.tensor:
     """Converts the E4M3 code in the high byte of each word to float32."""
     return ((words >> 1) & -0x4080).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
@@ -280,7 +283,7 @@ def load_prefetched(array: tl.tensor, index: tl.tensor) -> tl.tensor:
 def decode_scales(stored: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """Converts scales to float32."""
     if LAYOUT.byte_scales == "e4m3":
-        values = _decode_high_byte(stored.to(tl.int16) << 8)
+        values = decode_high_byte(stored.to(tl.int16) << 8)
     elif LAYOUT.byte_scales == "e8m0":  # the code 0 is 2 ** -127, which is subnormal
         values = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:

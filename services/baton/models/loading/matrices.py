@@ -268,6 +268,7 @@ def _crop(
         column_offset=part[1].start % size if len(groups) > 1 else 0,
         zeros=None if found.zeros is None else found.zeros[:, kept],
         row_scales=found.row_scales,
+        allows_fp4_activations=encoding.allows_fp4_activations,
     )
     return weight.slice_rows(rows.start, rows.stop, rows.step)
 

@@ -153,6 +153,9 @@ def _parse_format(group: Mapping[str, Any], raw: Mapping[str, Any]) -> DeclaredF
     one_of(_METHOD, weights, "actorder", [False, "weight", "static"])  # these keep the groups
     if fixed := _FIXED_FORMATS.get((kind, stored)):
         one_of(_METHOD, weights, "group_size", [fixed.encoding.layout.group_size])
+        input_bits = (group.get("input_activations") or {}).get("num_bits")
+        if isinstance(fixed, Fp4Format) and input_bits == 4:
+            return fixed.with_fp4_activations()
         return fixed
     stored_rows, group_size = _parse_strategy(weights)
     if kind == "float8" and stored in ("float-quantized", "naive-quantized"):

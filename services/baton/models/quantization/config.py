@@ -45,7 +45,8 @@ _PARSERS: dict[str, Callable[[Mapping[str, Any]], list[FormatRule]]] = {
     "modelopt": parse_modelopt,
     "mxfp4": parse_mxfp4,
 }
-_NAMES = {NVFP4: "NVFP4", MXFP4: "MXFP4", MXFP8: "MXFP8"}  # others go by their element
+# Other layouts go by their element.
+_NAMES = {NVFP4.layout: "NVFP4", MXFP4.layout: "MXFP4", MXFP8.layout: "MXFP8"}
 # Routers, an MTP layer's input projection, and DeepSeek V4's mixing matrices and compressors stay
 # in floats although no config needs to list them.
 _NEVER_QUANTIZED = re.compile(
@@ -128,8 +129,8 @@ def parse_quantization_config(config: Mapping[str, Any]) -> ModuleFormats | None
 def describe_quantization(config: QuantizationConfig) -> str:
     """Returns a short phrase for a checkpoint's formats, such as "FP8 and NVFP4 (modelopt)"."""
     assert isinstance(config, ModuleFormats)
-    encodings = [each.encoding for each in _formats(config._rules)]
-    names = {_NAMES.get(each) or each.layout.element.upper() for each in encodings}
+    layouts = [each.encoding.layout for each in _formats(config._rules)]
+    names = {_NAMES.get(each) or each.element.upper() for each in layouts}
     return f"{' and '.join(sorted(names))} ({config._method})"
 
 

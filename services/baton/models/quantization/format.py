@@ -26,6 +26,7 @@ class WeightEncoding:
 
     layout: WeightLayout
     block_rows: int = 1
+    allows_fp4_activations: bool = False  # see `QuantizedWeight`
 
     def group_size(self, shape: Shape) -> int:
         """Returns the number of columns that share a scale in a matrix of this shape."""

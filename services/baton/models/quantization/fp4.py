@@ -39,6 +39,10 @@ class Fp4Format:
     global_scale_name: str | None = None
     global_scale_divides: bool = False
 
+    def with_fp4_activations(self) -> Self:
+        """Returns the format of a checkpoint that declares 4-bit activations too."""
+        return replace(self, encoding=replace(self.encoding, allows_fp4_activations=True))
+
     def as_stored(self, module: StoredModule) -> Self | None:
         header = module.header(self.codes_name)
         if not header or header.dtype not in _CODE_DTYPES:
@@ -50,7 +54,7 @@ class Fp4Format:
         by_group = groups, self.encoding.group_size(module.shape) // 2
         row = by_group if self.codes_name == "blocks" else (module.shape[1] // 2,)
         module.check(self.codes_name, (outputs, *row), _CODE_DTYPES)
-        dtypes = ("F8_E4M3",) if self.encoding == NVFP4 else EXPONENT_DTYPES
+        dtypes = ("F8_E4M3",) if self.encoding.layout == NVFP4.layout else EXPONENT_DTYPES
         ScaleGrid(self.encoding, 1).check(module, self.scale_name, dtypes)
         if self.global_scale_name:
             _GLOBAL_SCALE.check(module, self.global_scale_name, FLOAT_DTYPES)

@@ -18,14 +18,17 @@ from baton.models.quantization.rules import (
     refuse,
 )
 
+_NVFP4, _MXFP4 = Fp4Format(NVFP4, global_scale_name="weight_scale_2"), Fp4Format(MXFP4)
 # Algorithms that differ only in how they quantize the activations have the same files.
 _FORMATS: dict[str, DeclaredFormat] = {
     "FP8": Fp8Format(FP8_BY_ROW, per_tensor=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Fp8Format(FP8_BY_ROW),
     "FP8_PB_WO": Fp8Format(FP8_BY_BLOCK),
     "MXFP8": Fp8Format(MXFP8),
-    **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], Fp4Format(NVFP4, global_scale_name="weight_scale_2")),
-    **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], Fp4Format(MXFP4)),
+    "NVFP4": _NVFP4.with_fp4_activations(),
+    "W4A16_NVFP4": _NVFP4,
+    "MXFP4": _MXFP4.with_fp4_activations(),
+    **dict.fromkeys(["W4A16_MXFP4", "W4A8_MXFP4_FP8"], _MXFP4),
 }
 
 

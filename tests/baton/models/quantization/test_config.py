@@ -139,3 +139,32 @@ def test_an_unsupported_scheme_is_refused_by_name_from_the_config_alone(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=message):
         load_small(tmp_path)
+
+
+def compressed_nvfp4(activation_bits):
+    weights = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    raw = compressed(weights=weights, format="nvfp4-pack-quantized")
+    inputs = activation_bits and {"num_bits": activation_bits, "type": "float"}
+    raw["config_groups"]["group_0"]["input_activations"] = inputs
+    return raw
+
+
+@pytest.mark.parametrize(
+    ("raw", "is_w4a4"),
+    [
+        (NVFP4, True),
+        (NVFP4 | {"quant_algo": "W4A16_NVFP4"}, False),
+        (NVFP4 | {"quant_algo": "MXFP4", "group_size": 32}, True),
+        (NVFP4 | {"quant_algo": "W4A8_MXFP4_FP8", "group_size": 32}, False),
+        (compressed_nvfp4(4), True),
+        (compressed_nvfp4(8), False),
+        (compressed_nvfp4(None), False),
+        ({"quant_method": "mxfp4"}, False),
+        (BLOCKS | {"expert_dtype": "fp4"}, False),
+    ],
+)
+def test_only_a_checkpoint_that_declares_4_bit_activations_allows_them(raw, is_w4a4):
+    config = parse_quantization_config({"quantization_config": raw})
+    found = config.declared_format(checkpoint_names("model.layers.1.mlp.experts.0.up_proj"))
+    assert found.encoding.layout.element == "fp4"
+    assert found.encoding.allows_fp4_activations == is_w4a4

@@ -173,7 +173,7 @@ class KernelSelector:
             logger.debug("the trial of %s failed", candidate.name, exc_info=True)
             result = Result("failed", f"{type(error).__name__}: {_one_line(error)}")
         try:
-            _release_memory(self.device)
+            release_memory(self.device)
         except RuntimeError as error:  # after an illegal access, every CUDA call fails
             record.results[candidate.name] = Result("crashed", _one_line(error))
             self._cache.write(record)
@@ -215,7 +215,7 @@ def _agree(results: dict[str, Result], collectives: Collectives) -> dict[str, Re
     return agreed
 
 
-def _release_memory(device: torch.device) -> None:
+def release_memory(device: torch.device) -> None:
     """Frees a trial's memory, which must not count as part of what a step needs."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

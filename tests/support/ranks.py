@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from baton.distributed.collectives import Collectives
+from baton.distributed.collectives import Collectives, join_columns
 from baton.distributed.dist_init import DistInitInfo
 from baton.distributed.moe_dispatch import EPGroup, MoEDispatcher
 from baton.kernels import select
@@ -42,12 +42,12 @@ class ThreadEPGroup(EPGroup):
     def all_gather(self, values):
         return self.threads.exchange(self.rank, values)
 
-    def all_to_all(self, x, send, receive):
+    def all_to_all(self, x, send, receive, out):
         def take_own_parts(sent):
             assert [len(parts[self.rank]) for parts in sent] == list(receive)
-            return torch.cat([parts[self.rank] for parts in sent])
+            out.copy_(torch.cat([parts[self.rank] for parts in sent]))
 
-        return self.threads.exchange(self.rank, x.split(list(send)), take_own_parts)
+        self.threads.exchange(self.rank, x.split(list(send)), take_own_parts)
 
 
 @dataclass(frozen=True)
@@ -61,47 +61,69 @@ class ThreadCollectives(Collectives):
 
     def all_gather(self, x, features):
         padded = functional.pad(x, (0, -(-features // self.size) - x.shape[1]))
-        joined = self.threads.exchange(self.rank, padded, lambda parts: torch.cat(parts, 1))
-        return joined[:, :features].contiguous()
+        return join_columns(self.threads.exchange(self.rank, padded, torch.stack), features)
+
+    def all_gather_object(self, value):
+        return self.threads.exchange(self.rank, value)
 
     def all_gather_ints(self, values):
         return self.world.exchange(self.global_rank, list(values))
 
 
+class ThreadRanks:
+    """The ranks of one worker. `options` are further fields of their `Collectives`."""
+
+    def __init__(self, tp_size=1, dp_size=1, *, spans_nodes=False, **options):
+        self._tp_size, self._dp_size = tp_size, dp_size
+        self._ep_options, self._options = {"tp_size": tp_size, "spans_nodes": spans_nodes}, options
+        self._world = ThreadGroup(tp_size * dp_size)
+        self._tp_groups = [ThreadGroup(tp_size) for _ in range(dp_size)]
+        self._ep_groups = [ThreadGroup(dp_size) for _ in range(tp_size)]
+
+    def join(self, rank, device, local_experts=None):
+        dp_rank, tp_rank = divmod(rank, self._tp_size)
+        threads = self._ep_groups[tp_rank]
+        ep_group = ThreadEPGroup(dp_rank, self._dp_size, None, None, threads, **self._ep_options)
+        moe = local_experts and MoEDispatcher(
+            local_experts, device, ep_group if self._dp_size > 1 else None
+        )
+        place = tp_rank, self._tp_size, device, self._tp_groups[dp_rank], self._world, rank
+        return ThreadCollectives(*place, moe_dispatcher=moe, **self._options)
+
+    def run(self, job):
+        """Returns each rank's `job(rank)`. An error on one rank stops the others, and is raised."""
+        size, errors = self._tp_size * self._dp_size, []
+
+        def run(rank):
+            try:
+                return job(rank)
+            except BaseException as error:
+                errors.append(error)
+                for group in (self._world, *self._tp_groups, *self._ep_groups):
+                    group.barrier.abort()
+
+        with ThreadPoolExecutor(size) as threads:
+            results = list(threads.map(run, range(size)))
+        if errors:
+            raise errors[0]
+        return results
+
+
 def on_ranks(settings, job):
     """Loads the model on every rank, and returns each rank's `job(loaded, dp_rank)`."""
-    tp_size, dp_size, select_device = settings.tp_size, settings.dp_size, select.select_device
-    world = ThreadGroup(world_size := tp_size * dp_size)
-    tp_groups = [ThreadGroup(tp_size) for _ in range(dp_size)]
-    ep_groups = [ThreadGroup(dp_size) for _ in range(tp_size)]
-    errors = []
+    ranks, select_device = ThreadRanks(settings.tp_size, settings.dp_size), select.select_device
 
     def join(dist_init, parallel, device, local_experts=None):
-        dp_rank, tp_rank = divmod(dist_init.rank, tp_size)
-        ep_group = ThreadEPGroup(dp_rank, dp_size, None, None, ep_groups[tp_rank])
-        moe = local_experts and MoEDispatcher(
-            local_experts, device, ep_group if dp_size > 1 else None
-        )
-        return ThreadCollectives(
-            tp_rank, tp_size, device, tp_groups[dp_rank], world, dist_init.rank, moe_dispatcher=moe
-        )
+        return ranks.join(dist_init.rank, device, local_experts)
 
     def first_device(settings, rank=0):
         return select_device(settings.model_copy(update={"tp_size": 1, "dp_size": 1}))
 
     def run(rank):
-        try:
-            return job(load.load_model(settings, DistInitInfo(rank)), rank // tp_size)
-        except BaseException as error:
-            errors.append(error)
-            for group in (world, *tp_groups, *ep_groups):
-                group.barrier.abort()
+        return job(load.load_model(settings, DistInitInfo(rank)), rank // settings.tp_size)
 
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(world_size) as threads:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Collectives, "join", join)
         for module in (select, load):
             patch.setattr(module, "select_device", first_device)
-        results = list(threads.map(run, range(world_size)))
-    if errors:
-        raise errors[0]
-    return results
+        return ranks.run(run)

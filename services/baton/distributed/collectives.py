@@ -1,9 +1,10 @@
 """Collective operations between a worker's ranks, over NCCL on GPUs and over gloo on CPUs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -17,6 +18,15 @@ from baton_common.parallel_config import ParallelConfig
 # The timeout is long because the slowest rank may still be downloading or loading weights. A dead
 # rank is detected much sooner, by its IPC channel.
 _TIMEOUT = timedelta(hours=2)
+
+T = TypeVar("T")
+
+
+class CommBuffer(NamedTuple):
+    """GPU memory that a library has mapped into several ranks, outside torch's allocator."""
+
+    handle: Any  # the library's own object
+    num_bytes: int  # on this rank
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,10 @@ class Collectives:
     dp_size: int = field(default=1, kw_only=True)
     tp_group: ProcessGroup | None = field(default=None, kw_only=True)  # None is the world group
     moe_dispatcher: MoEDispatcher | None = field(default=None, kw_only=True)  # set under EP
+    # Whether the TP ranks are processes on one node, which can map each other's GPU memory.
+    is_on_one_node: bool = field(default=False, kw_only=True)
+    # A worker compiles its model twice and may have a draft model, and all of them share these.
+    comm_buffers: dict[Hashable, CommBuffer] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def join(
@@ -54,9 +68,24 @@ class Collectives:
         if local_experts and dp_size > 1:
             device_group = _new_subgroup(grid.T) if tp_size > 1 else None
             cpu_group = _new_subgroup(grid.T, "gloo") if device.type == "cuda" else device_group
-            ep_group = EPGroup(dp_rank, dp_size, device_group, cpu_group)
+            ep_group = EPGroup(
+                *(dp_rank, dp_size, device_group, cpu_group),
+                tp_size=tp_size,
+                spans_nodes=parallel.nnodes > 1,
+            )
         moe = MoEDispatcher(local_experts, device, ep_group) if local_experts else None
-        return cls(tp_rank, tp_size, device, dp_size=dp_size, tp_group=tp_group, moe_dispatcher=moe)
+        return cls(
+            *(tp_rank, tp_size, device),
+            dp_size=dp_size,
+            tp_group=tp_group,
+            moe_dispatcher=moe,
+            is_on_one_node=tp_size <= parallel.ranks_per_node,
+        )
+
+    @property
+    def comm_buffer_bytes(self) -> int:
+        """The GPU memory that the collectives' libraries hold, which torch does not count."""
+        return sum(each.num_bytes for each in self.comm_buffers.values())
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of `x` over the ranks. A contiguous `x` is overwritten with it."""
@@ -71,17 +100,22 @@ class Collectives:
         Each rank has `ceil(features / size)` columns, except that the last has what remains.
         """
         num_rows, width = len(x), -(-features // self.size)
-        parts = x.new_empty(self.size * num_rows, width)
+        parts = x.new_empty(self.size, num_rows, width)
         if num_rows:
-            padded = functional.pad(x, (0, width - x.shape[1])).contiguous()
-            all_gather_into(parts, padded, self.tp_group)
-        joined = parts.view(self.size, num_rows, width).transpose(0, 1).flatten(1)
-        return joined[:, :features].contiguous()
+            padded = x if x.shape[1] == width else functional.pad(x, (0, width - x.shape[1]))
+            all_gather_into(parts.flatten(0, 1), padded.contiguous(), self.tp_group)
+        return join_columns(parts, features)
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites a contiguous `x` with its values on the TP leader."""
         if self.size > 1:
             distributed.broadcast(x, group=self.tp_group, group_src=0)
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Returns the picklable `value` of every rank of this DP group."""
+        values = [value] * self.size
+        distributed.all_gather_object(values, value, self.tp_group)
+        return values
 
     def all_gather_int(self, value: int) -> list[int]:
         """Returns the signed 64-bit `value` of every rank of the worker, in all DP groups."""
@@ -92,6 +126,19 @@ class Collectives:
         local = torch.tensor([values], dtype=torch.int64, device=self.device)
         world = self if self.dp_size == 1 else Collectives(0, self.size * self.dp_size, self.device)
         return world.all_gather(local, world.size * len(values)).view(world.size, -1).tolist()
+
+
+def join_columns(parts: Tensor, features: int) -> Tensor:
+    """Puts `[ranks, rows, width]` side by side as `[rows, features]`, with at most one copy."""
+    _, num_rows, width = parts.shape
+    if num_rows <= 1:
+        return parts.flatten()[: num_rows * features].view(num_rows, features)
+    out, (num_whole, rest) = parts.new_empty(num_rows, features), divmod(features, width)
+    whole = out[:, : num_whole * width].view(num_rows, num_whole, width)
+    whole.copy_(parts[:num_whole].transpose(0, 1))
+    if rest:
+        out[:, -rest:].copy_(parts[num_whole, :, :rest])
+    return out
 
 
 def get_moe_dispatcher(collectives: Collectives | None) -> MoEDispatcher:

@@ -132,10 +132,11 @@ class ReferenceOps:
         if not routing.local_experts:
             return self._run_experts(RoutedTokens(x, topk_ids, weights), weight, glu, residual)
         dispatcher = get_moe_dispatcher(self._collectives)
-        received = dispatcher.dispatch(RoutedTokens(x, topk_ids, weights), routing.local_experts)
+        routed = RoutedTokens(x, topk_ids, weights)
+        received, combine = dispatcher.dispatch(routed, routing.local_experts)
         received = received._replace(topk_ids=dispatcher.to_local_ids(received.topk_ids))
-        results = self._run_experts(received, weight, glu)
-        return dispatcher.combine(results, routing.local_experts, residual)
+        out = combine(self._run_experts(received, weight, glu))
+        return out if residual is None else out + residual
 
     def attention(self, qkv: Tensor, layer: params.AttentionParams, pool: KVPool) -> Tensor:
         def norm_and_rope(x: Tensor, norm: NormParams | None) -> Tensor:

@@ -56,10 +56,10 @@ class SilentEPGroup(EPGroup):
     def all_gather(self, values):
         return [values, self.claims[-1] if self.claims else values]
 
-    def all_to_all(self, rows, sent, received):
+    def all_to_all(self, rows, sent, received, out):
         self.sizes.append(tuple(received))
         filler = 255 if rows.dtype == torch.uint8 else 0  # as int32, an expert id of -1
-        return torch.cat([rows[: sent[0]], rows.new_full((received[1], rows.shape[1]), filler)])
+        out.fill_(filler)[: sent[0]].copy_(rows[: sent[0]])
 
 
 def test_all_groups_replay_the_graph_of_the_largest_batch_or_none_does(

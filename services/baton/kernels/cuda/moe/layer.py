@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from baton.distributed.collectives import Collectives, get_moe_dispatcher
-from baton.distributed.moe_dispatch import RoutedTokens
+from baton.distributed.moe_dispatch import RoutedTokens, RunEagerly, TokenExchange, run_now
 from baton.kernels.cuda.moe.experts import CudaExpertWeights, run_experts, run_local_experts
 from baton.kernels.cuda.moe.routing import route
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
@@ -19,6 +19,8 @@ def fused_moe(
     residual: Tensor | None = None,
     positions: Tensor | None = None,
     collectives: Collectives | None = None,
+    exchange: TokenExchange | None = None,
+    run_eagerly: RunEagerly = run_now,
 ) -> Tensor:
     """Implements `Ops.moe`. Tokens whose `positions` are negative are padding.
 
@@ -29,6 +31,8 @@ def fused_moe(
         return run_experts(x, assigned, routing, weight, glu, residual)
     dispatcher = get_moe_dispatcher(collectives)
     routed = RoutedTokens(x, assigned.topk_ids, assigned.topk_weights)
-    received = dispatcher.dispatch(routed, routing.local_experts)
-    results = run_local_experts(received, routing, weight, glu, dispatcher.expert_load)
-    return dispatcher.combine(results, routing.local_experts, residual)
+    # Eager steps also get the most rows that could arrive. No routes then need more memory or other
+    # kernels than the worker's warm-up did.
+    received, combine = dispatcher.dispatch(routed, routing.local_experts, exchange, run_eagerly)
+    out = combine(run_local_experts(received, routing, weight, glu, dispatcher.expert_load))
+    return out if residual is None else out.add_(residual)

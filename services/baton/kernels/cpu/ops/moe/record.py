@@ -1,6 +1,6 @@
 """Records a mixture of experts, including the exchange of rows under expert parallelism."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,10 +48,10 @@ def moe(
     if not local:
         return _run_experts(tape, base, x, weight, glu, residual)
     out = tape.activation_like(x) if residual is None else residual
-    received = _dispatch(tape, base, x, local)
+    received, combine = _dispatch(tape, base, x, local)
     base = replace(base, num_rows=tape.row_count(received).address, num_experts=num_local)
     results = _run_experts(tape, base, received, weight, glu, residual=None)
-    _combine(tape, results, local, out, accumulate=residual is not None)
+    _combine(tape, results, combine, out, accumulate=residual is not None)
     return out
 
 
@@ -168,9 +168,12 @@ def _run_experts(
     return out
 
 
-def _dispatch(tape: Tape, base: args.MoEArgs, x: Tensor, local: LocalExperts) -> Tensor:
-    """Records the collective that sends rows to their experts' ranks. Returns the received rows.
+def _dispatch(
+    tape: Tape, base: args.MoEArgs, x: Tensor, local: LocalExperts
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Records the collective that sends rows to their experts' ranks.
 
+    Returns the received rows, and a function that calls the current step's `Dispatched.combine`.
     The received rows' routing replaces this rank's own in `MoEBuffers`.
     """
     dispatcher, count = get_moe_dispatcher(tape.collectives), tape.row_count(x)
@@ -178,28 +181,34 @@ def _dispatch(tape: Tape, base: args.MoEArgs, x: Tensor, local: LocalExperts) ->
     out = tape.activation(num_received, x.shape[1])
     routes = [buffers[name].view(-1, base.top_k) for name in ("topk_ids", "topk_weights")]
     sources, targets = (x.detach(), *routes), (out.detach(), *routes)  # see `Tape.activation`
+    pending: list[Callable[[Tensor], Tensor]] = []
 
     def dispatch() -> None:
-        rows = dispatcher.dispatch(RoutedTokens(*(each[: count.value] for each in sources)), local)
+        own = RoutedTokens(*(each[: count.value] for each in sources))
+        rows, combine = dispatcher.dispatch(own, local)
+        pending[:] = [combine]
         num_received.value = len(rows.x)
         rows = rows._replace(topk_ids=dispatcher.to_local_ids(rows.topk_ids))
         for target, values in zip(targets, rows, strict=True):
             target[: len(values)].copy_(values)
 
     tape.append_collective(dispatch)
-    return out
+    return out, lambda results: pending.pop()(results)
 
 
 def _combine(
-    tape: Tape, results: Tensor, local: LocalExperts, out: Tensor, *, accumulate: bool
+    tape: Tape,
+    results: Tensor,
+    combine: Callable[[Tensor], Tensor],
+    out: Tensor,
+    *,
+    accumulate: bool,
 ) -> None:
     """Records the collective that returns the experts' results to the ranks that sent the rows."""
-    dispatcher, num_received = get_moe_dispatcher(tape.collectives), tape.row_count(results)
-    source, target, count = results.detach(), out.detach(), tape.row_count(out)
-
-    def combine() -> None:
-        rows, computed = target[: count.value], source[: num_received.value]
-        rows.copy_(dispatcher.combine(computed, local, rows if accumulate else None))
-
+    source, num_received = results.detach(), tape.row_count(results)
+    target, count = out.detach(), tape.row_count(out)
+    store = Tensor.add_ if accumulate else Tensor.copy_
     tape.expert_stages.append(len(tape.stage_ends))
-    tape.append_collective(combine)
+    tape.append_collective(
+        lambda: store(target[: count.value], combine(source[: num_received.value]))
+    )

@@ -202,7 +202,7 @@ def test_a_kernel_that_leaves_the_gpu_unusable_is_left_out_at_the_next_start(mon
 
     trial = Doubling()
     with monkeypatch.context() as patch:
-        patch.setattr(selector, "_release_memory", illegal_access)
+        patch.setattr(selector, "release_memory", illegal_access)
         with pytest.raises(StartupError, match=r"fast for doubling.*illegal.*Start the worker"):
             trial.choose(trial.candidate("fast"), trial.candidate("triton", 9))
     trial = Doubling()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.attention import indexer, topk, triton_mla
 from baton.kernels.cuda.batch_metadata import TokenMetadata
+from baton.kernels.cuda.kv_cache.indexer_keys import IndexerQueries
 from baton.kernels.cuda.kv_cache.paged import PagedLayer
 from baton.kernels.cuda.launch import cdiv, num_sms
 from baton.kernels.params import CacheLayer, IndexerParams, LatentAttentionParams
@@ -88,12 +89,11 @@ class LatentCases:
         words = topk.words_per_row(rows.max_seq_len // stride)
         ranks = q.new_empty(self._count, words, dtype=torch.int32)
         out = ranks.new_empty(self._count, layer.top_k)
-        usual = indexer.choose_tiling(
-            layer.num_heads, 128, q.itemsize, is_decode=rows.max_query_len == 1
-        )
+        kernel, queries = indexer.TritonScores(rows.max_query_len == 1), IndexerQueries(q, weights)
+        usual = kernel.default_tiling(layer.num_heads, next(pools))
 
         def scan(tile: indexer.IndexerTiling = usual) -> None:
-            indexer.compute_scores(q, weights, rows, range(len(q)), layer, next(pools), ranks, tile)
+            replace(kernel, tiling=tile)(queries, rows, range(len(q)), layer, next(pools), ranks)
 
         choose = partial(topk.select_topk, ranks, rows.positions, stride, limit // stride, out)
         scan()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 from baton.cache.head_sharding import rank_heads
+from baton.cache.indexer_format import IndexerCodec
 from baton.cache.quantization import KVCodec
 
 FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -116,7 +117,8 @@ class KVCacheGroup:
     page_size: int  # in tokens
     parts: tuple[str, ...] = ("k", "v")
     tokens_per_row: int = 1
-    codec_id: str = ""  # `str(KVCodec)` if rows are quantized, and `width` then counts bytes
+    # If rows are quantized, the `str` of their `KVCodec` or `IndexerCodec`. `width` is then bytes.
+    codec_id: str = ""
     # Identifies the draft model whose KV this is, and is empty for the target model's own groups.
     # A drafter's groups come last and keep every position. No answer depends on their contents.
     drafter_id: str = ""
@@ -136,12 +138,16 @@ class KVCacheGroup:
 
     @property
     def kv_codec(self) -> KVCodec | None:
-        return KVCodec.parse(self.codec_id) if self.codec_id else None
+        return KVCodec.parse(self.codec_id) if self.codec_id and not self.indexer_codec else None
+
+    @property
+    def indexer_codec(self) -> IndexerCodec | None:
+        return IndexerCodec.parse(self.codec_id)
 
     @property
     def num_features(self) -> int:
         """The number of values in one part of one head, before any quantization."""
-        return codec.num_features if (codec := self.kv_codec) else self.width
+        return codec.num_features if (codec := self.kv_codec or self.indexer_codec) else self.width
 
     @property
     def page_rows(self) -> int:
@@ -160,7 +166,7 @@ class KVCacheGroup:
     def token_bytes(self) -> int:
         return -(-self.row_bytes // self.tokens_per_row)
 
-    def quantized(self, codec: KVCodec) -> "KVCacheGroup":
+    def quantized(self, codec: KVCodec | IndexerCodec) -> "KVCacheGroup":
         """Returns this group with its rows stored in the format of `codec`."""
         assert codec.num_features == self.num_features
         return replace(self, dtype="uint8", width=codec.width, codec_id=str(codec))

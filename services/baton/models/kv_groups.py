@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from baton.cache.indexer_format import PAGE_ROWS, IndexerCodec
 from baton.cache.quantization import FEATURE_ALIGNMENT, KVCodec
 from baton.cache.spec import CacheSpec, KVCacheGroup
 from baton_common.errors import StartupError
@@ -19,7 +20,8 @@ class KVGroupSpec:
     width: int  # features in one part of one head
     parts: tuple[str, ...] = ("k", "v")
     tokens_per_row: int = 1
-    is_kv: bool = False  # rows are keys, values or latents; only such groups are quantized
+    is_kv: bool = False  # rows are keys, values or latents, which `--kv-cache-dtype` quantizes
+    is_indexer: bool = False  # rows are an indexer's keys, which `--indexer-cache-dtype` quantizes
     value_dim: int = 0  # for MLA, the leading features of a row that also serve as its value
     top_k: int = 0  # if an indexer selects the rows to attend to, how many it selects
 
@@ -39,8 +41,10 @@ class KVGroupSpec:
         halves = self.layers[:num_layers], self.layers[num_layers:]
         return [replace(self, layers=layers) for layers in halves]
 
-    def to_kv_group(self, dtype: str, page_size: int, kv_format: str = "") -> KVCacheGroup:
-        """Returns the group for a worker's dtype, page size and `--kv-cache-dtype`."""
+    def to_kv_group(
+        self, dtype: str, page_size: int, kv_format: str = "", indexer_format: str = ""
+    ) -> KVCacheGroup:
+        """Returns the group for a worker's dtype, page size and formats of quantized rows."""
         if self.cache_spec.is_recurrent:
             # A recurrent state is rewritten for every token, so rounding errors would accumulate.
             dtype, page_size = "float32", 1
@@ -51,6 +55,9 @@ class KVGroupSpec:
         group = KVCacheGroup(
             self.name, self.cache_spec, *shape, dtype, page_size, self.parts, self.tokens_per_row
         )
+        if indexer_format and self.is_indexer:
+            group = replace(group, page_size=PAGE_ROWS * self.tokens_per_row)
+            return group.quantized(IndexerCodec(indexer_format, self.width))
         if not (kv_format and self.is_kv):
             return group
         if self.width % FEATURE_ALIGNMENT or self.value_dim % FEATURE_ALIGNMENT:

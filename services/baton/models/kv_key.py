@@ -22,6 +22,7 @@ _OMITTED = {
     "output_gate_type": "silu",
     "latent_norm_eps": 1e-6,
     "layer_names": (),
+    "indexer_format": "",
 }
 # Fields that need not be listed. The storage key includes the dtype that the worker really uses.
 _NOT_IN_KEY = "max_position_embeddings", "dtype"

@@ -68,12 +68,16 @@ def hadamard_rotate(x: Tensor, codec: KVCodec, *, inverse: bool = False) -> Tens
     if not codec.rotation_size:
         return x
     signs = x.new_tensor(codec.signs * (x.shape[-1] // codec.rotation_size))
-    x = x if inverse else x * signs
-    for level in range(codec.rotation_size.bit_length() - 1):
+    x = hadamard(x if inverse else x * signs, codec.rotation_size)
+    return x * signs if inverse else x
+
+
+def hadamard(x: Tensor, size: int) -> Tensor:
+    """Applies the orthonormal Hadamard transform, its own inverse, to each run of `size` values."""
+    for level in range(size.bit_length() - 1):
         first, second = torch.unflatten(x, -1, (-1, 2, 1 << level)).unbind(-2)
         x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
-    x = x * float(codec.rotation_size**-0.5)
-    return x * signs if inverse else x
+    return x * float(size**-0.5)
 
 
 def _decode_scales(scales: Tensor, codec: KVCodec) -> Tensor:

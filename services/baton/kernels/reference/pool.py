@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.interface import ForwardBatch, Ints, KVPool
 from baton.kernels.params import CacheLayer
+from baton.kernels.reference.indexer_quantization import dequantize_keys, quantize_keys
 from baton.kernels.reference.kv_quantization import dequantize_kv, quantize_kv
 
 
@@ -60,14 +61,11 @@ class SpanCacheView:
 
     def read(self, rows: range) -> Tensor:
         """Returns a range of cache rows as float32, `[heads, parts, rows, features]`."""
-        stored, codec = self.memory.index_select(2, self._slots(rows)), self.pool.group.kv_codec
-        return dequantize_kv(stored, codec) if codec else stored.float()
+        return decode_rows(self.memory.index_select(2, self._slots(rows)), self.pool.group)
 
     def write(self, rows: range, values: Tensor) -> None:
         """Stores `values`, which have the shape that `read` returns."""
-        codec = self.pool.group.kv_codec
-        stored = quantize_kv(values, codec) if codec else values.to(self.memory.dtype)
-        self.memory.index_copy_(2, self._slots(rows), stored)
+        self.memory.index_copy_(2, self._slots(rows), encode_rows(values, self.pool.group))
 
     def read_state(self) -> Tensor:
         """Returns the span's initial recurrent state, `[heads, parts, width]`."""
@@ -94,6 +92,21 @@ class SpanCacheView:
         assert rows.start >= self.skipped or not rows
         rebased = range(rows.start - self.skipped, rows.stop - self.skipped)
         return self.pool.locate(self.pages, rebased)
+
+
+def encode_rows(values: Tensor, group: KVCacheGroup) -> Tensor:
+    """Converts `[..., features]` to the `[..., width]` that the group stores."""
+    if group.indexer_codec:
+        return quantize_keys(values, group.indexer_codec)
+    codec = group.kv_codec
+    return quantize_kv(values, codec) if codec else values.to(getattr(torch, group.dtype))
+
+
+def decode_rows(stored: Tensor, group: KVCacheGroup) -> Tensor:
+    """Converts what the group stores to float32. An indexer's quantized keys stay rotated."""
+    if group.indexer_codec:
+        return dequantize_keys(stored, group.indexer_codec)
+    return dequantize_kv(stored, group.kv_codec) if group.kv_codec else stored.float()
 
 
 def span_views(

@@ -46,7 +46,7 @@ class CompressionShape:
         blocks = KVGroupSpec(name, FullAttentionSpec(), layers, 1, self.width, ("latent",))
         open_block = OpenBlockSpec(self.ratio, int(self.overlap))
         return [
-            replace(blocks, tokens_per_row=self.ratio, is_kv=self.is_kv),
+            replace(blocks, tokens_per_row=self.ratio, is_kv=self.is_kv, is_indexer=not self.is_kv),
             KVGroupSpec(f"{name}_open", open_block, layers, 1, 2 * self.gate_width, ("raw",)),
         ]
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from baton.kernels.cuda.attention.rope import pair_partners, rope_constants, rotate_pairs
 from baton.kernels.cuda.batch_metadata import TokenMetadata
+from baton.kernels.cuda.kv_cache.indexer_keys import store_keys
 from baton.kernels.cuda.kv_cache.paged import PagedLayer, find_slots
 from baton.kernels.cuda.kv_cache.quantization import codec_constants, quantize_runs, run_length
 from baton.kernels.cuda.launch import launch, next_pow2
@@ -38,6 +39,7 @@ def compress_kv(
         BLOCK_N=columns,
         PITCH=target.pitch,
         RUN=run_length(target.codec) if target.codec else 0,
+        INDEXER_CODEC=target.indexer_codec,
         **rope_constants(layer.rotary) | codec_constants(target.codec),
         num_warps=8,
     )
@@ -52,7 +54,7 @@ def _compress(
     BLOCKS: tl.constexpr, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, OFFSET: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     SIGN: tl.constexpr, PITCH: tl.constexpr, RUN: tl.constexpr, CODEC: tl.constexpr,
-    HADAMARD: tl.constexpr,
+    HADAMARD: tl.constexpr, INDEXER_CODEC: tl.constexpr,
 ) -> None:  # fmt: skip
     end = tl.load(positions + tl.program_id(0)) + 1
     if (end <= 0) | (end % TOKENS_PER_ROW != 0):
@@ -92,10 +94,13 @@ def _compress(
     cos_sin += (end - TOKENS_PER_ROW).to(tl.int64) * (2 * PAIRS)
     pooled = rotate_pairs(pooled, paired, dim, partner, cos_sin, OFFSET, PAIRS, INTERLEAVED, SIGN)
     table = target_pages + tl.load(target_offsets + span)
-    target += find_slots(table, end // TOKENS_PER_ROW - 1, end > 0, TARGET_PAGE) * PITCH
-    if CODEC is None:
-        tl.store(target + column, pooled.to(target.dtype.element_ty), column < WIDTH)
+    slot = find_slots(table, end // TOKENS_PER_ROW - 1, end > 0, TARGET_PAGE)
+    if INDEXER_CODEC is not None:
+        slots = tl.broadcast_to(slot, [1])
+        store_keys(pooled[None, :], target, slots, slots >= 0, TARGET_PAGE, INDEXER_CODEC)
+    elif CODEC is None:
+        tl.store(target + slot * PITCH + column, pooled.to(target.dtype.element_ty), column < WIDTH)
     else:
         first = tl.arange(0, BLOCK_N // RUN)[:, None] * RUN
         runs = tl.reshape(pooled, [BLOCK_N // RUN, RUN])
-        quantize_runs(runs, target, first, first < WIDTH, WIDTH, CODEC, HADAMARD)
+        quantize_runs(runs, target + slot * PITCH, first, first < WIDTH, WIDTH, CODEC, HADAMARD)

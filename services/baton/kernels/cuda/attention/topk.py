@@ -14,11 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.launch import cdiv, launch, next_pow2
+from baton.kernels.cuda.launch import cdiv, launch, next_pow2, num_sms
 
 FANOUT = tl.constexpr(8)
 ABSENT = tl.constexpr(-(2**31))  # lower than the rank of any score
 _UNIT_SCORES = 1024  # the scores in a unit, which also keeps the maxima aligned for vector loads
+_MIN_SPLITS = 16  # the programs that share one row of a library's logits
 
 
 def words_per_row(max_scores: int) -> int:
@@ -37,6 +38,31 @@ def select_topk(ranks: Tensor, positions: Tensor, stride: int, limit: int, out: 
     block = next_pow2(max(8 * top_k, cdiv(limit, 64)))
     args = ranks, positions, out, ranks.stride(0) // words_per_row(1), stride, top_k, block
     launch(_select_topk, (len(out),), *args, num_warps=min(max(block // 256, 1), 16))
+
+
+def store_logits(logits: Tensor, lengths: Tensor, ranks: Tensor) -> None:
+    """Stores the first `lengths` scores of each row of `logits` in `ranks`, for `select_topk`."""
+    splits = max(_MIN_SPLITS, 4 * num_sms(ranks.device) // len(logits))
+    grid = len(logits), min(splits, cdiv(logits.shape[1], _UNIT_SCORES))
+    units = ranks.stride(0) // words_per_row(1)
+    launch(_store_logits, grid, logits, lengths, ranks, logits.stride(0), units, _UNIT_SCORES)
+
+
+@triton.jit(do_not_specialize=["units"])
+def _store_logits(
+    logits: tl.tensor,
+    lengths: tl.tensor,
+    ranks: tl.tensor,
+    stride: tl.tensor,
+    units: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    count = tl.load(lengths + row)
+    for start in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
+        index = start + tl.arange(0, BLOCK)[:, None]
+        scores = tl.load(logits + row.to(tl.int64) * stride + index, index < count, other=0.0)
+        store_scores(ranks, units, row, start, scores.to(tl.float32), count)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton.cache.host.copies import HostCopy, HostCopyPlan
 from baton.cache.host.pool import HostPool
+from baton.kernels.cuda.kv_cache.paged import page_offset
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.cuda.launch import launch, next_pow2
 from baton.kernels.host_copier import host_pool_tensors
@@ -121,6 +122,8 @@ class CudaHostCopier:
 
     def _copy(self, group: int, table: Tensor, is_load: bool, layers: range | None = None) -> None:
         memory, host_tensor = self._pools[group].memory, self._host_tensors[group]
+        if tail := self._pools[group].tail // 4:  # such rows are not moved in vectors, so use words
+            memory, host_tensor = memory.view(torch.int32), host_tensor.view(torch.int32)
         num_layers, pages, parts, heads, page_rows, width = memory.shape
         layers = layers or range(num_layers)
         launch(
@@ -135,6 +138,7 @@ class CudaHostCopier:
             ALL_HEADS=host_tensor.shape[1],
             PAGE_ROWS=page_rows,
             WIDTH=width,
+            TAIL=tail,
             BLOCK=min(next_pow2(page_rows * width), _BLOCK),
         )
 
@@ -144,7 +148,8 @@ def _copy_pages(
     pool: tl.tensor, host: tl.tensor, table: tl.tensor, num_pages: tl.tensor,
     num_entries: tl.tensor, first_layer: tl.tensor, layers: tl.tensor, first_head: tl.tensor,
     IS_LOAD: tl.constexpr, LAYERS: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr,
-    ALL_HEADS: tl.constexpr, PAGE_ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ALL_HEADS: tl.constexpr, PAGE_ROWS: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copies the pages in `table`. The programs loop over blocks of each head, layer and part."""
     num_blocks = tl.cdiv(PAGE_ROWS * WIDTH, BLOCK)
@@ -158,7 +163,8 @@ def _copy_pages(
         mask = element < tl.load(table + 3 * entry + 2) * WIDTH
         pool_plane = ((layer * num_pages + page) * PARTS + part) * HEADS + head
         host_plane = ((host_page * ALL_HEADS + first_head + head) * LAYERS + layer) * PARTS + part
-        pool_ptrs = pool + pool_plane * (PAGE_ROWS * WIDTH) + element
+        pool_ptrs = pool + pool_plane * (PAGE_ROWS * WIDTH)
+        pool_ptrs += page_offset(element, PAGE_ROWS, WIDTH, TAIL)
         host_ptrs = host + host_plane * (PAGE_ROWS * WIDTH) + element
         if IS_LOAD:
             tl.store(pool_ptrs, tl.load(host_ptrs, mask), mask)

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.cache.indexer_format import IndexerCodec
 from baton.cache.quantization import KVCodec
+from baton.cache.spec import KVCacheGroup
 from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.launch import cdiv, launch, tile_shape
 
@@ -25,7 +27,16 @@ class PagedLayer:
     page_offsets: Tensor  # [num_spans] int32
     pages: Tensor  # int32: the block tables of all spans, concatenated
     tokens_per_row: int = 1
-    codec: KVCodec | None = None  # None unless the rows are quantized
+    codec: KVCodec | None = None  # None unless the rows are quantized KV
+    # None unless they are an indexer's quantized keys, whose pages `indexer_keys` lays out.
+    indexer_codec: IndexerCodec | None = None
+
+    @staticmethod
+    def of(
+        group: KVCacheGroup, memory: Tensor, page_offsets: Tensor, pages: Tensor
+    ) -> "PagedLayer":
+        formats = group.kv_codec, group.indexer_codec
+        return PagedLayer(memory, page_offsets, pages, group.tokens_per_row, *formats)
 
     @property
     def kernel_args(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +54,7 @@ class PagedLayer:
     @property
     def width(self) -> int:
         """The features in one row."""
-        return self.codec.num_features if self.codec else self.pitch
+        return codec.num_features if (codec := self.codec or self.indexer_codec) else self.pitch
 
 
 def write_rows(x: Tensor, tokens: TokenMetadata, target: PagedLayer) -> None:
@@ -67,6 +78,21 @@ def find_slots(
     """Returns the slots of a span's cache rows `index`. `table` points to its block table."""
     page = tl.load(table + index // PAGE_ROWS, mask, other=0).to(tl.int64)
     return page * PAGE_ROWS + index % PAGE_ROWS
+
+
+@triton.jit
+def page_offset(
+    element: tl.tensor, PAGE_ROWS: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
+) -> tl.tensor:
+    """Returns where a page keeps the element that is number `element` in row-major order.
+
+    The last `TAIL` elements of each row, which are an indexer's scales, come after all the others.
+    """
+    if TAIL:
+        row, column = element // WIDTH, element % WIDTH
+        in_tail = (PAGE_ROWS - 1) * (WIDTH - TAIL) + row * TAIL + column
+        element = tl.where(column < WIDTH - TAIL, element - row * TAIL, in_tail)
+    return element
 
 
 @triton.jit

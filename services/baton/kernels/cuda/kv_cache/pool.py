@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.cache.indexer_format import SCALE_BYTES
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.checksum import WEIGHT_MASK, WEIGHT_MULTIPLIER, as_words
+from baton.kernels.cuda.kv_cache.paged import page_offset
 from baton.kernels.cuda.launch import cdiv, launch, tile_shape
 from baton.kernels.interface import Ints
 from baton.kernels.streams import upload
@@ -41,7 +43,8 @@ class PoolLayers:
 class CudaPool:
     """A `KVPool` whose `memory` is `[layers, num_pages, parts, heads, page_rows, width]`.
 
-    One layer of it is a paged cache in FlashInfer's "HND" layout.
+    One layer of it is a paged cache in FlashInfer's "HND" layout. The exception is an indexer's
+    quantized keys, whose scales come after all the codes of their page.
     """
 
     def __init__(
@@ -59,18 +62,19 @@ class CudaPool:
             zeros(shape, dtype) if zeros else torch.zeros(shape, dtype=dtype, device=device)
         )
         self.layers = PoolLayers(self.memory)
+        self.tail = SCALE_BYTES if group.indexer_codec else 0  # see `page_offset`
 
     def copy(self, source: int, target: int, num_rows: int) -> None:
         layers, num_pages, parts, heads, page_rows, width = self.memory.shape
         grid = cdiv(num_rows * width, _BLOCK), parts * heads, layers
         args = self.memory, num_pages, source, target, num_rows
-        launch(_copy_page, grid, *args, parts * heads, page_rows, width, _BLOCK)
+        launch(_copy_page, grid, *args, parts * heads, page_rows, width, self.tail, _BLOCK)
 
     def gather(self, pages: Ints, row_range: range, out: Tensor) -> None:
-        move_rows(self.memory, pages, row_range, out, is_gather=True)
+        move_rows(self.memory, pages, row_range, out, is_gather=True, tail=self.tail)
 
     def scatter(self, pages: Ints, row_range: range, data: Tensor) -> None:
-        move_rows(self.memory, pages, row_range, data, is_gather=False)
+        move_rows(self.memory, pages, row_range, data, is_gather=False, tail=self.tail)
         page, offset = divmod(row_range.start, self.group.page_rows)
         is_kv_window = self.group.parts == ("k", "v") and not self.group.is_full_attn
         if offset and row_range and is_kv_window:
@@ -80,7 +84,7 @@ class CudaPool:
 
 
 def move_rows(
-    memory: Tensor, pages: Ints, row_range: range, staged: Tensor, *, is_gather: bool
+    memory: Tensor, pages: Ints, row_range: range, staged: Tensor, *, is_gather: bool, tail: int = 0
 ) -> None:
     """Copies cache rows between a pool's `memory` and `staged`, as `KVPool.gather` describes."""
     layers, num_pages, parts, heads, page_rows, width = memory.shape
@@ -96,6 +100,7 @@ def move_rows(
         PARTS=parts,
         PAGE_ROWS=page_rows,
         WIDTH=width,
+        TAIL=tail,
         BLOCK_M=rows,
         BLOCK_N=columns,
     )
@@ -111,6 +116,7 @@ def _copy_page(
     PLANES: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Copies a block of one plane of a page. A *plane* is the rows of one part of one head."""
@@ -119,6 +125,7 @@ def _copy_page(
     source_plane = (first_page + source) * PLANES + tl.program_id(1)
     target_plane = (first_page + target) * PLANES + tl.program_id(1)
     mask = element < rows * WIDTH
+    element = page_offset(element, PAGE_ROWS, WIDTH, TAIL)
     values = tl.load(pool + source_plane * (PAGE_ROWS * WIDTH) + element, mask)
     tl.store(pool + target_plane * (PAGE_ROWS * WIDTH) + element, values, mask)
 
@@ -135,6 +142,7 @@ def _move_rows(
     PARTS: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -148,7 +156,8 @@ def _move_rows(
 
     page = tl.load(pages + (first_row + row) // PAGE_ROWS, row < num_rows, other=0)
     plane = ((layer * num_pages + page) * PARTS + part) * tl.num_programs(2) + head
-    pool_ptrs = pool + (plane * PAGE_ROWS + (first_row + row) % PAGE_ROWS) * WIDTH + column
+    element = page_offset((first_row + row) % PAGE_ROWS * WIDTH + column, PAGE_ROWS, WIDTH, TAIL)
+    pool_ptrs = pool + plane * (PAGE_ROWS * WIDTH) + element
     staged_plane = head * tl.num_programs(1) + tl.program_id(1)
     staged_ptrs = staged + (staged_plane * num_rows + row) * WIDTH + column
     if IS_GATHER:

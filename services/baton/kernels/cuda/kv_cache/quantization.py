@@ -173,21 +173,28 @@ def _change_basis(
 def hadamard(x: tl.tensor, HADAMARD: tl.constexpr, INVERSE: tl.constexpr) -> tl.tensor:
     """Applies the randomized Hadamard transform, or its inverse, to `[runs, HADAMARD]` floats."""
     if HADAMARD:
-        RUNS: tl.constexpr = x.shape[0]
         index = tl.arange(0, HADAMARD)[None, :]
         sign_words = _one_of(index // 32, _SIGNS_0, _SIGNS_1, _SIGNS_2, _SIGNS_3)
         signs = 1 - 2 * (sign_words >> index % 32 & 1)
         if not INVERSE:
             x *= signs
-        for level in tl.static_range(7):
-            if 1 << level < HADAMARD:  # each level moves the index's lowest bit to the top
-                first, second = tl.split(tl.reshape(x, [RUNS, HADAMARD // 2, 2]))
-                both = tl.permute(tl.join(first + second, first - second), [0, 2, 1])
-                x = tl.reshape(both, [RUNS, HADAMARD])
-        x *= HADAMARD**-0.5
+        x = plain_hadamard(x)
         if INVERSE:
             x *= signs
     return x
+
+
+@triton.jit
+def plain_hadamard(x: tl.tensor) -> tl.tensor:
+    """Applies the orthonormal Hadamard transform to each row, of at most 128 floats."""
+    ROWS: tl.constexpr = x.shape[0]
+    SIZE: tl.constexpr = x.shape[1]
+    for level in tl.static_range(7):
+        if 1 << level < SIZE:  # each level moves the index's lowest bit to the top
+            first, second = tl.split(tl.reshape(x, [ROWS, SIZE // 2, 2]))
+            both = tl.permute(tl.join(first + second, first - second), [0, 2, 1])
+            x = tl.reshape(both, [ROWS, SIZE])
+    return x * SIZE**-0.5
 
 
 @triton.jit

@@ -11,6 +11,27 @@ from baton.kernels.cpu.ops.common import args as common
 
 CHUNK = 192  # cached rows that are scored at a time: a multiple of 4 and of every tile height
 
+FP4_BLOCK = 32  # the features of an indexer's FP4 key that share a scale
+FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # twice the magnitude of each E2M1 code
+FP4_KEY_OFFSET = 96  # makes a key's integers unsigned
+FP4_TABLES = 9  # the last of `IndexerCodecArgs.tables` rounds every code to zero
+
+
+class IndexerCodecArgs(Struct):
+    """A format of an indexer's keys and queries, as `baton.cache.indexer_format` defines it."""
+
+    rotation_size: int  # the Hadamard transform mixes all features, so this is their number
+    signs: F32Ptr  # [rotation_size]: all ones
+    is_fp4: int
+    mantissa_bits: int
+    min_normal: float
+    inverse_max_value: float
+    min_block_max: float
+    block_size: int
+    code_bytes: int
+    # [FP4_TABLES, 16]: table i has `FP4_KEY_OFFSET` plus each code's value times 16 / 2 ** i.
+    tables: abi.BytePtr
+
 
 class LatentCacheArgs(Struct):
     """One layer of a pool that has one head and one part, and the rows of it that a query sees."""
@@ -22,7 +43,8 @@ class LatentCacheArgs(Struct):
     vector_bytes: int
     width: int  # in features
     is_float32: int  # if not, the rows have the model's dtype or are quantized
-    codec: StructPtr[common.CodecArgs]  # null unless the rows are quantized
+    codec: StructPtr[common.CodecArgs]  # null unless the rows are quantized KV
+    indexer_codec: StructPtr[IndexerCodecArgs]  # null unless they are an indexer's quantized keys
     tokens_per_row: int
     max_visible: int  # a query sees at most this many rows: the latest, or those in `selection`
     selection: abi.I32Rows = abi.NO_ROWS  # an indexer's choice for each row of the batch
@@ -104,10 +126,34 @@ class TopKCandidates(Struct):
     rows: I32Ptr
 
 
+class IndexerWorkspace(Struct):
+    """One thread's scratch memory for scoring a chunk of an indexer's keys."""
+
+    head_weights: F32Ptr  # [panels, panel_width]
+    sums: F32Ptr  # [CHUNK, lanes]: each key's score, of which every lane has some heads' part
+    key_scales: F32Ptr  # [CHUNK]: the factor that each sum still lacks
+    ranks: I32Ptr  # [CHUNK]: the scores, as integers that sort in the same order
+    # Only FP4 that is multiplied as integers uses the remaining fields.
+    query_words: I32Ptr  # [panels, width / 4, panel_width]: four int8 features in each
+    dot_offsets: I32Ptr  # [panels, panel_width]: cancels `FP4_KEY_OFFSET` in each head's dots
+    key_bytes: abi.BytePtr  # [tile_rows, 4 * FP4_BLOCK]
+
+
+class QuantizeQueriesArgs(LatentArgs):
+    """Rotates and rounds each head like the keys of `caches`, for the rows that need scores."""
+
+    q: F32Rows
+    num_heads: int
+    top_k: int
+    out: F32Rows
+    workspaces: StructArray[LatentWriteWorkspace]
+
+
 class IndexerArgs(LatentReadArgs):
     """Scores every cached row, and selects the best `top_k` for each row of the batch."""
 
     partials: StructArray[TopKCandidates]
+    scans: StructArray[IndexerWorkspace]
     head_weights: F32Rows
     top_k: int
     out: abi.I32Rows

@@ -26,7 +26,7 @@ from baton.kernels.cpu.ops.latent.args import CHUNK, LatentCacheArgs, LatentRead
 
 # A chunk is padded to whole tiles for the scores, and to whole unrolled steps for the values.
 CHUNK_ALIGNMENT = math.lcm(TILE_ROWS, 4)
-_PREFETCH_ROWS = 2 * TILE_ROWS
+PREFETCH_ROWS = 2 * TILE_ROWS
 
 
 @jitted
@@ -92,7 +92,7 @@ def list_chunk(
 
     Entries from `end` on repeat the last address.
     """
-    capacity = CHUNK + _PREFETCH_ROWS
+    capacity = CHUNK + PREFETCH_ROWS
     count = min(end - start, capacity)
     if not_null(cache.hot_buffers) and cache.hot_buffers[span] >= 0:
         hot_rows = cache.hot_table.pages + (span * cache.max_visible + start)
@@ -115,7 +115,7 @@ def list_chunk(
             for index in range(run):
                 out[num_done + index] = address + index * vector_bytes
             num_done += run
-    for index in range(count, min(count + CHUNK_ALIGNMENT + _PREFETCH_ROWS, capacity)):
+    for index in range(count, min(count + CHUNK_ALIGNMENT + PREFETCH_ROWS, capacity)):
         out[index] = out[count - 1]
 
 
@@ -154,7 +154,7 @@ def stage_rows(
         for index in code.range(TILE_ROWS):
             row, ahead = (
                 row_pointer((work.addresses + first + index + shift).read(I64), dtype)
-                for shift in (0, _PREFETCH_ROWS)
+                for shift in (0, PREFETCH_ROWS)
             )
             target, step = out + index * op.pitch, LANES * OPERAND_PACK
             # Whole vectors that already have the operands' dtype are copied without conversion.
@@ -175,7 +175,7 @@ def stage_quantized_rows(
     """Dequantizes one tile of listed rows into `work.keys`, and prefetches a later tile's rows."""
     for index in code.range(TILE_ROWS):
         entry, target = work.addresses + first + index, work.keys + (first + index) * op.pitch
-        row, ahead = ((entry + shift).read_pointer(codec.levels) for shift in (0, _PREFETCH_ROWS))
+        row, ahead = ((entry + shift).read_pointer(codec.levels) for shift in (0, PREFETCH_ROWS))
         dequantize_row(code, codec, row, ahead, target)
         for k in code.range(op.depth - codec.num_features, step=LANES):
             (target + codec.num_features + k).store(code.constant(0.0))

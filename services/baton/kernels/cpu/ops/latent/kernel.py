@@ -10,6 +10,7 @@ from baton.kernels.cpu.ops.common import activations
 from baton.kernels.cpu.ops.common.codec import quantize_row
 from baton.kernels.cpu.ops.common.rows import apply_rope, locate_row, rms_norm, row_entry_point
 from baton.kernels.cpu.ops.latent import args, attention, context, indexer
+from baton.kernels.cpu.ops.latent.indexer_codec import quantize_key
 
 
 @jitted
@@ -40,12 +41,15 @@ def compress(op: args.CompressArgs, row: int, thread: int) -> None:
 
 @jitted
 def _write_row(cache: args.LatentCacheArgs, x: Address, address: int, scratch: Address) -> None:
+    if not (jit.not_null(cache.codec) or jit.not_null(cache.indexer_codec)):
+        _write_unquantized(cache, x, address)
+        return
+    for k in range(cache.width):  # quantizing overwrites its input
+        scratch[k] = x[k]
     if jit.not_null(cache.codec):
-        for k in range(cache.width):  # quantizing overwrites its input
-            scratch[k] = x[k]
         quantize_row(cache.codec, scratch, jit.as_bytes(address))
     else:
-        _write_unquantized(cache, x, address)
+        quantize_key(cache.indexer_codec, scratch, jit.as_bytes(address))
 
 
 @emits_ir
@@ -91,6 +95,7 @@ def _softmax_pool(
 ENTRY_POINTS = (
     row_entry_point(args.WriteLatentArgs, write_latent),
     row_entry_point(args.CompressArgs, compress),
+    row_entry_point(args.QuantizeQueriesArgs, indexer.quantize_queries),
     jit.entry_point(args.IndexerArgs, context.count_tasks, indexer.select_rows),
     jit.entry_point(args.MergeIndexerArgs, context.count_merge_tasks, indexer.merge),
     jit.entry_point(args.LatentAttentionArgs, context.count_tasks, attention.attention),

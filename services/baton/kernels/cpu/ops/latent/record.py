@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.cache.indexer_format import IndexerCodec
 from baton.cache.spec import DTYPE_BYTES
 from baton.kernels.cpu.abi import Rows
 from baton.kernels.cpu.ops.hisparse import record as hisparse
@@ -47,7 +48,7 @@ def compress_kv(tape: Tape, layer: CompressorParams, source: KVPool, target: KVP
     compressed = _cache_args(tape, layer.target, target)
     size, num_gates = compressed.tokens_per_row, compressed.width * (1 + layer.overlap)
     raw = _cache_args(tape, layer.source, source, lookback=size * layer.overlap, alignment=size)
-    if (raw.width, raw.tokens_per_row, raw.codec) != (2 * num_gates, 1, 0):
+    if (raw.width, raw.tokens_per_row) != (2 * num_gates, 1) or raw.codec or raw.indexer_codec:
         raise ValueError(f"cannot compress rows of {raw.width} into rows of {compressed.width}")
     row_size = num_gates + tape.target.panel_width
     op = args.CompressArgs(
@@ -68,19 +69,36 @@ def indexer_topk(
     keys = _cache_args(tape, layer.key_cache, pool)
     tape.check_shape(weights, layer.num_heads)
     if keys.codec:
-        raise ValueError("an indexer's keys cannot be quantized")
+        raise ValueError("an indexer's keys cannot have a format of KV")
     if layer.top_k < 1:
         raise ValueError(f"an indexer must select at least one row, not {layer.top_k}")
     top_k = min(layer.top_k, max(1, tape.inputs.context_length // keys.tokens_per_row))
     out, capacity = tape.activation(tape.inputs.num_rows, top_k, torch.int32), 2 * top_k + CHUNK
     max_splits, min_rows = 4 * tape.num_threads, max(top_k, 2 * CHUNK)
+    if keys.indexer_codec:
+        q = _quantize_queries(tape, q, layer.num_heads, top_k, keys)
     read = _read_args(tape, q, layer.num_heads, [keys], max_splits, min_rows)
     partials = tape.workspaces(
         args.TopKCandidates, count=read.num_partials, size=1, scores=capacity, rows=capacity
     )
-    head_weights = Rows.of(weights)
+    columns = round_up(layer.num_heads, tape.target.panel_width)
+    scans = tape.workspaces(
+        args.IndexerWorkspace,
+        head_weights=columns,
+        sums=CHUNK * tape.target.isa.lanes,
+        key_scales=CHUNK,
+        ranks=CHUNK,
+        query_words=columns * read.depth // 4,
+        dot_offsets=columns,
+        key_bytes=tape.target.isa.tile_rows * 4 * args.FP4_BLOCK,
+    )
     op = args.IndexerArgs(
-        **vars(read), partials=partials, head_weights=head_weights, top_k=top_k, out=Rows.of(out)
+        **vars(read),
+        partials=partials,
+        scans=scans,
+        head_weights=Rows.of(weights),
+        top_k=top_k,
+        out=Rows.of(out),
     )
     tape.append(op, args.MergeIndexerArgs(**vars(op)))
     return CpuSelection(out, keys.tokens_per_row)
@@ -92,6 +110,8 @@ def latent_attention(
     caches, heads = [_source_args(tape, q, layer, source) for source in sources], layer.num_heads
     if any(not layer.value_dim <= cache.width == caches[0].width for cache in caches):
         raise ValueError(f"all sources must have the same width, of at least {layer.value_dim}")
+    if any(cache.indexer_codec for cache in caches):
+        raise ValueError("attention cannot read an indexer's quantized keys")
     codec, *others = {unwrap_pool(source.pool)[0].group.kv_codec for source in sources}
     if others or (codec and layer.value_dim % (codec.rotation_size or 1)):
         raise ValueError("all sources must have one codec, whose rotation size divides value_dim")
@@ -108,6 +128,45 @@ def latent_attention(
     )
     tape.append(op, args.MergeLatentAttentionArgs(**vars(op)))
     return out
+
+
+def _quantize_queries(
+    tape: Tape, q: Tensor, num_heads: int, top_k: int, keys: LatentCacheArgs
+) -> Tensor:
+    tape.check_shape(q, num_heads * keys.width)
+    out = tape.activation_like(q)
+    op = args.QuantizeQueriesArgs(
+        **_base(tape, keys),
+        q=Rows.of(q),
+        num_heads=num_heads,
+        top_k=top_k,
+        out=Rows.of(out),
+        workspaces=tape.workspaces(args.LatentWriteWorkspace, addresses=1, row=keys.width),
+    )
+    tape.append(op)
+    return out
+
+
+def _indexer_codec_address(tape: Tape, codec: IndexerCodec) -> int:
+    def pack() -> int:
+        doubled = torch.tensor(args.FP4_DOUBLED)
+        factors = 8 / 2 ** torch.arange(args.FP4_TABLES)[:, None]
+        tables = (torch.cat([doubled, -doubled]) * factors).round() + args.FP4_KEY_OFFSET
+        fields = args.IndexerCodecArgs(
+            rotation_size=codec.num_features,
+            signs=tape.address(torch.ones(codec.num_features)),
+            is_fp4=codec.is_fp4,
+            mantissa_bits=codec.mantissa_bits,
+            min_normal=codec.min_normal,
+            inverse_max_value=1 / codec.max_value,
+            min_block_max=codec.min_block_max,
+            block_size=codec.block_size,
+            code_bytes=codec.code_bytes,
+            tables=tape.address(tables.to(torch.uint8)),
+        )
+        return tape.struct_address(fields)
+
+    return tape.shared(codec, pack)
 
 
 def _source_args(
@@ -161,6 +220,7 @@ def _cache_args(
         width=group.num_features,
         is_float32=group.dtype == "float32",
         codec=pool.codec_address,
+        indexer_codec=_indexer_codec_address(tape, codec) if (codec := group.indexer_codec) else 0,
         tokens_per_row=group.tokens_per_row,
         max_visible=UNLIMITED,
     )

@@ -1,10 +1,8 @@
 """Lets the CUDA backend's tests run on a GPU, or on a CPU with stand-ins for what it lacks."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,7 +34,6 @@ FOR_FLASHINFER = {
     "gpt_oss": {"head_dim": 64},
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
 }
-_MLA_MODULE = "flashinfer.mla._batch_mla._backends.fa2_backend.get_batch_mla_module"
 
 
 def load_cuda(model, **settings):
@@ -234,100 +231,6 @@ class Graphs(TorchDispatchMode):
                 kernel()
 
         return replay
-
-
-class FlashInferKernels:
-    """Stands in for FlashInfer's compiled module, beneath its installed Python wrapper.
-
-    It computes attention in torch from exactly the arguments that the kernel would get.
-    """
-
-    def __init__(self, monkeypatch, graphs=None):
-        import flashinfer.prefill
-
-        from baton.kernels.cuda.attention import flashinfer_backend
-
-        self.pinned = pretend_to_pin(monkeypatch)
-        self.plan_buffers = []
-        if graphs:
-            self.paged_run = graphs.kernel(self.paged_run)
-        monkeypatch.setattr(flashinfer_backend, "_why_no_build", lambda device: None)
-        monkeypatch.setattr(flashinfer.prefill, "get_batch_prefill_module", self._module)
-        latent = FlashInferLatent(graphs)
-        monkeypatch.setattr(_MLA_MODULE, lambda *variant: latent)
-
-    def _module(self, backend, *variant):
-        assert backend == "fa2"
-        return self
-
-    def plan(self, floats, ints, pinned, qo_indptr, kv_indptr, lengths, rows, spans, heads, *rest):
-        kv_heads, page_size, in_graph, width = rest[:4]
-        assert len(qo_indptr) == len(kv_indptr) == spans + 1
-        assert rows == qo_indptr[-1]
-        assert (kv_indptr.diff() == -(-lengths // page_size)).all()
-        if in_graph:  # the tiles that the planner reserves, however few SMs there are
-            queries = (rows - spans + 1) * heads // kv_heads
-            tile = 16 if queries <= 16 else 64 if queries <= 64 else 128
-            tiles = -(-rows * heads // kv_heads // tile) + spans - 1
-            assert heads * tiles * tile * (width + 1) * 4 <= len(floats)
-        self.plan_buffers.append(pinned)
-        schedule = torch.cat([qo_indptr, kv_indptr]).view(torch.uint8)
-        pinned[: len(schedule)] = schedule
-        ints[: len(schedule)].copy_(pinned[: len(schedule)], non_blocking=True)
-        return [heads, kv_heads, page_size]
-
-    def paged_run(self, floats, ints, plan, q, k, v, qo_indptr, kv_indptr, pages, last, *rest):
-        out, lse, is_causal, layout, window = rest[:5]
-        scale = rest[13]
-        assert layout == 1  # HND
-        assert plan == [q.shape[1], k.shape[1], k.shape[2]]
-        assert {x.dtype for x in (qo_indptr, kv_indptr, pages, last)} == {torch.int32}
-        assert {x.device for x in (k, v, qo_indptr, kv_indptr, pages, last, out)} == {q.device}
-        if q.is_meta:
-            return
-        schedule = torch.cat([qo_indptr, kv_indptr]).view(torch.uint8)
-        assert torch.equal(ints[: len(schedule)], schedule), "the plan is of another batch"
-        spans = zip(pairwise(qo_indptr), pairwise(kv_indptr), last, strict=True)
-        for (start, end), (first, stop), last_rows in spans:
-            assert 1 <= last_rows <= k.shape[2]
-            length = (stop - first - 1) * k.shape[2] + last_rows
-            keys, values = (
-                x[pages[first:stop]].transpose(0, 1).flatten(1, 2)[:, :length] for x in (k, v)
-            )
-            attended, log_sum = attend(q[start:end], keys, values, scale, is_causal, window + 1)
-            out[start:end] = attended
-            if lse is not None:
-                lse[start:end] = log_sum / math.log(2)
-
-
-class FlashInferLatent:
-    """Stands in for FlashInfer's compiled MLA module, whose plan holds all but the pages."""
-
-    def __init__(self, graphs):
-        if graphs:
-            self.run = graphs.kernel(self.run)
-
-    def plan(self, floats, ints, pinned, qo_indptr, kv_indptr, lengths, heads, values, is_causal):
-        schedule = torch.cat([qo_indptr, kv_indptr, lengths]).view(torch.uint8)
-        pinned[: len(schedule)] = schedule
-        ints[: len(schedule)].copy_(pinned[: len(schedule)], non_blocking=True)
-        return [len(lengths)]
-
-    def run(self, floats, ints, plan, q_front, q_back, front, back, pages, out, lse, *rest):
-        is_causal, heads, page_size, scale = rest[:4]
-        assert (q_front.shape[1:], q_back.shape[1:]) == ((heads, 512), (heads, 64))
-        assert (front.shape[1:], back.shape[1:]) == ((page_size, 512), (page_size, 64))
-        if out.is_meta:
-            return
-        (spans,) = plan
-        rows, firsts, lengths = ints.view(torch.int32)[: 3 * spans + 2].split(spans + 1)
-        for (start, end), own, length in zip(
-            pairwise(rows), pairwise(firsts), lengths, strict=True
-        ):
-            used = pages[slice(*own)]
-            keys = torch.cat([front[used], back[used]], dim=2).flatten(0, 1)[None, :length]
-            q = torch.cat([q_front[start:end], q_back[start:end]], dim=2)
-            out[start:end] = attend(q, keys, keys[..., :512], scale, is_causal)[0]
 
 
 def attend(q, keys, values, scale, is_causal=True, window=None):

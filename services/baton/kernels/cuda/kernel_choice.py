@@ -1,7 +1,9 @@
 """Runs the trials of all operations that a model uses, and holds the kernels that won them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
+from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
 from baton.kernels.cuda.rowwise_trials import check_rowwise_kernels
 from baton.kernels.cuda.trials.context import TrialContext
 
@@ -10,8 +12,13 @@ from baton.kernels.cuda.trials.context import TrialContext
 class ChosenKernels:
     """The kernels that `CudaOps` calls. A matmul's kernel is kept with its weight instead."""
 
+    attention: ChosenAttention = field(default_factory=ChosenAttention)
+
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
     """Runs the trials in a fixed order. All ranks of a worker must call it together."""
     check_rowwise_kernels(context)
-    return ChosenKernels()
+    check_kv_writes(context)
+    return ChosenKernels(
+        attention=choose_attention(context),
+    )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.cuda import DEVICE, ON_GPU, FlashInferKernels, Graphs
+from tests.support.cuda import DEVICE, ON_GPU, Graphs
+from tests.support.flashinfer_attention import FlashInferKernels
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from baton.engine.executor import StagingExtent
 from baton.kernels.cuda import graph_shapes
-from baton.kernels.cuda.attention import flashinfer_backend, metadata
+from baton.kernels.cuda.attention import metadata
 from baton.kernels.cuda.compiled import CudaForward
 from baton.runner.request_states import plan_from_spans
 from baton.scheduler.plan import PageCopy
@@ -204,29 +204,11 @@ def test_kv_arrives_from_the_reference_with_each_call_on_another_thread(folder, 
     target.assert_matches(oracle)
 
 
-def missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer", None)
-    return "FlashInfer cannot be imported"
-
-
-def unbuildable(monkeypatch):
-    def build(*variant):
-        raise RuntimeError("Ninja build failed")
-
-    monkeypatch.setattr("flashinfer.prefill.get_batch_prefill_module", build)
-    return "FlashInfer failed with RuntimeError: Ninja build failed"
-
-
-def wrong(monkeypatch):
-    monkeypatch.setattr(flashinfer_backend, "merge_attention_states", lambda parts, *_: parts[1])
-    return "FlashInfer differs from Triton"
-
-
-@pytest.mark.parametrize("break_flashinfer", [missing, unbuildable, wrong])
-def test_triton_takes_over_and_says_why(
-    flashinfer, folder, oracle, monkeypatch, caplog, break_flashinfer
+def test_triton_takes_over_from_a_missing_flashinfer_and_says_why(
+    flashinfer, folder, oracle, monkeypatch, caplog
 ):
-    reason = break_flashinfer(monkeypatch)
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    reason = "FlashInfer cannot be imported"
     settings = {"dtype": "bfloat16", "disable_decode_cuda_graph": True}
     loaded = load_cuda(folder, **settings)
     assert f"Triton attention: {reason}" in loaded.backend

@@ -27,7 +27,7 @@ from baton.cache.host.pool import HostPool
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.engine.executor import StagingExtent
 from baton.kernels import cuda
-from baton.kernels.cuda.attention.triton_backend import merge_attention_states
+from baton.kernels.cuda.attention.split_kv import merge_attention_states
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.moe import routing
 from baton.kernels.cuda.sampling import sample

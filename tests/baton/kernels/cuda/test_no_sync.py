@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 pytest.importorskip("flashinfer")
 
 from baton.kernels.cuda import quantized_matmul
-from baton.kernels.cuda.attention import flashinfer_backend, metadata
+from baton.kernels.cuda.attention import metadata
 from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.ops import CudaOps
@@ -22,7 +22,6 @@ from baton.scheduler.plan import Drafts, PageCopy
 from baton_proto.v1.worker_pb2 import Sampling
 from tests.support.cuda import (
     FOR_FLASHINFER,
-    FlashInferKernels,
     Traffic,
     idle_spans,
     random_executor,
@@ -30,6 +29,7 @@ from tests.support.cuda import (
     skip_launches,
 )
 from tests.support.families import FAMILIES
+from tests.support.flashinfer_attention import FlashInferKernels
 from tests.support.quantized import LAYOUTS, random_quantized
 
 META = torch.device("meta")
@@ -49,8 +49,6 @@ def plan(rows, sampling):
 def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
     launches = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
-    # The self-test would read a result from the device.
-    monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
     replay_in_python(monkeypatch)
     if cascade:
         monkeypatch.setattr(metadata, "CASCADE_MIN_PREFIX_TOKENS", 1)
@@ -72,7 +70,6 @@ def test_a_launch_only_queues_work(monkeypatch, attention, cascade):
 def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
     launches = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
-    monkeypatch.setattr(flashinfer_backend, "why_self_test_fails", lambda trial: None)
     replay_in_python(monkeypatch)
     backend = CudaBackend(META, torch.bfloat16)
     shape = FAMILIES[family] | FOR_FLASHINFER.get(family, {})
@@ -90,7 +87,6 @@ def test_a_launch_of_any_family_only_queues_work(monkeypatch, family):
 def test_a_draft_pass_is_queued_before_the_host_waits_for_the_last(monkeypatch, attention):
     events = skip_launches(monkeypatch)
     pinned = FlashInferKernels(monkeypatch).pinned
-    monkeypatch.setattr(flashinfer_backend, "why_build_fails", lambda *shape: None)
     replay_in_python(monkeypatch, lambda: events.append("replay"))
     monkeypatch.setattr(DeviceStream, "record_for_host", lambda _: lambda: events.append("wait"))
     backend = CudaBackend(META, torch.bfloat16, attention=attention)

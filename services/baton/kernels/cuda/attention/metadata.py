@@ -17,6 +17,9 @@ from baton.kernels.interface import ForwardBatch, Ints
 CASCADE_MIN_SPANS = 4
 CASCADE_MIN_PREFIX_TOKENS = 256
 CASCADE_MIN_SAVED_TOKENS = 16_384
+# A span of up to this many tokens, such as a token with its drafts, is bound by reading its
+# context. It counts as a decode.
+MAX_DECODE_TOKENS = 16
 # `page_lists` selects each span's pages from the block table. Above this size, slicing the table
 # span by span is faster than one boolean index.
 _MAX_BOOLEAN_INDEX_PAGES = 512
@@ -54,6 +57,24 @@ class AttentionMetadata:
     def is_decode(self) -> bool:
         """Whether every span has a single token, be it a decode or a prefill of one token."""
         return self.num_tokens == len(self.seq_lens)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any span has more than `MAX_DECODE_TOKENS`."""
+        return self.num_leading_decodes < len(self.seq_lens)
+
+    @property
+    def num_leading_decodes(self) -> int:
+        """The number of spans before the first prompt. The scheduler puts the decodes first."""
+        is_prompt = np.diff(self.query_start_loc) > MAX_DECODE_TOKENS
+        return int(is_prompt.argmax()) if is_prompt.any() else len(is_prompt)
+
+    def spans(self, start: int, stop: int) -> Self:
+        """Returns a batch of only these spans."""
+        starts = self.query_start_loc[start : stop + 1] - self.query_start_loc[start]
+        seq_lens = self.seq_lens[start:stop]
+        table = self.block_table[start:stop, : -(-seq_lens.max() // self.page_size)]
+        return type(self)(starts, seq_lens, table, self.page_size)
 
     def slot_mapping(self, spans: Ints, positions: Ints) -> Ints:
         """Returns each token's slot, `page * page_size + offset`, from its span and position."""
@@ -97,6 +118,13 @@ class AttentionMetadata:
         """Returns the contexts without their first `num_pages` pages."""
         seq_lens = self.seq_lens - num_pages * self.page_size
         table = self.block_table[:, num_pages:]
+        return type(self)(self.query_start_loc, seq_lens, table, self.page_size)
+
+    def with_prefix(self, prefix: "AttentionMetadata") -> Self:
+        """Returns the whole contexts of a cascade whose suffixes these are."""
+        shared = prefix.block_table.repeat(len(self.seq_lens), axis=0)
+        table = np.concatenate([shared, self.block_table], axis=1)
+        seq_lens = self.seq_lens + prefix.seq_lens
         return type(self)(self.query_start_loc, seq_lens, table, self.page_size)
 
     def merged(self) -> Self:

@@ -10,21 +10,25 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.cache.quantization import KVCodec
+from baton.kernels.cuda.attention import split_kv
 from baton.kernels.cuda.attention.metadata import AttentionFn, AttentionMetadata
 from baton.kernels.cuda.device_math import LOG2_E, dot
 from baton.kernels.cuda.kv_cache.quantization import codec_constants, load_tile
-from baton.kernels.cuda.launch import cdiv, dot_block, launch, next_pow2, num_sms
+from baton.kernels.cuda.launch import cdiv, dot_block, launch, num_sms
+from baton.kernels.interface import Ints
 from baton.kernels.params import AttentionParams
 from baton.kernels.streams import ALIGNMENT, upload
 
-_MAX_SPLITS = 32
+_DECODE_TILE = 16  # in queries
+# The fewest keys in a split. A prompt's partial results are larger, and so cost more to merge.
+_MIN_DECODE_SPLIT, _MIN_PROMPT_SPLIT = 128, 1024
 
 
 class TritonAttentionBackend:
     """An `AttentionBackend` that runs FlashAttention's algorithm in Triton.
 
-    A program takes a tile of the queries that share one KV head within one span. Decode batches
-    and graphs also split each context among several programs (split-KV), and merge the results.
+    A program takes a tile of the queries that share one KV head within one span, and one split
+    of that span's context.
     """
 
     can_cascade = False
@@ -51,9 +55,9 @@ class TritonAttentionBackend:
         # The tiles of q, k and v must fit in the 99 KiB of shared memory that small GPUs have.
         vector_bytes = self._block_d * (dtype or cache.dtype).itemsize
         self._block_n = min(max(16_384 // vector_bytes, 16), 64)
-        self._target_programs = 4 * num_sms(cache.device)
-        words = max_graph_size * (max_pages + 3 + 2 * self._gqa_ratio)
-        self._graph_buffer = cache.new_empty(4 * words + 8 * ALIGNMENT, dtype=torch.uint8)
+        self._num_spare = split_kv.num_spare_tiles(layer.num_kv_heads, num_sms(cache.device))
+        words = max_graph_size * (max_pages + 4) + 3 * self._graph_tiles(max_graph_size)
+        self._graph_buffer = cache.new_empty(4 * words + 10 * ALIGNMENT, dtype=torch.uint8)
 
     def plan(
         self,
@@ -69,34 +73,32 @@ class TritonAttentionBackend:
         that a buffered span attends to in place of its block table.
         """
         assert prefix is None
-        layer, split_kv = self._layer, for_graph or metadata.is_decode
-        block_m = 16 if split_kv else self._block_n
-        starts, seq_lens = metadata.query_start_loc, metadata.seq_lens
-        num_tiles = -(-np.diff(starts) * self._gqa_ratio // block_m)
-        if for_graph:
-            # A graph's grid is that of one token for each span. If tokens share tiles, the last
-            # span is empty, and takes the programs that are left over.
-            num_tiles[-1] += len(seq_lens) * cdiv(self._gqa_ratio, block_m) - num_tiles.sum()
-        tile_spans = np.repeat(np.arange(len(num_tiles), dtype=np.int32), num_tiles)
-        index_in_span = np.arange(len(tile_spans)) - (num_tiles.cumsum() - num_tiles)[tile_spans]
-        tile_starts = (index_in_span * block_m).astype(np.int32)
-        arrays = tile_spans, tile_starts, starts, seq_lens, *metadata.page_lists()
-        device_arrays = upload(arrays, self._device, self._graph_buffer if for_graph else None)
-        # A small decode batch has too few tiles to fill the GPU, so its contexts are split.
-        filling_splits = cdiv(self._target_programs, len(tile_spans) * layer.num_kv_heads)
-        num_splits = min(filling_splits, _MAX_SPLITS) if split_kv else 1
+        layer, is_decode = self._layer, for_graph or not metadata.has_prompts
+        block_m = _DECODE_TILE if is_decode else self._block_n
+        tiles, partial_starts = self.schedule(metadata, block_m, is_decode=is_decode)
+        num_partials = int(partial_starts[-1])
+        # The warm-up's short decode step has no splits, but must compile the merge.
+        has_merge = is_decode or num_partials > 0
+        if for_graph:  # its grid and its memory must suffice for every batch
+            size = len(metadata.seq_lens)
+            num_unused = self._graph_tiles(size) - len(tiles[0])
+            tiles = [np.append(each, np.full(num_unused, -1, np.int32)) for each in tiles]
+            num_partials = size + self._num_spare * cdiv(block_m, self._gqa_ratio)
+        arrays = partial_starts, *tiles, metadata.query_start_loc, metadata.seq_lens
+        buffer = self._graph_buffer if for_graph else None
+        device_arrays = upload([*arrays, *metadata.page_lists()], self._device, buffer)
 
         def attend(
             q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor | None = None
         ) -> Tensor:
             out = q.new_empty(q.shape) if out is None else out
-            partials = q.new_empty(num_splits, *q.shape, dtype=torch.float32) if split_kv else out
-            lse = partials.new_empty(partials.shape[:-1]) if split_kv else None
+            partials = q.new_empty(max(num_partials, 1), *q.shape[1:], dtype=torch.float32)
+            lse = partials.new_empty(partials.shape[:-1])
             launch(
                 _attend,
-                (len(tile_spans), layer.num_kv_heads, num_splits),
-                *(q, cache, sinks, partials, lse, *device_arrays, *hisparse),
-                *(len(q), layer.scale * LOG2_E.value),
+                (len(tiles[0]), layer.num_kv_heads),
+                *(q, cache, sinks, out, partials, lse, *device_arrays, *hisparse),
+                layer.scale * LOG2_E.value,
                 KV_HEADS=layer.num_kv_heads,
                 GQA_RATIO=self._gqa_ratio,
                 HEAD_DIM=layer.head_dim,
@@ -110,32 +112,43 @@ class TritonAttentionBackend:
                 **codec_constants(self._codec),
                 num_stages=2,
             )
-            return out if lse is None else merge_attention_states(partials, lse, out)
+            if has_merge:
+                split_kv.merge_attention_states(partials, lse, out, starts=device_arrays[0])
+            return out
 
         return attend
 
+    def schedule(
+        self, metadata: AttentionMetadata, block_m: int, *, is_decode: bool
+    ) -> tuple[list[Ints], Ints]:
+        """Returns each tile's span, first query and split, and where each token's partials start.
 
-def merge_attention_states(
-    partials: Tensor, lse: Tensor, out: Tensor, sinks: Tensor | None = None
-) -> Tensor:
-    """Merges partial attention results, `[num_splits, num_tokens, num_heads, head_dim]`, in `out`.
+        A token whose context is not split has no partial results.
+        """
+        query_lens, lengths = np.diff(metadata.query_start_loc), metadata.seq_lens
+        if window := self._layer.sliding_window:
+            lengths = np.minimum(lengths, window + block_m)
+        query_tiles = -(-query_lens * self._gqa_ratio // block_m)
+        minimum = _MIN_DECODE_SPLIT if is_decode else _MIN_PROMPT_SPLIT
+        splits = -(
+            -lengths // split_kv.split_length(lengths, query_tiles, self._num_spare, minimum)
+        )
+        spans, index = split_kv.enumerate_runs(query_tiles * splits)
+        query_tile, split = np.divmod(index, splits[spans])
+        partial_starts = split_kv.offsets(np.repeat(splits * (splits > 1), query_lens))
+        return [spans, query_tile * block_m, split], partial_starts
 
-    `lse` is the log-sum-exp of each partial result's scores, in base 2, as FlashInfer returns it.
-    `sinks` are for partial results that do not include them.
-    """
-    num_vectors, width = lse[0].numel(), partials.shape[-1]
-    vectors = max(1, 512 // next_pow2(width))
-    args = partials, lse, sinks, out, len(partials), num_vectors, partials.shape[2], width
-    launch(_merge, (cdiv(num_vectors, vectors),), *args, vectors, next_pow2(width))
-    return out
+    def _graph_tiles(self, size: int) -> int:
+        return size * cdiv(self._gqa_ratio, _DECODE_TILE) + self._num_spare
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit
 def _attend(
-    q: tl.tensor, cache: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    tile_spans: tl.tensor, tile_starts: tl.tensor, query_start_loc: tl.tensor, seq_lens: tl.tensor,
+    q: tl.tensor, cache: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor,
+    lse: tl.tensor, partial_starts: tl.tensor, tile_spans: tl.tensor, tile_starts: tl.tensor,
+    tile_splits: tl.tensor, query_start_loc: tl.tensor, seq_lens: tl.tensor,
     page_starts: tl.tensor, pages: tl.tensor, buffers: tl.tensor, hot_pages: tl.tensor,
-    num_tokens: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr,
+    scale: tl.tensor, KV_HEADS: tl.constexpr,
     GQA_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_ROWS: tl.constexpr,
     WINDOW: tl.constexpr, HOT_PAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, PITCH: tl.constexpr, CODEC: tl.constexpr, HADAMARD: tl.constexpr,
@@ -148,13 +161,15 @@ def _attend(
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # start the longest tiles first
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
     span = tl.load(tile_spans + tile)
+    if span < 0:  # a graph has more programs than this batch needs
+        return
     first = tl.load(tile_starts + tile)
+    split = tl.load(tile_splits + tile)
     query_start = tl.load(query_start_loc + span)
     query_len = tl.load(query_start_loc + span + 1) - query_start
-    if query_len == 0:
-        return
+    partial_start = tl.load(partial_starts + query_start)
+    num_splits = tl.maximum(tl.load(partial_starts + query_start + 1) - partial_start, 1)
     seq_len = tl.load(seq_lens + span)
     table = pages + tl.load(page_starts + span)
     if HOT_PAGES:  # noqa: SIM102 - `buffers` is None otherwise, and would not compile
@@ -174,7 +189,7 @@ def _attend(
     oldest = 0
     if WINDOW is not None:
         oldest = tl.maximum(seq_len - query_len + first // GQA_RATIO + 1 - WINDOW, 0)
-    split_len = tl.cdiv(end - oldest, tl.num_programs(2) * BLOCK_N) * BLOCK_N
+    split_len = tl.cdiv(end - oldest, num_splits * BLOCK_N) * BLOCK_N
     stop = tl.minimum(end, oldest + (split + 1) * split_len)
     running_max = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so an empty split gives no NaN
     exp_sum = tl.zeros([BLOCK_M], tl.float32)
@@ -204,43 +219,11 @@ def _attend(
         running_max = new_max
 
     exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
-    index += split.to(tl.int64) * num_tokens * (KV_HEADS * GQA_RATIO)
-    attended = (acc / exp_sum[:, None]).to(out.dtype.element_ty)
-    tl.store(out + index[:, None] * HEAD_DIM + column, attended, mask)
-    if lse is not None:
-        tl.store(lse + index, running_max + tl.log2(exp_sum), row < query_len)
-
-
-@triton.jit(do_not_specialize=["num_splits", "num_vectors"])
-def _merge(
-    partials: tl.tensor,
-    lse: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
-    num_splits: tl.tensor,
-    num_vectors: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    vector = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    column = tl.arange(0, BLOCK_N)[None, :]
-    mask = (vector < num_vectors) & (column < WIDTH)
-    running_max = tl.full([BLOCK_M, 1], -1e30, tl.float32)
-    exp_sum = tl.zeros([BLOCK_M, 1], tl.float32)
-    if sinks is not None:
-        running_max = tl.maximum(tl.load(sinks + vector % HEADS) * LOG2_E, running_max)
-        exp_sum += 1
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for split in range(num_splits):
-        source = vector + split * num_vectors
-        split_lse = tl.load(lse + source, vector < num_vectors, other=0.0)
-        values = tl.load(partials + source * WIDTH + column, mask, other=0.0).to(tl.float32)
-        new_max = tl.maximum(running_max, split_lse)
-        weight = tl.exp2(split_lse - new_max)
-        rescale = tl.exp2(running_max - new_max)
-        exp_sum = exp_sum * rescale + weight
-        acc = acc * rescale + values * weight
-        running_max = new_max
-    tl.store(out + vector * WIDTH + column, (acc / exp_sum).to(out.dtype.element_ty), mask)
+    attended = acc / exp_sum[:, None]
+    if num_splits == 1:
+        tl.store(out + index[:, None] * HEAD_DIM + column, attended.to(out.dtype.element_ty), mask)
+    else:
+        partial = (partial_start + row * num_splits + split).to(tl.int64)
+        partial = (partial * KV_HEADS + kv_head) * GQA_RATIO + q_id % GQA_RATIO
+        tl.store(partials + partial[:, None] * HEAD_DIM + column, attended, mask)
+        tl.store(lse + partial, running_max + tl.log2(exp_sum), row < query_len)

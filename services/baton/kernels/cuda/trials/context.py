@@ -26,6 +26,7 @@ class TrialContext:
     max_decode_graph_size: int = 0  # in tokens, or 0 without graphs
     # Other workers use the same weights through the weight cache, so their layout must not change.
     has_shared_weights: bool = False
+    attention_backend: str = "auto"  # or the only library that planned attention may use
 
     @property
     def device(self) -> torch.device:

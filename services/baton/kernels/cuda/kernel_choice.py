@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
+from baton.kernels.cuda.moe.expert_trial import choose_experts
+from baton.kernels.cuda.moe.routing_trial import check_routing
 from baton.kernels.cuda.rowwise_trials import check_rowwise_kernels
 from baton.kernels.cuda.trials.context import TrialContext
 
@@ -18,6 +20,8 @@ class ChosenKernels:
 def choose_kernels(context: TrialContext) -> ChosenKernels:
     """Runs the trials in a fixed order. All ranks of a worker must call it together."""
     check_rowwise_kernels(context)
+    check_routing(context)
+    choose_experts(context)
     check_kv_writes(context)
     return ChosenKernels(
         attention=choose_attention(context),

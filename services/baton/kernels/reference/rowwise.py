@@ -50,13 +50,7 @@ def apply_rope(x: Tensor, positions: Tensor, rope: params.RopeParams) -> Tensor:
 
 def route(logits: Tensor, input_ids: Tensor, routing: params.MoERouting) -> tuple[Tensor, Tensor]:
     """Returns each token's expert ids and their weights, both `[num_tokens, top_k]`."""
-    match routing.scoring_func:
-        case "softmax":
-            scores = logits.softmax(-1)
-        case "sigmoid":
-            scores = logits.sigmoid()
-        case "sqrtsoftplus":
-            scores = functional.softplus(logits).sqrt()
+    scores = router_scores(logits, routing)
     if routing.token_to_experts is not None:
         topk_ids = routing.token_to_experts.index_select(0, input_ids).long()
     else:
@@ -73,6 +67,17 @@ def route(logits: Tensor, input_ids: Tensor, routing: params.MoERouting) -> tupl
     if routing.expert_scales is not None:
         weights = weights * routing.expert_scales[topk_ids]
     return topk_ids, weights * routing.routed_scaling_factor
+
+
+def router_scores(logits: Tensor, routing: params.MoERouting) -> Tensor:
+    """Applies the scoring function."""
+    match routing.scoring_func:
+        case "softmax":
+            return logits.softmax(-1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrtsoftplus":
+            return functional.softplus(logits).sqrt()
 
 
 def topk_indices(scores: Tensor, count: int) -> Tensor:

@@ -9,10 +9,12 @@ import torch
 
 pytest.importorskip("triton")
 
+from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels.cuda.moe import experts, routing
 from baton.kernels.cuda.moe.layer import fused_moe
+from baton.kernels.cuda.moe.routing_trial import ROUTING_RTOL
 from baton.kernels.interface import ExpertWeights, ForwardBatch
-from baton.kernels.params import SWIGLU, GluParams, MoERouting
+from baton.kernels.params import SWIGLU, GluParams, LocalExperts, MoERouting
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.reference import rowwise as reference
 from baton.kernels.reference.ops import ReferenceOps
@@ -63,7 +65,7 @@ def test_routes_match_and_ties_go_to_the_earliest(router):
     assigned = routing.route(logits, tokens, router)
     topk_ids, weights = reference.route(logits, tokens, router)
     assert torch.equal(ids_from_queues(assigned), topk_ids)
-    torch.testing.assert_close(assigned.topk_weights, weights, rtol=2e-5, atol=0)
+    torch.testing.assert_close(assigned.topk_weights, weights, rtol=ROUTING_RTOL, atol=0)
 
 
 @every_router
@@ -147,3 +149,26 @@ def test_a_graph_follows_new_routes_and_padding_changes_no_other_row(graphs):
     replay()
     assert ON_GPU or graphs.replays == 1
     assert torch.equal(captured[:4], results[-1][:4])
+
+
+def test_few_programs_and_short_batches_give_the_same_results(monkeypatch):
+    router = replace(ROUTERS["softmax"], local_experts=LocalExperts(range(2, 5), 80, False))
+    case, load = mixture(torch.bfloat16, 20, ROUTERS["all"], 80, 40), ints([0] * 3).long()
+    topk_ids, weights = reference.route(Noise()(20, 7), case.tokens, router)
+    received = RoutedTokens(case.x, topk_ids.int(), weights)
+    expected = experts.run_local_experts(received, router, case.weight, SWIGLU, load)
+
+    launches, launch = [], experts.launch
+
+    def recorded(kernel, grid, *args, **constants):
+        launches.append((kernel, grid))
+        launch(kernel, grid, *args, **constants)
+
+    monkeypatch.setattr(experts, "launch", recorded)
+    monkeypatch.setattr(experts, "num_sms", lambda device: 2)
+    monkeypatch.setattr(experts, "_PROGRAMS_PER_SM", 1)
+    monkeypatch.setattr(experts, "MAX_RECEIVED_TOKENS", 12)
+    found = experts.run_local_experts(received, router, case.weight, SWIGLU, load)
+    assert torch.equal(found, expected)
+    assert [grid for kernel, grid in launches if kernel is experts._grouped_matmul] == [(2,)] * 4
+    assert load.tolist() == [2 * int((topk_ids == each).sum()) for each in range(2, 5)]

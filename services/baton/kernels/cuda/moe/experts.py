@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer as two grouped matmuls and a weighted sum.
+"""The experts of an MoE layer, and their portable kernels: two grouped matmuls and a weighted sum.
 
 The routing stays on the GPU, so that a CUDA graph can capture the layer. A *choice* is one of a
 token's top-k experts, as in `ExpertAssignments`.
@@ -6,6 +6,7 @@ token's top-k experts, as in `ExpertAssignments`.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import triton
@@ -20,6 +21,7 @@ from baton.kernels.cuda.launch import (
     dot_block,
     launch,
     next_pow2,
+    num_sms,
     stages_that_fit,
 )
 from baton.kernels.cuda.moe.routing import ExpertAssignments, assign_local_experts
@@ -38,6 +40,12 @@ _LARGE_INT4_TILE = TileConfig(64, 128, warps=8, stages=3, block_k=128)
 _FLOAT32_TILE = TileConfig(16, 64, warps=4, stages=3, block_k=32)
 _SMALL_TILE_MAX_LOAD = 16  # the small tile is used up to this many choices for the average expert
 _SUM_COLUMNS = 1024
+# A grouped matmul has at most this many programs for each SM. It is a multiple of the number that
+# an SM runs at once, so that the last wave is full too.
+_PROGRAMS_PER_SM = 12
+# The buffers have room for all choices, though under expert parallelism most are other ranks'. A
+# rank therefore runs at most this many received tokens at a time.
+MAX_RECEIVED_TOKENS = 8192
 
 StoredWeight = Tensor | CudaQuantizedWeight
 
@@ -55,12 +63,30 @@ class CudaExpertProjection:
     is_gated: bool = False
 
 
-@dataclass(frozen=True)
+class ExpertsFn(Protocol):
+    """A kernel together with the weights of one layer, in the layout that it reads."""
+
+    def __call__(self, x: Tensor, assigned: ExpertAssignments, residual: Tensor | None) -> Tensor:
+        """Does what `run_experts` does, for at least one token."""
+
+
+@dataclass
 class CudaExpertWeights:
     """The stacked weights of a layer's experts."""
 
     up: CudaExpertProjection  # with the gate, if there is one
     down: CudaExpertProjection
+    library_kernel: ExpertsFn | None = None
+
+    def replace_with(self, kernel: ExpertsFn) -> None:
+        """Makes a library's kernel run the layer. The projections keep only their shapes."""
+
+        def freed(projection: CudaExpertProjection) -> CudaExpertProjection:
+            assert isinstance(projection.weight, CudaQuantizedWeight)
+            weight = projection.weight.map_tensors(lambda each: each.to("meta"))
+            return CudaExpertProjection(weight, is_gated=projection.is_gated)
+
+        self.up, self.down, self.library_kernel = freed(self.up), freed(self.down), kernel
 
 
 def pack_experts(
@@ -126,8 +152,11 @@ def run_local_experts(
     whatever its weight, and a token with only such ids gets zeros, whatever its row holds. Each
     local expert's number of tokens is added to `load`.
     """
-    assigned = assign_local_experts(received, routing, load)
-    return run_experts(received.x, assigned, routing, weight, glu)
+    results = []
+    for part in zip(*(torch.split(each, MAX_RECEIVED_TOKENS) for each in received), strict=True):
+        assigned = assign_local_experts(tokens := RoutedTokens(*part), routing, load)
+        results.append(run_experts(tokens.x, assigned, routing, weight, glu))
+    return results[0] if len(results) == 1 else torch.cat(results)
 
 
 def run_experts(
@@ -139,16 +168,33 @@ def run_experts(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Returns `residual` plus each token's weighted sum over the experts that it is assigned to."""
+    if not len(x):
+        return torch.empty_like(x)
+    if weight.library_kernel:
+        return weight.library_kernel(x, assigned, residual)
     up_tile, down_tile = (
         _choose_tile(x, each.weight, assigned, routing.num_experts)
         for each in (weight.up, weight.down)
     )
     hidden = grouped_matmul(x, weight.up, assigned, glu, up_tile)
     results = grouped_matmul(hidden, weight.down, assigned, tile=down_tile)
-    out, (num_tokens, width) = torch.empty_like(x), x.shape
-    columns = min(next_pow2(width), _SUM_COLUMNS)
-    args = results, assigned.topk_ids, assigned.topk_weights, residual, out, routing.top_k
-    launch(_sum_choices, (num_tokens, cdiv(width, columns)), *args, width, columns)
+    return sum_choices(results, assigned, residual)
+
+
+def sum_choices(
+    results: Tensor,
+    assigned: ExpertAssignments,
+    residual: Tensor | None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """Returns `residual` plus the weighted sum of each token's `results`.
+
+    `rows` has the row of `results` for each choice. By default that is the choice itself.
+    """
+    (num_tokens, top_k), width = assigned.topk_ids.shape, results.shape[1]
+    out, columns = results.new_empty(num_tokens, width), min(next_pow2(width), _SUM_COLUMNS)
+    args = results, rows, assigned.topk_ids, assigned.topk_weights, residual, out
+    launch(_sum_choices, (num_tokens, cdiv(width, columns)), *args, top_k, width, columns)
     return out
 
 
@@ -182,14 +228,14 @@ def grouped_matmul(
     out = x.new_empty(num_choices, outputs // 2 if is_gated else outputs)
     tile = tile or _choose_tile(x, weight, assigned, num_experts)
     columns = min(tile.columns, dot_block(outputs))
-    # The grid is an upper bound: each selected expert may end with a tile that is nearly empty.
+    # This is an upper bound: each selected expert may end with a tile that is nearly empty.
     max_tiles = (num_choices + min(num_experts, num_choices) * (tile.rows - 1)) // tile.rows
     block_k = layout.block_k(tile.block_k) if layout else min(tile.block_k, dot_block(inputs))
     weight_bytes = columns * (step_bytes(layout, block_k) if layout else block_k * x.itemsize)
     stages = stages_that_fit(tile, tile.rows * block_k * x.itemsize + weight_bytes, x.device)
     launch(
         _grouped_matmul,
-        (max_tiles * cdiv(outputs, columns),),
+        (min(max_tiles * cdiv(outputs, columns), _PROGRAMS_PER_SM * num_sms(x.device)),),
         *(x, *tensors, projection.bias, out),
         *(assigned.counts, assigned.queues, assigned.queues.shape[1]),
         LAYOUT=layout,
@@ -218,21 +264,46 @@ def _grouped_matmul(
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes one tile. `PAIR` is the number of matrices whose rows alternate."""
-    # Adjacent programs share their tokens and their expert, which then hit in the L2 cache.
-    tile = tl.program_id(0) // ((OUTPUTS + BLOCK_N - 1) // BLOCK_N)
-    block = tl.program_id(0) % ((OUTPUTS + BLOCK_N - 1) // BLOCK_N)
-    expert_ids = tl.arange(0, BLOCK_E)
-    tiles = (tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0) + BLOCK_M - 1) // BLOCK_M
-    is_before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(is_before.to(tl.int32), 0).to(tl.int64)
-    if expert >= EXPERTS:
-        return
-    first_tile = tl.sum(tl.where(is_before, tiles, 0), 0)
-    queue_index = (tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)
-    row_mask = queue_index < tl.load(counts + expert)
-    choice = tl.load(queues + expert * queue_size + queue_index, row_mask, other=0)
+    """Loops over the tiles that have tokens. `PAIR` is the number of matrices that alternate."""
+    BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
+    num_tiles = tl.sum(_count_tiles(counts, EXPERTS, BLOCK_E, BLOCK_M), 0)
+    # Adjacent programs share their tokens and their expert, which then hit in the L2 cache. Hoisted
+    # values would stay in registers that the matmul needs.
+    for item in tl.range(
+        tl.program_id(0), num_tiles * BLOCKS, tl.num_programs(0), num_stages=1, disable_licm=True
+    ):
+        tile, tiles = item // BLOCKS, _count_tiles(counts, EXPERTS, BLOCK_E, BLOCK_M)
+        is_before = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(is_before.to(tl.int32), 0).to(tl.int64)
+        first_tile = tl.sum(tl.where(is_before, tiles, 0), 0)
+        queue_index = (tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)
+        row_mask = queue_index < tl.load(counts + expert)
+        choice = tl.load(queues + expert * queue_size + queue_index, row_mask, other=0)
+        _expert_tile(
+            x, weight, scales, zeros, row_scales, bias, out, expert, choice, row_mask,
+            item % BLOCKS, LAYOUT, GLU, PAIR, CHOICES_PER_INPUT, OUTPUTS, INPUTS, BLOCK_M, BLOCK_N,
+            BLOCK_K, STAGES,
+        )  # fmt: skip
 
+
+@triton.jit
+def _count_tiles(
+    counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tensor:
+    expert = tl.arange(0, BLOCK_E)
+    return (tl.load(counts + expert, expert < EXPERTS, other=0) + BLOCK_M - 1) // BLOCK_M
+
+
+@triton.jit
+def _expert_tile(
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    bias: tl.tensor, out: tl.tensor, expert: tl.tensor, choice: tl.tensor, row_mask: tl.tensor,
+    block: tl.tensor,
+    LAYOUT: tl.constexpr, GLU: tl.constexpr, PAIR: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Computes one block of an expert's outputs, for some of the choices in its queue."""
     output = tl.minimum(block * BLOCK_N + tl.arange(0, BLOCK_N), OUTPUTS - 1)
     inputs = x + (choice // CHOICES_PER_INPUT).to(tl.int64) * INPUTS
     weight_row = expert * OUTPUTS + output
@@ -270,6 +341,7 @@ def _grouped_matmul(
 @triton.jit
 def _sum_choices(
     results: tl.tensor,
+    rows: tl.tensor,
     topk_ids: tl.tensor,
     weights: tl.tensor,
     residual: tl.tensor,
@@ -285,7 +357,8 @@ def _sum_choices(
     for k in tl.static_range(TOP_K):
         choice = row * TOP_K + k
         is_local = tl.load(topk_ids + choice) >= 0
-        values = tl.load(results + choice * WIDTH + column, is_local & (column < WIDTH), other=0.0)
+        source = choice if rows is None else tl.load(rows + choice, is_local, other=0).to(tl.int64)
+        values = tl.load(results + source * WIDTH + column, is_local & (column < WIDTH), other=0.0)
         acc += tl.load(weights + choice, is_local, other=0.0) * values.to(tl.float32)
     if residual is not None:
         acc += tl.load(residual + row * WIDTH + column, column < WIDTH).to(tl.float32)

@@ -17,7 +17,7 @@ _SKIPPED_OPS = (
     *("layer_norm", "scale", "gate", "soft_cap", "apply_rope", "attention", "latent_attention"),
     *("write_cache", "compress_kv", "indexer_topk", "causal_conv1d", "mamba", "gated_delta"),
     *("hyper_read", "hyper_write", "activate", "keep_logits_rows", "all_reduce", "all_gather"),
-    *("write_rows", "read_rows"),
+    *("write_rows", "read_rows", "mla"),
 )
 
 

@@ -182,6 +182,16 @@ class LatentSource:
     selection: IndexerSelection | None = None  # restricts attention to the selected rows
 
 
+@dataclass(frozen=True)
+class MLAParams:
+    """The part of an MLA layer between its queries and its output projection."""
+
+    attention: params.LatentAttentionParams  # its `value_dim` is the size of the latent
+    w_uk: PackedWeight  # the key half of `kv_b_proj`: `[num_heads, latent, nope_dim]`
+    w_uv: PackedWeight  # its value half: `[num_heads, v_head_dim, latent]`
+    kv_scale: float = 1  # the cache holds each row divided by this
+
+
 class Ops(Protocol):
     """The operations from which a model builds its forward pass over one `ForwardBatch`.
 
@@ -361,6 +371,21 @@ class Ops(Protocol):
 
         The batch's own rows must have been written already. `q` is `[num_heads * width]`, and the
         result is `[num_heads * value_dim]`.
+        """
+
+    def mla(
+        self,
+        q_nope: Tensor,
+        q_rope: Tensor,
+        layer: MLAParams,
+        source: LatentSource,
+        *,
+        only_logits_rows: bool = False,
+    ) -> Tensor:
+        """Runs MLA over rows that hold a latent and a RoPE key. See `baton.kernels.mla`.
+
+        A backend may instead expand the latents into each head's keys and values. The result is
+        `[num_heads * v_head_dim]`, after `keep_logits_rows` if `only_logits_rows` is set.
         """
 
     def hyper_read(

@@ -14,6 +14,7 @@ from baton.kernels.cuda.attention import indexer, triton_mla
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.interface import BatchLimits, LatentSource, Ops, PackedWeight
+from baton.kernels.mla import absorbed_mla
 from baton.kernels.params import CacheLayer, IndexerParams, LatentAttentionParams, RecurrenceParams
 
 
@@ -224,6 +225,8 @@ class OpTracer:
         else:
             self.has_sparse_latents = True
         return TracedTensor(layer.num_heads * layer.value_dim)
+
+    mla = _traced(absorbed_mla, "mla")
 
     def _add_pool(self, cache_layer: CacheLayer, pool: CudaPool) -> None:
         if not isinstance(pool, CudaHiSparsePool):

@@ -25,6 +25,7 @@ from baton.kernels.cuda.op_tracer import is_dense_mla
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight
 from baton.kernels.cuda.recurrent import conv1d, scan
 from baton.kernels.interface import KVPool, LatentSource
+from baton.kernels.mla import absorbed_mla
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
 
 
@@ -209,6 +210,8 @@ class CudaOps:
             q = quantization.change_basis(q, codec, inverse=False)
         out = triton_mla.latent_attention(q, tokens, layer, resolved, self.workspace.memory)
         return quantization.change_basis(out, codec, inverse=True) if codec else out
+
+    mla = absorbed_mla
 
     def keep_logits_rows(self, x: Tensor) -> Tensor:
         indices = self.metadata.logits_indices

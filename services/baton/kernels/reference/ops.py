@@ -11,6 +11,7 @@ from baton.distributed.collectives import Collectives, get_moe_dispatcher
 from baton.distributed.moe_dispatch import RoutedTokens
 from baton.kernels import params
 from baton.kernels.interface import ForwardBatch, Ints, KVPool, LatentSource
+from baton.kernels.mla import absorbed_mla
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
 from baton.kernels.quantized import Weight, dequantize
 from baton.kernels.reference import recurrent, rowwise
@@ -251,6 +252,8 @@ class ReferenceOps:
                 lse = torch.logaddexp(lse, layer.sinks[:, None])
             outputs.append(((logits - lse).exp() @ keys[:, : layer.value_dim]).flatten(1))
         return torch.cat(outputs)
+
+    mla = absorbed_mla
 
     def hyper_read(
         self, streams: Tensor, mix: Tensor, layer: params.HyperConnectionParams

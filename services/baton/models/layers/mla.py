@@ -1,8 +1,8 @@
 """Multi-head latent attention (MLA), and DeepSeek sparse attention (DSA), which adds an indexer.
 
-The cache holds only the latent and one RoPE key for each token. Attention runs in absorbed form:
-the matrices that would expand the latent into each head's keys and values are applied to the
-queries and to the attention output instead.
+The cache holds only the latent and one RoPE key for each token. `Ops.mla` gets the matrices
+that expand a latent into each head's keys and values. It usually applies them to the queries and to
+the attention output instead, which is the absorbed form.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.cache.spec import FullAttentionSpec
 from baton.kernels import params
-from baton.kernels.interface import IndexerSelection, LatentSource, Ops, PackedWeight
+from baton.kernels.interface import IndexerSelection, LatentSource, MLAParams, Ops, PackedWeight
 from baton.kernels.params import CacheLayer, IndexerParams, NormParams, RopeParams
 from baton.models.config import ModelConfig
 from baton.models.kv_groups import KVGroupSpec
@@ -89,12 +89,9 @@ class MLAAttention:
     rope: RopeParams
     indexer: _Indexer | None
     cache_layer: CacheLayer
-    w_uk: PackedWeight  # the key half of `kv_b_proj`, which is absorbed into the queries
-    attention: params.LatentAttentionParams
-    w_uv: PackedWeight  # the value half of `kv_b_proj`, which is applied to the output
+    mla: MLAParams
     o_proj: PackedWeight
     shard: Shard
-    kv_scale: float  # cached rows are divided by this
 
     def __call__(self, ops: Ops, x: Tensor, pools: ForwardState, *, is_last: bool) -> Tensor:
         latent, k_rope, *rest = self.down_proj(ops, x)
@@ -106,12 +103,11 @@ class MLAAttention:
         q_nope, q_rope = rest
         pool = pools[self.cache_layer.kv_group]
         kv = ops.concat([ops.rms_norm(latent, self.latent_norm), ops.apply_rope(k_rope, self.rope)])
-        ops.write_cache(maybe_scale(ops, kv, 1 / self.kv_scale), self.cache_layer, pool)
-        q_parts = [ops.per_head_linear(q_nope, self.w_uk), ops.apply_rope(q_rope, self.rope)]
-        q = maybe_scale(ops, ops.concat(q_parts, heads=self.attention.num_heads), self.kv_scale)
+        ops.write_cache(maybe_scale(ops, kv, 1 / self.mla.kv_scale), self.cache_layer, pool)
         source = LatentSource(self.cache_layer, pool, selection=pools.selection)
-        y, x = keep_logits_rows(ops, is_last, ops.latent_attention(q, self.attention, [source]), x)
-        y = maybe_scale(ops, ops.per_head_linear(y, self.w_uv), self.kv_scale)
+        q_rope = ops.apply_rope(q_rope, self.rope)
+        y = ops.mla(q_nope, q_rope, self.mla, source, only_logits_rows=is_last)
+        (x,) = keep_logits_rows(ops, is_last, x)
         return self.shard.row_parallel_linear(ops, y, self.o_proj, x)
 
 
@@ -140,6 +136,7 @@ def build_mla(
         scale *= rope.get_mscale(rope.mscale_all_dim) ** 2
     o_rows = {f"{name}.o_proj": config.hidden_size}
     values = shard.split_heads(num_heads, shape.value_dim)
+    attention = params.LatentAttentionParams(local_heads, shape.kv_lora_rank, scale)
     return MLAAttention(
         down_proj=down_proj,
         q_up_proj=q_up_proj,
@@ -149,12 +146,9 @@ def build_mla(
         rope=RopeParams(weights.rope(), rope_dim, interleaved=shape.interleaved),
         indexer=_load_indexer(config, weights, layer, index) if index else None,
         cache_layer=config.cache_layer("latent", layer),
-        w_uk=w_uk,
-        attention=params.LatentAttentionParams(local_heads, shape.kv_lora_rank, scale),
-        w_uv=w_uv,
+        mla=MLAParams(attention, w_uk, w_uv, latent_kv_scale(config, weights, layer)),
         o_proj=weights.linear(o_rows, values, bias=config.attention_bias),
         shard=shard,
-        kv_scale=latent_kv_scale(config, weights, layer),
     )
 
 

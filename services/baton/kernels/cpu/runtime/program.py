@@ -15,6 +15,7 @@ from baton.kernels.cpu.ops.rowwise import record as rowwise_ops
 from baton.kernels.cpu.runtime.tape import Tape
 from baton.kernels.cpu.runtime.threads.pool import CpuThreadPool
 from baton.kernels.interface import ForwardBatch, Ops
+from baton.kernels.mla import absorbed_mla
 
 
 class CpuOps(Tape):
@@ -48,6 +49,7 @@ class CpuOps(Tape):
     compress_kv = latent_ops.compress_kv
     indexer_topk = latent_ops.indexer_topk
     latent_attention = latent_ops.latent_attention
+    mla = absorbed_mla
     all_reduce = collective_ops.all_reduce
     all_gather = collective_ops.all_gather
 

@@ -208,9 +208,10 @@ class Graphs(TorchDispatchMode):
         result = func(*args, **kwargs or {})
 
         def again():
-            fresh = func(*args, **kwargs or {})
-            if torch.is_tensor(fresh) and fresh.data_ptr() != result.data_ptr():
-                result.copy_(fresh)
+            results = tree_leaves(func(*args, **kwargs or {})), tree_leaves(result)
+            for fresh, old in zip(*results, strict=True):
+                if torch.is_tensor(fresh) and fresh.data_ptr() != old.data_ptr():
+                    old.copy_(fresh)
 
         self._kernels.append(again)
         return result

@@ -47,7 +47,8 @@ def _traced(method: Callable[..., Any], name: str | None = None) -> Callable[...
         bound = signature.bind(tracer, *args, **kwargs)
         bound.apply_defaults()
         del bound.arguments["self"]
-        tracer.calls[operation].append(SimpleNamespace(**bound.arguments))
+        tracer.calls[operation].append(call := SimpleNamespace(**bound.arguments))
+        tracer.sequence.append((operation, call))
         return method(tracer, **bound.arguments)
 
     return record
@@ -64,6 +65,7 @@ class OpTracer:
         self._num_sms = num_sms
         # The calls of each operation in order, with the arguments as `Ops` names them.
         self.calls: dict[str, list[SimpleNamespace]] = defaultdict(list)
+        self.sequence: list[tuple[str, SimpleNamespace]] = []  # the calls of all operations
         self.pools: dict[int, CudaPool] = {}
         self.attention_layers: dict[int, params.AttentionParams] = {}  # one layer of each group
         self.dense_mla_layers: dict[int, LatentAttentionParams] = {}

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -76,9 +77,15 @@ def graph_capturer(device: torch.device) -> GraphCapturer | None:
     return GraphCapturer(_CudaGraphRecorder(device)) if device.type == "cuda" else None
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """All captures share a stream, because cuBLAS keeps tens of MiB for each that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class _CudaGraphRecorder:
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _capture_stream(device)
         self._memory_pool = torch.cuda.graph_pool_handle()
 
     @contextmanager

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
+from baton.kernels.cuda.linear_choice import choose_linear
 from baton.kernels.cuda.moe.expert_trial import choose_experts
 from baton.kernels.cuda.moe.routing_trial import check_routing
 from baton.kernels.cuda.rowwise_trials import check_rowwise_kernels
@@ -20,6 +21,7 @@ class ChosenKernels:
 def choose_kernels(context: TrialContext) -> ChosenKernels:
     """Runs the trials in a fixed order. All ranks of a worker must call it together."""
     check_rowwise_kernels(context)
+    choose_linear(context)
     check_routing(context)
     choose_experts(context)
     check_kv_writes(context)

@@ -72,6 +72,7 @@ class CudaOps:
     def embed(self, table: CudaLinearWeight, *, first: int | None = None) -> Tensor:
         if isinstance(table.weight, CudaQuantizedWeight):
             return quantized_matmul.embed(self.input_ids, table.weight, first or 0, self.dtype)
+        assert isinstance(table.weight, Tensor)
         return elementwise.embed(self.input_ids, table.weight, first or 0)
 
     def linear(

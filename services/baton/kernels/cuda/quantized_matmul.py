@@ -64,14 +64,14 @@ def matmul(
     max_splits = min(int(waves * num_sms(x.device)) // grid[1], k_steps // _MIN_SPLIT_STEPS)
     split_steps = cdiv(k_steps, max(1, max_splits // grid[0]))
     splits = cdiv(k_steps, split_steps)
-    epilogue = out, bias, residual
+    targets = out, bias, residual
     if max_splits > 1:
-        epilogue = x.new_empty(splits, num_rows, outputs, dtype=torch.float32), None, None
+        targets = x.new_empty(splits, num_rows, outputs, dtype=torch.float32), None, None
     stage_bytes = tile.rows * block_k * x.itemsize + columns * step_bytes(layout, block_k)
     launch(
         _matmul,
         (*grid, splits),
-        *(x, *weight.kernel_args, *epilogue, num_rows, split_steps),
+        *(x, *weight.kernel_args, *targets, num_rows, split_steps),
         OUTPUTS=outputs,
         LAYOUT=layout,
         K_STEPS=k_steps,
@@ -82,7 +82,7 @@ def matmul(
         num_warps=tile.warps,
     )
     if max_splits > 1:
-        args = epilogue[0], out, bias, residual, num_rows, splits, outputs, _SUM_COLUMNS
+        args = targets[0], out, bias, residual, num_rows, splits, outputs, _SUM_COLUMNS
         launch(_sum_splits, (num_rows, cdiv(outputs, _SUM_COLUMNS)), *args, num_warps=2)
     return out
 
@@ -211,7 +211,7 @@ def _matmul(
     )  # fmt: skip
     element = (tl.program_id(2) * num_rows + row)[:, None] * OUTPUTS + column[None, :]
     mask = (row < num_rows)[:, None] & (column < OUTPUTS)[None, :]
-    _epilogue(acc, out, bias, residual, element, output[None, :], mask)
+    epilogue(acc, out, bias, residual, element, output[None, :], mask)
 
 
 @triton.jit(do_not_specialize=["num_rows", "splits"])
@@ -234,11 +234,11 @@ def _sum_splits(
             mask = (column < OUTPUTS) & (first + step < splits)
             acc += tl.load(partial + ((first + step) * num_rows + row) * OUTPUTS + column, mask, 0)
     output = tl.minimum(column, OUTPUTS - 1)
-    _epilogue(acc, out, bias, residual, row * OUTPUTS + column, output, column < OUTPUTS)
+    epilogue(acc, out, bias, residual, row * OUTPUTS + column, output, column < OUTPUTS)
 
 
 @triton.jit
-def _epilogue(
+def epilogue(
     acc: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,

@@ -35,6 +35,10 @@ class Figure:
             return ""
         return f"{bound}{self.unit}: {'met' if is_met else 'MISSED'}"
 
+    def as_json(self) -> dict[str, object]:
+        """Returns its fields, and its printed form as `row`."""
+        return asdict(self) | {"row": str(self)}
+
     def __str__(self) -> str:
         value = f"{self.value:,.{0 if abs(self.value) >= 1000 else 2}f}{self.unit}"
         return f"{self.name:<44}{value:>15}  {self.target:<17}{self.detail}".rstrip()
@@ -55,7 +59,7 @@ def benchmark_command(measure: Callable[..., Iterable[Figure]]) -> click.Command
                 print(figure, flush=True)
                 if path:
                     with path.open("a") as file:
-                        file.write(json.dumps(asdict(figure) | {"row": str(figure)}) + "\n")
+                        file.write(json.dumps(figure.as_json()) + "\n")
         except StartupError as error:
             raise click.ClickException(str(error)) from error
 

@@ -27,13 +27,14 @@ class GpuSizes:
     context: int  # the context length halfway through the decode steps
     steps: int
     prompt: int  # the tokens that are prefilled in one step, or gathered in one launch
+    short_prompt: int
     copy_bytes: int
     matrix: int  # the side of the square matrices that measure the matmul rate
     calls: int  # the calls in each timed run
 
 
-REAL = GpuSizes(shapes.LLAMA_8B, (1, 64), 1024, 128, 8192, 2**31, 8192, 20)
-REHEARSAL = GpuSizes(shapes.TINY, (1, 2), 8, 4, 20, 2**16, 32, 1)
+REAL = GpuSizes(shapes.LLAMA_8B, (1, 64), 1024, 128, 8192, 128, 2**31, 8192, 20)
+REHEARSAL = GpuSizes(shapes.TINY, (1, 2), 8, 4, 20, 6, 2**16, 32, 1)
 
 
 def decode(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
@@ -70,7 +71,7 @@ def prefill(settings: WorkerSettings, sizes: GpuSizes) -> Iterator[Figure]:
     reached = prefill_flops(model.config, sizes.prompt) / seconds
     name = f"Prefill of {sizes.prompt} tokens, of the matmul rate"
     detail = f"{seconds * 1e3:.1f} ms, {reached / 1e12:.0f} TFLOP/s"
-    yield Figure(name, 100 * reached / rate, "%", detail, least=65)
+    yield Figure(name, 100 * reached / rate, "%", detail, least=70)
     refuse_fallback(settings, model)
 
 

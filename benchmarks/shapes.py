@@ -30,6 +30,16 @@ LLAMA_1B: Shape = LLAMA_8B | {
     "head_dim": 64,
     "tie_word_embeddings": True,
 }
+QWEN3_30B: Shape = LLAMA_8B | {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 QWEN3_235B: Shape = {  # only the fields that determine its KV's shape
     "num_hidden_layers": 94,
     "num_key_value_heads": 4,
@@ -55,6 +65,8 @@ TINY: Shape = LLAMA_8B | {
     "num_key_value_heads": 4,
     "head_dim": 16,
 }
+TINY_MOE: Shape = QWEN3_30B | TINY | {"model_type": "qwen3_moe", "moe_intermediate_size": 32}
+TINY_MOE |= {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 def kv_of(shape: Shape, page_size: int = 16) -> KVCacheGroup:

@@ -69,7 +69,7 @@ class TimedEngine:
             create_draft_model = partial(StandaloneDraftModel, draft_model)
         torch.set_num_threads(torch_threads(settings))
         self._chunk, spans = settings.max_prefill_tokens(on_gpu=True), settings.max_logits_rows
-        self._runner = ModelRunner(
+        self.runner = ModelRunner(
             model.forward,
             backend,
             select_sampler(settings),
@@ -94,7 +94,7 @@ class TimedEngine:
 
         With `held`, the device waits before each step until the host has queued all of it.
         """
-        timed = _TimedRunner(self._runner, self.backend.device, held)
+        timed = _TimedRunner(self.runner, self.backend.device, held)
         prompts = np.random.default_rng(0).integers(self.config.vocab_size, size=(requests, prompt))
         submits = [
             Submit(tokens=each.astype("<i4").tobytes(), max_tokens=output, sampling=GREEDY)

@@ -19,6 +19,8 @@ from gpu_runner import ROOT, CheckResult, CheckRunner
 from gpu_wheels import BASE, FLASHINFER, NIXL, TRANSFORMERS, WheelBundle
 
 PART_SECONDS = 460  # With start-up and the summary, a part then takes under 8 minutes.
+DOCTOR_SECONDS = 60
+REPORT = "gpu-check.md"
 PACKAGES = ".", "proto", "common", "router", "services", "loadtest", "simulator"
 MEANINGLESS = "REHEARSAL on the CPU at tiny sizes: its figures are meaningless"
 _CUDA = "tests/baton/kernels/cuda"
@@ -36,6 +38,7 @@ class CheckPart:
     oracle: WheelBundle | None = None
     is_optional: bool = False  # If true, a missing `extra` skips the part instead of failing it.
     rehearsed: str = ""  # These arguments select a sample of the tests for `--rehearse`.
+    num_rehearsed_benchmarks: int | None = None  # By default, `--rehearse` runs all.
     by_case: bool = False  # If true, each parametrized case gets its own process.
 
     @property
@@ -43,7 +46,40 @@ class CheckPart:
         return [each for each in (BASE, self.extra, self.oracle) if each]
 
 
+def _trials(about: str, models: str) -> CheckPart:
+    commands = [f"benchmarks.kernel_trials {model}" for model in models.split()]
+    return CheckPart(about, benchmarks=commands, extra=FLASHINFER, num_rehearsed_benchmarks=1)
+
+
+# The parts are in the order of their worth, so that a run that is cut short has the most to show.
 PARTS = {
+    "main": CheckPart(
+        "an 8B model through router, prefill and decode in bfloat16, with the headline figures",
+        tests="tests/gpu/check_main_job.py",
+        oracle=TRANSFORMERS,
+    ),
+    "speed": CheckPart(
+        "Llama-3.1-8B's shape against the GPU's limits",
+        benchmarks=["benchmarks.gpu copies", "benchmarks.gpu decode", "benchmarks.gpu prefill"],
+        extra=FLASHINFER,
+    ),
+    "speed-steps": CheckPart(
+        "a skewed batch, short and long prompts, and prefill with FP8 weights",
+        benchmarks=["benchmarks.gpu_steps batches", "benchmarks.gpu_steps fp8"],
+        extra=FLASHINFER,
+    ),
+    "trials-dense": _trials(
+        "every candidate for attention and for each format of dense weights",
+        "llama llama-fp8 llama-fp8-tensor llama-awq llama-nvfp4",
+    ),
+    "trials-layers": _trials(
+        "every candidate for recurrent layers, MLA and sparse attention",
+        "qwen3.5 granite deepseek-v4 deepseek-v32 deepseek-v3",
+    ),
+    "trials-experts": _trials(
+        "every candidate for each format of experts",
+        "qwen3-moe-fp8 gpt-oss qwen3-moe-awq qwen3-moe-nvfp4",
+    ),
     "kernels": CheckPart(
         "every CUDA kernel against the reference",
         tests=f"{_CUDA} -m gpu --ignore {_CUDA}/test_families.py "
@@ -100,11 +136,6 @@ PARTS = {
     "nccl": CheckPart(
         "tensor and expert parallelism, if there are enough GPUs",
         tests="tests/gpu/check_cluster.py -k nccl",
-    ),
-    "speed": CheckPart(
-        "Llama-3.1-8B's shape against the GPU's limits",
-        benchmarks=["benchmarks.gpu copies", "benchmarks.gpu decode", "benchmarks.gpu prefill"],
-        extra=FLASHINFER,
     ),
     "speed-triton": CheckPart(
         "its decode and prefill with Triton attention",
@@ -171,7 +202,8 @@ PARTS = {
 _NAME_WIDTH = max(map(len, PARTS)) + 2
 _PROBE = """
 import importlib.metadata, importlib.util, json, platform, sys, torch
-names = "torch triton flashinfer-python nixl-cu13 transformers grpcio protobuf numpy".split()
+names = "torch triton flashinfer-python flashinfer-jit-cache sgl-flash-mla sgl-deep-gemm".split()
+names += "sgl-deep-ep nixl-cu13 transformers grpcio protobuf numpy".split()
 found = (each for name in names for each in list(importlib.metadata.distributions(name=name))[:1])
 print(json.dumps({
     "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
@@ -216,7 +248,7 @@ def run_part(part: CheckPart, runner: CheckRunner, missing: Sequence[str]) -> It
     if part.tests:
         selection = f"{part.tests} {part.rehearsed}" if runner.rehearse else part.tests
         yield from runner.tests(shlex.split(selection), by_case=part.by_case)
-    for command in part.benchmarks:
+    for command in part.benchmarks[: part.num_rehearsed_benchmarks if runner.rehearse else None]:
         yield runner.benchmark(*command.split())
 
 
@@ -251,6 +283,17 @@ def summary(results: Mapping[str, Sequence[CheckResult]], seconds: Mapping[str, 
             f"{part:<{_NAME_WIDTH}}{verdict(outcomes).upper():<9}{took}  {', '.join(counts)}"
         )
     return "\n\n".join("\n".join(lines) for lines in (faults, figures, verdicts) if lines)
+
+
+def write_report(title: str, results: str, doctor: str, path: Path) -> None:
+    """Writes a report in Markdown. Paths in it are relative to the tree or to the home folder."""
+    sections = {"GPUs and versions": title, "Results": results, "`baton doctor`": doctor}
+    text = "# Baton's GPU check\n"
+    for heading, body in sections.items():
+        text += f"\n## {heading}\n\n{textwrap.indent(body.strip(), '    ')}\n" if body else ""
+    for folder, name in (ROOT, "."), (Path.home(), "~"):
+        text = text.replace(f"{folder}/", f"{name}/")
+    path.write_text(text)
 
 
 def check(
@@ -290,7 +333,12 @@ def check(
             for outcome in run_part(part, runner, host["missing"]):
                 record(name, outcome)
             seconds[name] = time.monotonic() - began
-    print(f"\n{summary(results, seconds)}\n\n{title}\nAll output: {folder / 'gpu-check.log'}")
+            write_report(title, summary(results, seconds), "", folder / REPORT)
+        runner.deadline = time.monotonic() + DOCTOR_SECONDS
+        doctor = runner.output_of("-m", "baton", "doctor")
+    write_report(title, text := summary(results, seconds), doctor, folder / REPORT)
+    print(f"\n{text}\n\n{title}\nAll output: {folder / 'gpu-check.log'}")
+    print(f"A report to attach to an issue: {folder / REPORT}")
     return all(verdict(outcomes) != "failed" for outcomes in results.values())
 
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 from xml.etree import ElementTree
@@ -75,17 +75,22 @@ class CheckRunner:
             return CheckResult(name, "passed", seconds=seconds, figures=figures)
         return CheckResult(name, "failed", _why(status, output), seconds, figures=figures)
 
+    def output_of(self, *arguments: str) -> str:
+        """Runs Python, and returns what it printed."""
+        return self._python(*arguments)[1]
+
     def _test(self, function: str) -> list[CheckResult]:
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder, "report.xml")
-            options = "-q", "--tb=short", f"--junit-xml={report}", f"--basetemp={folder}/files"
+            options = ["-q", "--tb=short", f"--junit-xml={report}", f"--basetemp={folder}/files"]
+            options += "-o", "junit_family=xunit1"  # this format has each case's properties
             status, output, seconds = self._python(*_PYTEST, *options, function)
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
         outcomes, passed = [], 0
         for case in cases:
             name = f"{function.partition('::')[0]}::{case.get('name')}"
             if faults := [*case.iter("failure"), *case.iter("error")]:
-                outcomes.append(CheckResult(name, "failed", faults[0].get("message", ""), seconds))
+                outcomes.append(CheckResult(name, "failed", _error_of(faults[0]), seconds))
             elif (skip := case.find("skipped")) is not None:
                 outcomes.append(CheckResult(name, "skipped", skip.get("message", ""), seconds))
             else:
@@ -94,6 +99,10 @@ class CheckRunner:
             outcomes.append(CheckResult(function, "failed", _why(status, output), seconds))
         elif passed:
             outcomes.append(CheckResult(function, "passed", seconds=seconds, cases=passed))
+        # A test reports a figure as a property, which is kept even if the test then fails.
+        found = (each for case in cases for each in case.iterfind(".//property[@name='figure']"))
+        if figures := [json.loads(each.attrib["value"]) for each in found]:
+            outcomes[-1] = replace(outcomes[-1], figures=figures)
         return outcomes
 
     def _has_time(self) -> bool:
@@ -129,6 +138,12 @@ class CheckRunner:
             output = file.read()
         self.log.write(f"$ python {' '.join(arguments)}\n{output}\n".encode())
         return status, output, time.monotonic() - began
+
+
+def _error_of(fault: ElementTree.Element) -> str:
+    """Returns the first line of a test's error and its last ones, where a cluster's log ends."""
+    lines = re.findall(r"^E +(.*)", fault.text or "", re.MULTILINE) or [fault.get("message", "")]
+    return "\n".join([lines[0], *lines[1:][-5:]])
 
 
 def _why(status: int | None, output: str) -> str:

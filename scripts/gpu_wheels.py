@@ -1,6 +1,6 @@
 """The wheels that an offline GPU host lacks: lists them, fetches them, and unpacks them there.
 
-The host has Python 3.12 on x86-64, with torch, Triton, transformers, Numba, grpcio and pytest.
+The host has Python 3.12 on x86-64, with `HOST_PACKAGES` and what they depend on.
 """
 
 import hashlib
@@ -14,6 +14,11 @@ from pathlib import Path
 from environment import locked
 
 LIMIT = 64 * 2**20  # the maximum total bytes of the wheels for one part of the GPU check
+HOST_PACKAGES = (
+    *("torch", "triton", "transformers", "numba", "grpcio", "protobuf", "aiohttp", "uvloop"),
+    *("click", "rich", "psutil", "prometheus-client", "xxhash", "sentencepiece", "matplotlib"),
+    *("einops", "nvidia-ml-py", "requests", "tabulate", "pytest"),
+)
 _HOST = [
     *("--python-version", "3.12", "--implementation", "cp", "--only-binary=:all:"),
     *(f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_17", "_2_28", "_2_27", "_2_31")),
@@ -30,11 +35,12 @@ class WheelBundle:
 
 
 _PYDANTIC = "pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"
+_SMALL = "msgspec", "llguidance", "cachetools", "aiohttp-cors", "plotille"
 BASE = WheelBundle(
     "base",
-    ("pydantic", "msgspec", "llguidance", "cachetools", "grpc_health", "grpc_reflection"),
+    (*(name.replace("-", "_") for name in _SMALL), "pydantic", "grpc_health", "grpc_reflection"),
     (
-        *map(locked, (*_PYDANTIC, "msgspec", "llguidance", "cachetools")),
+        *map(locked, (*_PYDANTIC, *_SMALL)),
         # Later versions need a newer grpcio than the host's, and grpcio with NIXL would exceed
         # `LIMIT`.
         "grpcio-health-checking==1.62.3",

@@ -8,9 +8,9 @@ from tests.support.oracle import TOLERANCE, Oracle
 class Judge:
     """Allows an error of 1e-3 in float32, and twice transformers' own error in other dtypes."""
 
-    def __init__(self, model, dtype):
-        self._exact = Oracle(model)
-        self._rounded = None if dtype == "float32" else Oracle(model, getattr(torch, dtype))
+    def __init__(self, model, dtype, device="cpu"):
+        self._exact = Oracle(model, device=device)
+        self._rounded = None if dtype == "float32" else Oracle(model, getattr(torch, dtype), device)
 
     def fault(self, exchanges):
         """Describes the first mismatch in (prompt, greedy response) pairs, or returns None."""

@@ -6,28 +6,45 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
+from baton.startup.capacity import WorkerEstimate
+from benchmarks import kernel_trials
+from benchmarks.ranks import worker_settings
 from tests.support.cluster import wait_for
 
 pytest.importorskip("triton")
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-ABSENT = "baton", "hypothesis", "pytest_asyncio", "pytest_timeout"
-QUICK = "flashinfer", "heads"
+QUICK = ("main",)
 
 
-def bare_python(folder):
-    """An interpreter with this one's packages, but neither Baton nor pytest's plugins."""
+def with_dependencies(name):
+    """Yields a package and all that it needs, as far as they are installed."""
+    for found in list(metadata.distributions(name=name))[:1]:
+        yield name
+        for each in map(Requirement, found.requires or ()):
+            if not each.marker or each.marker.evaluate({"extra": ""}):
+                yield from with_dependencies(each.name)
+
+
+def bare_python(folder, part):
+    """An interpreter with only the packages of an offline GPU host, and the part's wheels."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in entry.name for name in ABSENT):
-            (site / entry.name).symlink_to(entry)
+    names = {
+        each for name in script("gpu_wheels").HOST_PACKAGES for each in with_dependencies(name)
+    }
+    for bundle in script("gpu_check").PARTS[part].bundles:
+        names |= {Requirement(each).name for each in bundle.requirements}
+    found = (each for name in names for each in metadata.distributions(name=name))
+    for entry in {file.parts[0] for each in found for file in each.files} - {"..", "tests"}:
+        (site / entry).symlink_to(Path(sysconfig.get_path("purelib"), entry))
     (site / "tests").mkdir()  # some wheels install theirs
     (site / "tests/__init__.py").touch()
     return folder / "bin/python"
@@ -53,7 +70,7 @@ def script(name):
     ],
 )
 def test_the_rehearsal_passes_from_an_uninstalled_tree(tmp_path, part):
-    done = gpu_check(bare_python(tmp_path / "env"), tmp_path, "--rehearse", part)
+    done = gpu_check(bare_python(tmp_path / "env", part), tmp_path, "--rehearse", part)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "figures are meaningless" in done.stdout
     saved = json.loads((tmp_path / "gpu-check.json").read_text())
@@ -61,8 +78,20 @@ def test_the_rehearsal_passes_from_an_uninstalled_tree(tmp_path, part):
     outcomes = saved["parts"][part]
     assert "passed" in {each["status"] for each in outcomes}
     rows = [figure["row"] for each in outcomes for figure in each["figures"]]
-    assert bool(rows) == bool(script("gpu_check").PARTS[part].benchmarks)
-    assert all(row in done.stdout for row in rows)
+    assert bool(rows) == bool(part == "main" or script("gpu_check").PARTS[part].benchmarks)
+    report = (tmp_path / "gpu-check.md").read_text()
+    assert all(row in done.stdout and row in report for row in rows)
+    assert all(each in report for each in ("REHEARSAL", f"    {part} ", "Device and kernels"))
+    assert f"{SCRIPTS.parent}/" not in report
+
+
+@pytest.mark.parametrize("model", kernel_trials.MODELS)
+def test_each_model_whose_kernels_are_tried_is_in_a_part_and_fits_a_small_gpu(model):
+    commands = [each for part in script("gpu_check").PARTS.values() for each in part.benchmarks]
+    assert f"benchmarks.kernel_trials {model}" in commands
+    settings = worker_settings(dtype="bfloat16", max_total_tokens=16_384, context_length=2048)
+    estimate = WorkerEstimate.from_config(settings, kernel_trials.MODELS[model])
+    assert estimate.capacity_on(24 * 2**30).pools.tokens == 16_384
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):

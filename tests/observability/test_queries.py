@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 import yaml
 
+from baton.worker import metrics
 from tests.support.prometheus import (
     DASHBOARDS,
     ROOT,
@@ -61,8 +62,10 @@ def test_each_dashboard_names_only_what_its_processes_export(scraped, with_exper
 
 def test_each_alert_names_only_what_is_exported(scraped):
     router, workers = scraped
+    on_a_gpu = metrics.to_text(metrics.kernel_metrics({("moe", "torch", "flaky"): 1}))
+    texts = [router, *workers, on_a_gpu]
     for name, rule in alert_rules().items():
-        assert not faults(rule["expr"], rule["annotations"]["summary"], [router, *workers]), name
+        assert not faults(rule["expr"], rule["annotations"]["summary"], texts), name
 
 
 def test_a_misspelling_would_be_found(scraped):

@@ -36,7 +36,7 @@ class _Margins(TorchFunctionMode):
 class Oracle:
     """Scores token sequences with transformers. `model` is a folder or a Hugging Face name."""
 
-    def __init__(self, model, dtype=torch.float32):
+    def __init__(self, model, dtype=torch.float32, device="cpu"):
         disable_progress_bar()
         folder = locate_checkpoint(str(model), weights=True)
         raw = read_json_object(folder / "config.json")
@@ -46,7 +46,7 @@ class Oracle:
             config = AutoConfig.from_pretrained(folder)
         # The default, a grouped matmul, needs sizes that are multiples of 16 bytes.
         options = {"config": config, "dtype": dtype, "experts_implementation": "eager"}
-        self.model = auto_class(config).from_pretrained(folder, **options).eval()
+        self.model = auto_class(config).from_pretrained(folder, **options).eval().to(device)
         # Baton follows vLLM and SGLang for MLA's two norms, whose epsilon transformers fixes.
         for name, module in self.model.named_modules():
             if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
@@ -57,8 +57,9 @@ class Oracle:
         """Returns `[len(output_ids), vocab]`: teacher-forced logprobs before each output token."""
         assert len(output_ids) > 0, "there is no output to judge"
         tokens = torch.tensor([[*map(int, prompt_ids), *map(int, output_ids[:-1])]])
+        tokens = tokens.to(self.model.device)
         logits = self.model(tokens, logits_to_keep=len(output_ids), use_cache=False).logits
-        return logits[0].float().log_softmax(-1)
+        return logits[0].float().log_softmax(-1).cpu()
 
     def top_k_margin(self, prompt_ids, output_ids):
         """Returns the smallest relative margin by which a router or an indexer chose its top-k."""

@@ -94,19 +94,20 @@ def test_padded_steps_with_prompts_match_and_write_only_their_own_pages(tmp_path
 @pytest.mark.gpu
 @pytest.mark.full
 def test_an_mtp_layer_gets_the_hidden_states_of_a_padded_step(tmp_path, sizes):
-    mtp_checkpoint(tmp_path, "qwen3_5_moe_text")
-    settings = SETTINGS | {"speculative_algorithm": "NEXTN"}
-    loaded, reference = load_cuda(tmp_path, **settings), load_small(tmp_path, **settings)
+    mtp_checkpoint(tmp_path, "deepseek_v3")
+    settings = SETTINGS | {"speculative_algorithm": "NEXTN", "cuda_graph_max_bs_prefill": 16}
+    settings["speculative_num_draft_tokens"] = 1
     stored = []
-    for each in loaded, reference:
-        request = run_prompts(each)[0]
-        index, group = len(each.kv_groups) - 1, each.kv_groups[-1]
+    for loaded in load_cuda(tmp_path, **settings), load_small(tmp_path, **settings):
+        request = ManualRequest(loaded, random_tokens(11))
+        step(loaded, {request: replace(request.span(), is_first=True)})
+        index, group = len(loaded.kv_groups) - 1, loaded.kv_groups[-1]
         assert group.drafter_id
-        shape = group.num_heads, group.num_layers, len(group.parts), 38, group.width
-        rows = torch.empty(shape, device=each.runner._device)
-        each.runner._pools[index].gather(request.tables[index], range(38), rows)
+        shape = group.num_heads, group.num_layers, len(group.parts), 10, group.width
+        rows = torch.empty(shape, device=loaded.runner._device)
+        loaded.runner._pools[index].gather(request.tables[index], range(10), rows)
         stored.append(rows.cpu())
-    assert {16, 32} <= set(sizes)
+    assert sizes[-2:] == [16, None]  # the target model's pass, and the MTP layer's
     torch.testing.assert_close(*stored, atol=1e-3, rtol=0)
 
 

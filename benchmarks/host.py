@@ -54,7 +54,7 @@ _TOKEN = "benchmark"
 
 
 @dataclass(frozen=True)
-class Case:
+class HostCase:
     """A drafter, and the text that it meets."""
 
     algorithm: str = "none"
@@ -156,7 +156,7 @@ def make_text(kind: str, length: int) -> list[int]:
     return text
 
 
-async def serve(case: Case, batch: int, steps: int, routers: Executor) -> list[Launch]:
+async def serve(case: HostCase, batch: int, steps: int, routers: Executor) -> list[Launch]:
     """Returns the launches at the start and at the end of `steps` steps with a full batch."""
     settings = WorkerSettings.model_validate(
         {
@@ -227,12 +227,12 @@ def route(port: int, text: Sequence[int], batch: int, answer: int) -> None:
     uvloop.run(listen())
 
 
-def drafting_cases(batch: int) -> list[Case]:
+def drafting_cases(batch: int) -> list[HostCase]:
     """Returns the cases with a drafter. A batch that fills the default limit gets a higher one."""
     is_full = batch >= TARGET_BATCH
     limit = 4 * batch if is_full else TARGET_BATCH
-    cases = [Case(name, text, limit) for name in ("NGRAM", "NEXTN") for text in REPEAT_CHANCES]
-    return [Case("NGRAM", "editing"), *cases] if is_full else cases
+    cases = [HostCase(name, text, limit) for name in ("NGRAM", "NEXTN") for text in REPEAT_CHANCES]
+    return [HostCase("NGRAM", "editing"), *cases] if is_full else cases
 
 
 def figures(batches: Sequence[int], tokens: int, *, speculation: bool = False) -> Iterator[Figure]:
@@ -240,7 +240,7 @@ def figures(batches: Sequence[int], tokens: int, *, speculation: bool = False) -
         routers.submit(int).result()  # The process must start before gRPC has threads.
         for batch in batches:
             steps, rates = min(MAX_STEPS, PAGE * max(1, tokens // (batch * PAGE))), []
-            for case in [Case(), *(drafting_cases(batch) if speculation else ())]:
+            for case in [HostCase(), *(drafting_cases(batch) if speculation else ())]:
                 first, last = uvloop.run(serve(case, batch, steps, routers))
                 cpu_seconds, seconds, num_tokens = np.subtract(last, first).tolist()
                 rates.append(num_tokens / seconds)

@@ -4,6 +4,7 @@ import numpy as np
 
 from baton.runner.request_states import InputSpan, plan_from_spans
 from baton.runner.sampling import SamplingState
+from baton.runner.token_counts import TokenCounts
 from baton.startup.load import load_model
 from baton_common.settings import WorkerSettings
 from baton_proto.v1.worker_pb2 import Sampling
@@ -24,12 +25,16 @@ def load_small(model, backend="reference", **settings):
     )
 
 
+def sampling_state(num_requests, vocab_size, device="cpu"):
+    return SamplingState(num_requests, vocab_size, TokenCounts(num_requests, vocab_size, device))
+
+
 def sampling_metadata(spans, vocab_size, last_tokens):
     """Returns the sampler's input for spans that each belong to a new request."""
-    state = SamplingState(len(spans), vocab_size)
+    state = sampling_state(len(spans), vocab_size, last_tokens.device)
     for span in spans:
         state.add_request(span.req_index, span.sampling)
-    return state.build_metadata(spans, last_tokens)
+    return state.build_metadata(spans, lambda: last_tokens)
 
 
 def random_tokens(count, seed=0):

@@ -26,8 +26,8 @@ from baton.kernels.constants import BELOW_ONE, LOGIT_LIMIT, SPLITMIX_GAMMA, SPLI
 from baton.kernels.interface import Ints
 from baton.kernels.streams import upload
 
-# One request's sampling parameters. The CPU sampler reads these records in place, so it depends on
-# the order and the types of the fields.
+# One request's sampling parameters. The CPU and CUDA samplers read these records in place, so they
+# depend on the order and the types of the fields.
 SAMPLING_PARAMS = np.dtype(
     [
         ("rng_key", np.int64),  # a hash of the request's seed and sample index
@@ -44,31 +44,34 @@ SAMPLING_PARAMS = np.dtype(
 )
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
+# An entry of the token counts is the sum of these: the first if the token is in the request's
+# prompt, and the second for each time that it is in the output.
+IN_PROMPT, PER_OUTPUT = 1, 2
+
 # torch has no arithmetic on uint64, so it gets the same bits as signed integers.
 _GAMMA, *_MULTIPLIERS = (value - 2**64 for value in (SPLITMIX_GAMMA, *SPLITMIX_MULTIPLIERS))
 
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """Says how to sample from each row of logits. All fields but `last_tokens` are on the host.
+    """Says how to sample from each row of logits. The tensors are on the device.
 
-    The biases and the histories are ragged lists: row i owns the entries from `starts[i]` to
-    `starts[i + 1]`.
+    The biases are a ragged list: row i owns the entries from `bias_starts[i]` to
+    `bias_starts[i + 1]`, in ascending order of their tokens.
     """
 
     params: NDArray[np.void]  # [num_rows] of SAMPLING_PARAMS
     positions: Ints  # [num_rows]: the position of the token to be sampled
-    # [num_rows]: the position of the first output token. The frequency and presence penalties
-    # count only tokens from there on.
-    output_starts: Ints
+    req_indices: Ints  # [num_rows]: the row of `token_counts`, which is read only for penalties
     bias_starts: Ints  # [num_rows + 1]
     bias_tokens: Ints
     bias_values: NDArray[np.float32]
-    history_starts: Ints  # [num_rows + 1]
-    history: Ints  # for each row that has penalties, all of its tokens except the last
-    # [num_rows] int32: each row's last token. It is on the device because, with overlapped steps,
-    # the host may not know it yet.
-    last_tokens: Tensor
+    # [requests, vocab_size] int32: each request's tokens so far, as `PER_OUTPUT` describes.
+    # The repetition penalty applies to all of them, and the other two to those of the output.
+    token_counts: Tensor
+    # [num_rows, any number] int32, padded with -1: the drafts before each row's position, which
+    # count as output too but are not in `token_counts`.
+    drafts: Tensor | None = None
     masked_rows: Sequence[int] = ()  # the rows that have a grammar mask
     masks: Ints | None = None  # one bitmask for each of `masked_rows`; a set bit allows a token
 
@@ -93,27 +96,46 @@ Sampler = Callable[[Tensor, SamplingMetadata], SamplerOutput]
 
 def sample(logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
     """Samples in plain torch. It branches only on host data, so it never waits for the device."""
-    scores = _sanitize_logits(process_logits(logits, metadata))
+    scores = process_logits(logits, metadata)
     tokens = scores.argmax(dim=1)
     if len(random_rows := np.flatnonzero(metadata.params["inv_temperature"])):
         index = _upload(random_rows, logits)
         params, positions = metadata.params[random_rows], metadata.positions[random_rows]
-        tokens[index] = _sample_random(scores[index], params, positions)
+        tokens[index] = noisy_scores(scores[index], params, positions).argmax(dim=1)
     return with_logprobs(logits, tokens.int(), metadata)
 
 
 def process_logits(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    """Applies the logit biases, penalties and grammar masks, without modifying `logits`.
-
-    The result is `logits` itself if no row has any of them. It may exceed `LOGIT_LIMIT`.
-    """
+    """Returns finite logits with the biases, penalties and grammar masks applied."""
     params = metadata.params
-    has_penalties = any((params[name] != off).any() for name, off in _NEUTRAL_PENALTIES.items())
-    if has_penalties or len(metadata.bias_tokens):
-        logits = _apply_bias(_sanitize_logits(logits), metadata)
-    if has_penalties:
-        logits = _apply_penalties(logits, metadata)
-    return _apply_masks(logits, metadata) if metadata.masked_rows else logits
+    is_penalized = np.any([params[name] != off for name, off in _NEUTRAL_PENALTIES.items()], axis=0)
+    logits = _apply_bias(_sanitize_logits(logits), metadata)
+    if is_penalized.any():
+        logits = _apply_penalties(logits, metadata, np.flatnonzero(is_penalized))
+    return _sanitize_logits(_apply_masks(logits, metadata) if metadata.masked_rows else logits)
+
+
+def noisy_scores(logits: Tensor, params: NDArray[np.void], positions: Ints) -> Tensor:
+    """Returns each token's score plus its noise, or -inf if a filter drops it.
+
+    It takes the processed logits of rows whose temperature is not 0.
+    """
+    vocab_size, names = logits.shape[1], ("inv_temperature", "top_k", "top_p", "min_p")
+    inv_temperature, top_k, top_p, min_p = (_upload(params[n], logits)[:, None] for n in names)
+    max_logit = logits.amax(dim=1, keepdim=True)
+    scores = (logits - max_logit) * inv_temperature
+    dropped = scores.exp() < min_p
+    if np.any((params["top_k"] < vocab_size) | (params["top_p"] < 1)):
+        ranked = logits.sort(dim=1, descending=True).values
+        in_top_k = ranked >= ranked.gather(1, top_k.long() - 1)
+        weights = ((ranked - max_logit) * inv_temperature).exp() * in_top_k
+        cumulative = weights.cumsum(dim=1)
+        in_top_p = (cumulative - weights < top_p * cumulative[:, -1:]) | (top_p >= 1)
+        num_kept = (in_top_k & in_top_p).sum(dim=1, keepdim=True).clamp(min=1)
+        dropped |= logits < ranked.gather(1, num_kept - 1)
+    rng_keys = _upload(params["rng_key"], logits)
+    noise = gumbel_noise(rng_keys, _upload(positions, logits).long(), vocab_size)
+    return (scores + noise).masked_fill(dropped, -torch.inf)
 
 
 def with_logprobs(logits: Tensor, tokens: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
@@ -158,44 +180,19 @@ def _apply_masks(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     return logits.index_copy(0, rows, logits[rows].masked_fill(bits == 0, -torch.inf))
 
 
-def _apply_penalties(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    # List the row, position and id of every token so far: the histories, then the last tokens.
-    history_rows = _row_indices(metadata.history_starts)
-    history_positions = np.arange(len(history_rows)) - metadata.history_starts[history_rows]
-    rows = np.concatenate([history_rows, np.arange(len(metadata.params))])
-    positions = np.concatenate([history_positions, metadata.positions - 1])
-    is_output = _upload(positions >= metadata.output_starts[rows], logits).float()
-    tokens = torch.cat([_upload(metadata.history, logits), metadata.last_tokens])
-    flat_indices = _upload(rows * logits.shape[1], logits) + tokens
-    zeros = logits.new_zeros(logits.numel())
-    seen = zeros.index_add(0, flat_indices, torch.ones_like(is_output)).view_as(logits) > 0
-    counts = zeros.index_add_(0, flat_indices, is_output).view_as(logits)
-
+def _apply_penalties(logits: Tensor, metadata: SamplingMetadata, rows: NDArray[np.int64]) -> Tensor:
+    index = _upload(rows, logits)
+    entries = metadata.token_counts.index_select(0, _upload(metadata.req_indices[rows], logits))
+    if metadata.drafts is not None:
+        drafts = metadata.drafts[index].long()
+        entries.scatter_add_(1, drafts.clamp(min=0), PER_OUTPUT * (drafts >= 0).int())
     repetition, frequency, presence = (
-        _upload(metadata.params[name], logits)[:, None] for name in _NEUTRAL_PENALTIES
+        _upload(metadata.params[name][rows], logits)[:, None] for name in _NEUTRAL_PENALTIES
     )
-    penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
-    return torch.where(seen, penalized, logits) - (frequency * counts + presence * (counts > 0))
-
-
-def _sample_random(logits: Tensor, params: NDArray[np.void], positions: Ints) -> Tensor:
-    """Samples the rows whose temperature is not 0."""
-    vocab_size, names = logits.shape[1], ("inv_temperature", "top_k", "top_p", "min_p")
-    inv_temperature, top_k, top_p, min_p = (_upload(params[n], logits)[:, None] for n in names)
-    max_logit = logits.amax(dim=1, keepdim=True)
-    scores = (logits - max_logit) * inv_temperature
-    dropped = scores.exp() < min_p
-    if np.any((params["top_k"] < vocab_size) | (params["top_p"] < 1)):
-        ranked = logits.sort(dim=1, descending=True).values
-        in_top_k = ranked >= ranked.gather(1, top_k.long() - 1)
-        weights = ((ranked - max_logit) * inv_temperature).exp() * in_top_k
-        cumulative = weights.cumsum(dim=1)
-        in_top_p = (cumulative - weights < top_p * cumulative[:, -1:]) | (top_p >= 1)
-        num_kept = (in_top_k & in_top_p).sum(dim=1, keepdim=True).clamp(min=1)
-        dropped |= logits < ranked.gather(1, num_kept - 1)
-    rng_keys = _upload(params["rng_key"], logits)
-    noise = gumbel_noise(rng_keys, _upload(positions, logits).long(), vocab_size)
-    return (scores + noise).masked_fill(dropped, -torch.inf).argmax(dim=1)
+    own, counts = logits[index], entries // PER_OUTPUT
+    penalized = torch.where(own > 0, own / repetition, own * repetition)
+    penalized -= frequency * counts + presence * (counts > 0)
+    return logits.index_copy(0, index, torch.where(entries > 0, penalized, own))
 
 
 def _sanitize_logits(logits: Tensor) -> Tensor:

@@ -87,6 +87,16 @@ def select_sampler(settings: EngineSettings) -> sampling.Sampler:
     return sampling.sample
 
 
+def check_sampler(settings: EngineSettings, backend: KernelBackend, vocab_size: int) -> None:
+    """Runs the trial of the CUDA sampler, if that is selected, and records it with the backend."""
+    if _choose_kernels(settings)[0] == "cuda":
+        from baton.kernels.cuda.backend import CudaBackend
+        from baton.kernels.cuda.sampling_trial import try_sampler
+
+        assert isinstance(backend, CudaBackend)
+        try_sampler(backend.selector, vocab_size)
+
+
 def torch_threads(settings: EngineSettings) -> int:
     """Returns the size for torch's thread pool.
 

@@ -37,6 +37,7 @@ from baton.runner.sampling import (
     queue_prompt_logprobs,
     to_step_result,
 )
+from baton.runner.token_counts import TokenCounts
 from baton.runner.verification import Verification
 from baton.scheduler.plan import GrammarMasks, PageCopy, Plan, StepResult
 
@@ -66,11 +67,13 @@ class ModelRunner:
         hooks: Sequence[RunnerHook] = (),
         create_draft_model: DraftModelFactory | None = None,
         num_layers: int = 0,
+        max_running_requests: int | None = None,
     ) -> None:
         """Allocates a KV pool for each of `groups`, and has the backend prepare `forward`.
 
         `forward` is like `DecoderModel.forward`. `num_pages` gives the number of pages in each
         pool. By default, each holds `pool_tokens`. `num_layers` is needed with a draft model.
+        `max_running_requests` sizes the token counts, and is `limits.max_num_spans` by default.
         """
         pages = num_pages or [group.pages_for(pool_tokens) for group in groups]
         self._backend = backend
@@ -83,12 +86,15 @@ class ModelRunner:
         self._moe_dispatcher = collectives.moe_dispatcher if collectives else None
         self._hooks = hooks
         self._states = RequestStates()
-        # `max_num_spans` bounds the running requests too, so it sizes the tables by `req_index`.
-        self._sampling_state = SamplingState(limits.max_num_spans, vocab_size)
         self._step_stream = DeviceStream(self._device)
         self._copy_stream = DeviceStream(self._device, for_copies=True)
         with self._step_stream.current():
             self._pools = pools = [self._create_pool(*each) for each in enumerate(pages)]
+            counts = TokenCounts(
+                max_running_requests or limits.max_num_spans, vocab_size, self._device
+            )
+            # `max_num_spans` bounds the running requests too, so it sizes the small tables.
+            self._sampling_state = SamplingState(limits.max_num_spans, vocab_size, counts)
             # The last token that each request sampled, for spans with `input_in_flight`.
             self._last_sampled = torch.zeros(
                 limits.max_num_spans, dtype=torch.int32, device=self._device
@@ -271,7 +277,7 @@ class ModelRunner:
         forward_spans, rows = verification.forward_spans, verification.sample_spans
         batch, logits, read_prompt_logprobs = self._run_forward(plan, forward_spans, len(rows))
         masks = verification.masks(plan.masks.result()) if plan.masks else None
-        metadata, output = self._sample(batch, rows, logits, masks)
+        metadata, output = self._sample(batch, rows, logits, masks, verification.sample_depths)
         output = download(metadata, output)
         pending_stats = [hook.after_forward(forward_spans) for hook in self._hooks]
         self._step_stream.synchronize()
@@ -330,10 +336,15 @@ class ModelRunner:
         spans: Sequence[InputSpan],
         logits: Tensor,
         masks: GrammarMasks | None,
+        num_drafts: Sequence[int] = (),
     ) -> tuple[SamplingMetadata, SamplerOutput]:
         """Queues the sampler, for one span in each row of `logits`."""
-        (rows,) = upload([batch.logits_indices[: len(spans)]], self._device)
-        metadata = self._sampling_state.build_metadata(spans, batch.input_ids.index_select(0, rows))
+
+        def last_tokens() -> Tensor:
+            (rows,) = upload([batch.logits_indices[: len(spans)]], self._device)
+            return batch.input_ids.index_select(0, rows)
+
+        metadata = self._sampling_state.build_metadata(spans, last_tokens, num_drafts)
         if masks and masks.indices:
             metadata.masked_rows, metadata.masks = masks.indices, np.array(masks.bits)
         return metadata, self._sampler(logits, metadata)

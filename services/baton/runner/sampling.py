@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import xxhash
@@ -19,6 +20,7 @@ from baton.kernels.sampling import (
 )
 from baton.kernels.streams import upload
 from baton.runner.request_states import InputSpan
+from baton.runner.token_counts import TokenCounts, stack_drafts
 from baton.scheduler.plan import StepResult
 from baton_proto.v1.worker_pb2 import Logprobs, Sampling
 
@@ -37,8 +39,8 @@ _LogitBias = tuple[Ints, NDArray[np.float32]]  # token ids, and what is added to
 class _LogitProcessors:
     """The changes that one request makes to its logits before sampling."""
 
-    bias: _LogitBias
-    early_bias: _LogitBias  # used before `min_tokens`: `bias`, with the stop tokens masked too
+    bias: _LogitBias | None
+    early_bias: _LogitBias | None  # before `min_tokens`: `bias`, with the stop tokens masked too
     min_tokens: int
     has_penalties: bool
 
@@ -49,44 +51,69 @@ class SamplingState:
     They are converted once per request, because reading protobuf messages in every step is slow.
     """
 
-    def __init__(self, max_num_requests: int, vocab_size: int) -> None:
+    def __init__(self, max_num_requests: int, vocab_size: int, counts: TokenCounts) -> None:
         self._vocab_size = vocab_size
         self._params = np.zeros(max_num_requests, SAMPLING_PARAMS)
         self._processors: list[_LogitProcessors | None] = [None] * max_num_requests
+        self._counts = counts
 
     def add_request(self, req_index: int, sampling: Sampling) -> None:
         self._params[req_index] = _pack_params(sampling, self._vocab_size)
-        self._processors[req_index] = _logit_processors(sampling, self._vocab_size)
+        self._processors[req_index] = processors = _logit_processors(sampling, self._vocab_size)
+        if processors and processors.has_penalties:
+            self._counts.forget(req_index)
 
-    def build_metadata(self, spans: Sequence[InputSpan], last_tokens: Tensor) -> SamplingMetadata:
-        """Returns the sampler's input for spans that all sample, given the last token of each."""
-        bias_starts, history_starts = [0], [0]
-        bias_tokens, bias_values, history = [], [], []
-        for span in spans:
-            bias_starts.append(bias_starts[-1])
-            history_starts.append(history_starts[-1])
+    def build_metadata(
+        self,
+        spans: Sequence[InputSpan],
+        last_tokens: Callable[[], Tensor],
+        num_drafts: Sequence[int] = (),
+    ) -> SamplingMetadata:
+        """Returns the sampler's input for spans that all sample, and counts their new tokens.
+
+        `last_tokens` returns each span's last token on the device, and is called only if there are
+        penalties. `num_drafts` says how many of each span's last tokens are drafts. The span that
+        ends before those drafts must come in this call or in an earlier one.
+        """
+        req_indices = [span.req_index for span in spans]
+        bias_lengths, bias_tokens, bias_values, penalized_rows = [0] * len(spans), [], [], []
+        for row, span in enumerate(spans):
             if processors := self._processors[span.req_index]:
                 is_early = span.end - span.output_start < processors.min_tokens
-                tokens, values = processors.early_bias if is_early else processors.bias
-                bias_tokens.append(tokens)
-                bias_values.append(values)
-                bias_starts[-1] += len(tokens)
+                if bias := processors.early_bias if is_early else processors.bias:
+                    bias_lengths[row] = len(bias[0])
+                    bias_tokens.append(bias[0])
+                    bias_values.append(bias[1])
                 if processors.has_penalties:
-                    history.append(span.tokens[: span.end - 1])
-                    history_starts[-1] += span.end - 1
+                    penalized_rows.append(row)
+        drafts = None
+        if penalized_rows:
+            drafts = self._count_tokens(spans, penalized_rows, last_tokens(), num_drafts)
         # Keep the number of different NumPy calls small: after a forward pass on a CPU, each one
         # misses the instruction cache.
+        indices = np.array(req_indices, np.int32)
         return SamplingMetadata(
-            params=self._params.take([span.req_index for span in spans]),
+            params=self._params.take(indices),
             positions=np.array([span.end for span in spans], np.int32),
-            output_starts=np.array([span.output_start for span in spans], np.int32),
-            bias_starts=np.array(bias_starts, np.int32),
+            req_indices=indices,
+            bias_starts=np.array([0, *accumulate(bias_lengths)], np.int32),
             bias_tokens=np.concatenate(bias_tokens) if bias_tokens else _NO_TOKENS,
             bias_values=np.concatenate(bias_values) if bias_values else _NO_VALUES,
-            history_starts=np.array(history_starts, np.int32),
-            history=np.concatenate(history) if history else _NO_TOKENS,
-            last_tokens=last_tokens,
+            token_counts=self._counts.table,
+            drafts=drafts,
         )
+
+    def _count_tokens(
+        self,
+        spans: Sequence[InputSpan],
+        rows: Sequence[int],
+        last_tokens: Tensor,
+        num_drafts: Sequence[int],
+    ) -> Tensor | None:
+        """Counts the final tokens of the spans at `rows`, and returns the drafts after them."""
+        final_rows = [row for row in rows if not num_drafts[row]] if num_drafts else rows
+        self._counts.update(spans, final_rows, last_tokens)
+        return stack_drafts(spans, num_drafts, last_tokens) if len(final_rows) < len(rows) else None
 
 
 def download(metadata: SamplingMetadata, output: SamplerOutput) -> SamplerOutput:
@@ -174,6 +201,8 @@ def _repetition_penalty(sampling: Sampling) -> float:
     return sampling.repetition_penalty or 1
 
 
-def _bias_arrays(bias: dict[int, float], vocab_size: int) -> _LogitBias:
-    tokens = [token for token in bias if 0 <= token < vocab_size]  # kernels do not check bounds
+def _bias_arrays(bias: dict[int, float], vocab_size: int) -> _LogitBias | None:
+    tokens = sorted(token for token in bias if 0 <= token < vocab_size)  # kernels check no bounds
+    if not tokens:
+        return None
     return np.array(tokens, np.int32), np.array([bias[token] for token in tokens], np.float32)

@@ -66,6 +66,7 @@ class Verification:
         """`sampled_drafts` has a draft model's tokens, by `req_index`."""
         self.forward_spans: list[InputSpan] = []  # what the model computes
         self.sample_spans: list[InputSpan] = []  # one for each logits row
+        self.sample_depths: list[int] = []  # for each logits row, the drafts up to its token
         self.first_forward_spans: list[int] = []  # for each of `spans`, its first of the former
         self._chains: list[_Chain] = []
         self._recurrent = [i for i, group in enumerate(groups) if group.spec.is_recurrent]
@@ -79,6 +80,7 @@ class Verification:
             if span.sampling is not None:
                 self._chains.append(_Chain(span, drafts, len(self.sample_spans)))
                 self.sample_spans.append(span)
+                self.sample_depths += range(1 + len(drafts))
             if drafts:
                 self._add_drafts(span, drafts)
             else:

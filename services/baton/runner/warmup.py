@@ -1,6 +1,7 @@
 """Dummy steps that a worker runs at startup, to measure memory and to compile its kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,9 +13,8 @@ from baton.runner.request_states import InputSpan, plan_from_spans
 from baton.scheduler.plan import Drafts, PageCopy, Plan
 from baton_proto.v1.worker_pb2 import Sampling
 
-_ALL_SAMPLING_OPTIONS = Sampling(
-    temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 1}, top_logprobs=1
-)
+_options = partial(Sampling, temperature=1, top_k=8, top_p=0.9, logit_bias={0: 1}, top_logprobs=1)
+_SAMPLING, _WITH_PENALTIES = _options(), _options(presence_penalty=1)
 _NUM_DRAFTS = 2  # a draft model's first pass differs from its later ones
 
 
@@ -32,15 +32,19 @@ def warm_up(
     max_span_tokens: int,
     staging_bytes: int,
     max_drafts: int = 0,
+    *,
+    on_gpu: bool = True,
 ) -> None:
     """Runs each kind of step and of copy, so that no request waits for a kernel to load."""
     end = min(32, max_span_tokens, pool_tokens)
     decode = _dummy_span(groups, 0, end - 1, end, in_flight=True)
-    for span in _dummy_span(groups, 0, 0, end), decode:
-        runner.launch(plan_from_spans([span]))()
+    spans = [_dummy_span(groups, 0, 0, end), decode]
     if (num_drafts := min(_NUM_DRAFTS, max_drafts, end - 2)) > 0:
-        for span in _spans_with_drafts(groups, end, num_drafts):
-            runner.launch(plan_from_spans([span]))()
+        spans += _spans_with_drafts(groups, end, num_drafts)
+    # A CPU has no kernels to load for penalties, and their token counts would take its memory.
+    sampling = _WITH_PENALTIES if on_gpu else _SAMPLING
+    for span in spans:
+        runner.launch(plan_from_spans([replace(span, sampling=sampling)]))()
     for index, group in enumerate(groups):
         if pool_tokens > group.page_size or not group.is_full_attn:  # it has a second page
             runner.launch(Plan(page_copies=[PageCopy(index, source=0, target=1, num_rows=1)]))()
@@ -82,5 +86,5 @@ def _dummy_span(
         input_in_flight=in_flight,
         output_start=start or end,
         pages=pages,
-        sampling=_ALL_SAMPLING_OPTIONS,
+        sampling=_SAMPLING,
     )

@@ -155,19 +155,22 @@ class DraftRunner:
 
         Returns a function that waits for those drafts, and writes them to the requests' tokens.
         """
-        context, depth = self._context, len(chains[0].tokens)
+        context, depth, device = self._context, len(chains[0].tokens), logits.device
         rows = [self.own_span(each.span, each.end - 1, each.end, samples=True) for each in chains]
-        arrays = [np.array([row.tokens[row.start] for row in rows], np.int32)]
+        req_indices = None
         if self._max_unread:
-            arrays.append(np.array([row.req_index for row in rows], np.int64))
-        last_tokens, *req_indices = upload(arrays, logits.device)
-        if self._unread:
-            last_tokens = context.last_sampled.index_select(0, req_indices[0])
-        metadata = context.sampling_state.build_metadata(rows, last_tokens)
+            (req_indices,) = upload([np.array([r.req_index for r in rows], np.int64)], device)
+
+        def last_tokens() -> Tensor:
+            if req_indices is not None and self._unread:
+                return context.last_sampled.index_select(0, req_indices)
+            return upload([np.array([row.tokens[row.start] for row in rows], np.int32)], device)[0]
+
+        metadata = context.sampling_state.build_metadata(rows, last_tokens, [depth] * len(rows))
         metadata.params["top_logprobs"] = 0
         output = context.sampler(logits, metadata)
-        if self._max_unread:
-            context.last_sampled.index_copy_(0, req_indices[0], output.tokens)
+        if req_indices is not None:
+            context.last_sampled.index_copy_(0, req_indices, output.tokens)
         output, wait = download(metadata, output), self._stream.record_for_host()
         for chain in chains:
             chain.tokens.append(0)

@@ -43,6 +43,7 @@ _HIDDEN_COPIES = 8
 _QUERY_COPIES = 4  # tensors of the queries' size: projected, rotated, attended and gated
 _DISPATCH_COPIES = 4  # copies of all DP groups' tokens: sent, received, unpacked and returned
 _LOGIT_COPIES = 4  # the rank's shard, the gathered logits, the graphs' output and the sampler's
+_COUNT_BYTES = 4  # for penalties, the sampler counts each token of each request
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ def estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
         experts = parallel.dp_size * (experts + _DISPATCH_COPIES * hidden)
     token_bytes = (_HIDDEN_COPIES * hidden + attention + mlp + experts) * FLOAT_BYTES[plan.dtype]
     logit_bytes = _LOGIT_COPIES * limits.max_num_spans * config.vocab_size * FLOAT_BYTES["float32"]
-    return _WORKSPACE_BYTES + limits.max_num_tokens * token_bytes + logit_bytes + plan.scratch_bytes
+    count_bytes = plan.settings.max_running_requests * config.vocab_size * _COUNT_BYTES
+    fixed_bytes = _WORKSPACE_BYTES + count_bytes + plan.scratch_bytes
+    return fixed_bytes + limits.max_num_tokens * token_bytes + logit_bytes
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,13 @@ from baton.distributed.collectives import Collectives
 from baton.distributed.dist_init import SINGLE_RANK, DistInitInfo
 from baton.engine.executor import StagingMemory
 from baton.extension import Extension
-from baton.kernels.select import select_backend, select_device, select_sampler, torch_threads
+from baton.kernels.select import (
+    check_sampler,
+    select_backend,
+    select_device,
+    select_sampler,
+    torch_threads,
+)
 from baton.kernels.streams import DeviceStream
 from baton.models.config import read_model_config
 from baton.models.loading import hashing
@@ -177,6 +183,7 @@ def _load(
     trial.check(all_gather)
     dtype, limits = profile.plan.dtype, profile.limits
     backend = select_backend(settings, getattr(torch, dtype), dist_init.rank)
+    check_sampler(settings, backend, config.vocab_size)
     origin = settings.model_path if checkpoint else "random weights"
     held_as = " and ".join(filter(None, (config.online_quantization, dtype)))
     logger.info(
@@ -208,6 +215,7 @@ def _load(
         vocab_size=config.vocab_size,
         create_draft_model=create_draft_model,
         num_layers=config.num_hidden_layers,
+        max_running_requests=settings.max_running_requests,
     )
     if on_gpu:
         # Measure the working memory with a separate runner whose pools have one page each. It
@@ -242,9 +250,8 @@ def _load(
     max_prefill_tokens = settings.max_prefill_tokens(on_gpu=on_gpu)
     longest_span = min(max_prefill_tokens, limits.context_length)
     max_drafts = 0 if algorithm == "none" else limits.max_num_spans - 1
-    warmup.warm_up(
-        runner, plan.kv_groups, pools.tokens, longest_span, len(staging_tensor), max_drafts
-    )
+    sizes = pools.tokens, longest_span, len(staging_tensor), max_drafts
+    warmup.warm_up(runner, plan.kv_groups, *sizes, on_gpu=on_gpu)
     if collectives and collectives.moe_dispatcher:
         collectives.moe_dispatcher.expert_load.zero_()  # the metrics must not count the warm-up
     logger.info(

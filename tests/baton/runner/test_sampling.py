@@ -10,10 +10,9 @@ import torch
 from baton.kernels import sampling as torch_sampling
 from baton.kernels.cpu import sampling as cpu_sampling
 from baton.runner.request_states import InputSpan
-from baton.runner.sampling import SamplingState
 from baton_proto.v1.worker_pb2 import Sampling
 from tests.support.masks import sample_with_masks
-from tests.support.plans import sampling_metadata
+from tests.support.plans import sampling_metadata, sampling_state
 
 SAMPLERS = {"torch": lambda: torch_sampling.sample, "cpu": cache(cpu_sampling.CpuSampler)}
 PROBABILITIES = torch.tensor([0.05, 0.3, 0.02, 0.2, 0.08, 0.25, 0.1])
@@ -200,10 +199,10 @@ def test_broken_logits_yield_a_valid_token_and_harm_no_other_row(sampler, damage
 
 
 def test_a_reused_req_index_forgets_the_parameters_of_its_previous_request(sampler):
-    state, logits = SamplingState(1, 3), torch.tensor([[1.0, 3, 2]])
+    state, logits = sampling_state(1, 3), torch.tensor([[1.0, 3, 2]])
     for span, expected in [(row(logit_bias={0: 9}), 0), (row(), 1)]:
         state.add_request(span.req_index, span.sampling)
-        metadata = state.build_metadata([span], torch.zeros(1, dtype=torch.int32))
+        metadata = state.build_metadata([span], lambda: torch.zeros(1, dtype=torch.int32))
         assert sampler(logits, metadata).tokens.tolist() == [expected]
 
 

@@ -8,6 +8,7 @@ import torch
 from baton.models.families import find_family
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
+from baton.runner.token_counts import TokenCounts
 from baton.startup.capacity import DRIVER_BYTES, WorkerEstimate, find_suggestions
 from baton.startup.load import check_fits, free_device_bytes
 from baton.startup.memory_plan import profile_model
@@ -117,6 +118,16 @@ def test_an_mtp_pass_reads_the_lm_head_as_it_is_held(quantization):
     small_layers = {"num_experts_per_tok": 1, "vocab_size": 2**22}
     (profile,) = WorkerEstimate.from_config(settings, QWEN | small_layers).profiles
     assert 0.9 < profile.draft.model_share < 1
+
+
+def test_the_estimate_has_the_samplers_token_counts(monkeypatch):
+    def estimate():
+        return WorkerEstimate.from_config(worker(max_running_requests=300), QWEN).working_bytes
+
+    with_counts = estimate()
+    monkeypatch.setattr("baton.startup.capacity._COUNT_BYTES", 0)
+    counts = TokenCounts(300, QWEN["vocab_size"], torch.device("meta"))
+    assert with_counts - estimate() == counts.table.nbytes
 
 
 def test_the_estimate_of_a_step_grows_with_its_rows_and_with_the_groups_that_send_theirs():

@@ -37,33 +37,34 @@ class CpuSampler:
         self._turn = 0
 
     def __call__(self, logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
-        logits, last_tokens = logits.contiguous(), metadata.last_tokens.contiguous()
+        logits, counts = logits.contiguous(), metadata.token_counts
         num_rows, vocab = logits.shape
+        drafts = b"" if metadata.drafts is None else metadata.drafts.contiguous().numpy()
+        max_drafts = 0 if metadata.drafts is None else metadata.drafts.shape[1]
         # Copying these arrays into one buffer is faster than asking NumPy for each one's address.
         # The kernel expects them in this order.
         arrays = (
             metadata.params,
             _mask_addresses(metadata, vocab) if metadata.masked_rows else bytes(8 * num_rows),
             metadata.positions,
-            metadata.output_starts,
+            metadata.req_indices,
             metadata.bias_starts,
-            metadata.history_starts,
             metadata.bias_tokens,
             metadata.bias_values,
-            metadata.history,
+            drafts,
         )
         packed = b"".join(arrays)  # type: ignore[arg-type]
-        num_words = 6 * num_rows + 2 + 2 * len(metadata.bias_tokens) + len(metadata.history)
+        num_words = (5 + max_drafts) * num_rows + 1 + 2 * len(metadata.bias_tokens)
         if (
             len(packed) != num_rows * SAMPLING_PARAMS.itemsize + 4 * num_words
             or logits.dtype is not torch.float32
-            or last_tokens.dtype is not torch.int32
+            or counts.stride() != (vocab, 1)
         ):
             raise ValueError(f"expected float32 logits, and 32-bit metadata for {num_rows} rows")
         max_top_logprobs = max(0, *metadata.params["top_logprobs"].tolist())
         self._turn = (self._turn + 1) % _STEPS_IN_FLIGHT
-        buffers = self._buffers[self._turn](num_rows, vocab, max_top_logprobs)
-        self._sample(buffers.args_address, logits.data_ptr(), last_tokens.data_ptr(), packed)
+        buffers = self._buffers[self._turn](num_rows, vocab, max_top_logprobs, max_drafts)
+        self._sample(buffers.args_address, logits.data_ptr(), counts.data_ptr(), packed)
         return buffers.output
 
 
@@ -88,7 +89,7 @@ class _Buffers:
 
 
 def _allocate(
-    scratch_for: Callable[[int], Tensor], num_rows: int, vocab: int, top: int
+    scratch_for: Callable[[int], Tensor], num_rows: int, vocab: int, top: int, max_drafts: int
 ) -> _Buffers:
     """Allocates the buffers for `[num_rows, vocab]` logits and `top` top logprobs in each row."""
     tokens, logprobs, top_tokens, top_logprobs = (
@@ -100,6 +101,7 @@ def _allocate(
         num_rows=num_rows,
         vocab_size=vocab,
         max_top_logprobs=top,
+        max_drafts=max_drafts,
         scratch=scratch_for(vocab).data_ptr(),
         tokens=tokens.data_ptr(),
         logprobs=logprobs.data_ptr(),

@@ -101,7 +101,7 @@ def test_a_draft_pass_is_queued_before_the_host_waits_for_the_last(monkeypatch, 
     events.clear()
     with Traffic(pinned):
         read_result = executor.launch(plan_from_spans(spans))
-    run = ["replay", "_sample"]
+    run = ["replay", "_scan_tiles", "_sample"]
     assert events == [*run, *run, "wait", *run, "wait", "wait", *run, "wait"]
     assert read_result().draft_counts == [(3, 3), (2, 2)]  # every download gives zeros
 

@@ -9,6 +9,7 @@ class SamplerArgs(Struct):
     num_rows: int
     vocab_size: int
     max_top_logprobs: int
+    max_drafts: int  # the width of `SamplingMetadata.drafts`
     scratch: F32Ptr  # [3, vocab_size]
     tokens: I32Ptr  # [num_rows]
     logprobs: F32Ptr  # [num_rows]

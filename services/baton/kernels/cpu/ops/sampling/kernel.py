@@ -22,7 +22,7 @@ i32 = np.int32
 u64 = np.uint64
 
 _LIMIT = f32(LOGIT_LIMIT)
-_PARAMS_BYTES = 40
+_PARAMS_BYTES, _PER_OUTPUT = 40, 2  # as in `baton.kernels.sampling`, which imports torch
 # Some passes test a run of tokens with vector code, and visit its tokens only if one qualifies.
 _RUN, _ARGMAX_RUN = 128, 512
 _GAMMA, _MULTIPLIER_1, _MULTIPLIER_2 = map(u64, (SPLITMIX_GAMMA, *SPLITMIX_MULTIPLIERS))
@@ -44,18 +44,17 @@ class _Params(NamedTuple):
     top_logprobs: int
 
 
-def sample(args: int, all_logits: int, latest_tokens: int, metadata: int) -> None:
+def sample(args: int, all_logits: int, token_counts: int, metadata: int) -> None:
     """Samples every row. `metadata` has the arrays of `SamplingMetadata`, packed end to end."""
     op = _as_sampler_args(args)
     num_rows, vocab = op.num_rows, op.vocab_size
     masks = as_int64s(metadata + num_rows * _PARAMS_BYTES)  # each row's grammar mask, or null
     positions = as_ints(masks + num_rows)
-    output_starts = positions + num_rows
-    bias_starts = output_starts + num_rows
-    history_starts = bias_starts + (num_rows + 1)
-    bias_tokens = history_starts + (num_rows + 1)
+    req_indices = positions + num_rows
+    bias_starts = req_indices + num_rows
+    bias_tokens = bias_starts + (num_rows + 1)
     bias_values = as_floats(bias_tokens + bias_starts[num_rows])
-    history = as_ints(bias_values + bias_starts[num_rows])
+    all_drafts = as_ints(bias_values + bias_starts[num_rows])
     scores, weights, uniforms = op.scratch, op.scratch + vocab, op.scratch + 2 * vocab
 
     for row in range(num_rows):
@@ -80,9 +79,11 @@ def sample(args: int, all_logits: int, latest_tokens: int, metadata: int) -> Non
         for entry in range(bias_starts[row], bias_starts[row + 1]):
             scores[bias_tokens[entry]] += bias_values[entry]
         if has_penalties:
-            earlier, latest = history + history_starts[row], as_ints(latest_tokens)[row]
-            length = history_starts[row + 1] - history_starts[row]
-            _apply_penalties(scores, params, earlier, length, latest, output_starts[row], weights)
+            counts = as_ints(token_counts) + np.int64(req_indices[row]) * vocab
+            drafts = all_drafts + row * op.max_drafts
+            _count_drafts(counts, drafts, op.max_drafts, _PER_OUTPUT)
+            _apply_penalties(scores, vocab, params, counts)
+            _count_drafts(counts, drafts, op.max_drafts, -_PER_OUTPUT)  # this restores the counts
         if masks[row]:
             _apply_mask(scores, vocab, as_ints(masks[row]))
         if is_edited or masks[row]:
@@ -111,30 +112,29 @@ def _read_params(address: int) -> _Params:
 
 
 @jitted
-def _apply_penalties(
-    scores: Address,
-    params: _Params,
-    earlier: Address,
-    length: int,
-    latest: int,
-    output_start: int,
-    counts: Address,
-) -> None:
-    """Penalizes a row's tokens: `length` earlier ones and the latest. `counts` is scratch memory.
+def _count_drafts(counts: Address, drafts: Address, max_drafts: int, increment: int) -> None:
+    for column in range(max_drafts):
+        if drafts[column] >= 0:
+            counts[drafts[column]] += increment
 
-    The repetition penalty covers all of them, and the other two cover those from `output_start` on.
-    """
-    for position in range(length + 1):
-        counts[earlier[position] if position < length else latest] = 0
-    for position in range(output_start, length + 1):
-        counts[earlier[position] if position < length else latest] += f32(1)
-    for position in range(length + 1):
-        token = earlier[position] if position < length else latest
-        score, count = scores[token], counts[token]
-        if count >= 0:
-            score = score / params.repetition if score > 0 else score * params.repetition
-            scores[token] = score - (params.frequency * count + params.presence * f32(count > 0))
-            counts[token] = -1  # so that the token is penalized only once
+
+@jitted
+def _apply_penalties(scores: Address, vocab: int, params: _Params, counts: Address) -> None:
+    """Penalizes the tokens that a row of `SamplingMetadata.token_counts` has."""
+    for start in range(0, vocab, _RUN):
+        run, entries, length, found = (
+            scores + start,
+            counts + start,
+            min(_RUN, vocab - start),
+            i32(0),
+        )
+        for i in range(length):
+            found = i32(found | entries[i])
+        for i in range(length if found else 0):
+            score, count = run[i], f32(i32(entries[i] // _PER_OUTPUT))
+            penalized = score / params.repetition if score > 0 else score * params.repetition
+            penalized -= params.frequency * count + (params.presence if count > 0 else f32(0))
+            run[i] = penalized if entries[i] else score
 
 
 @jitted

@@ -37,6 +37,7 @@ class StateBlockTable:
     """The block table of a recurrent group: each span's source page and target page."""
 
     pages: Tensor  # [num_spans, 2]; a graph needs its stride to stay the same between steps
+    on_host: tuple[Ints, Ints] | None = None  # `query_start_loc` and `pages`; None in a graph
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,12 @@ class BatchMetadataBuilder:
         return BatchMetadata(  # the arguments take the tensors in the order of `arrays`
             tokens=TokenMetadata(next(sent), next(sent), next(sent), *bounds, bool(graph)),
             slot_mappings={i: next(sent) for i in self._attention},
-            state_tables={i: StateBlockTable(next(sent).view(-1, 2)) for i in self._recurrent},
+            state_tables={
+                i: StateBlockTable(
+                    next(sent).view(-1, 2), None if graph else (starts, batch.block_tables[i])
+                )
+                for i in self._recurrent
+            },
             page_offsets={i: next(sent) for i in self._latent},
             logits_indices=next(sent) if logits_arrays else None,
             logits_padding=next(sent) if len(logits_arrays) > 1 else None,

@@ -4,9 +4,16 @@ from dataclasses import dataclass, field
 
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
+from baton.kernels.cuda.hisparse.trials import check_swap_in
+from baton.kernels.cuda.kv_cache.pool_trials import check_pools
 from baton.kernels.cuda.linear_choice import choose_linear
 from baton.kernels.cuda.moe.expert_trial import choose_experts
 from baton.kernels.cuda.moe.routing_trial import check_routing
+from baton.kernels.cuda.recurrent.trials import (
+    ScanKernel,
+    check_recurrent_layers,
+    choose_gated_delta,
+)
 from baton.kernels.cuda.rowwise_trials import check_rowwise_kernels
 from baton.kernels.cuda.trials.context import TrialContext
 
@@ -16,6 +23,7 @@ class ChosenKernels:
     """The kernels that `CudaOps` calls. A matmul's kernel is kept with its weight instead."""
 
     attention: ChosenAttention = field(default_factory=ChosenAttention)
+    gated_delta: dict[int, ScanKernel] = field(default_factory=dict)  # by KV group
 
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
@@ -25,6 +33,10 @@ def choose_kernels(context: TrialContext) -> ChosenKernels:
     check_routing(context)
     choose_experts(context)
     check_kv_writes(context)
+    check_pools(context)
+    check_swap_in(context)
+    check_recurrent_layers(context)
     return ChosenKernels(
         attention=choose_attention(context),
+        gated_delta=choose_gated_delta(context),
     )

@@ -171,7 +171,8 @@ class CudaOps:
         self, qk: Tensor, v: Tensor, ba: Tensor, layer: RecurrenceParams, pool: KVPool
     ) -> Tensor:
         inputs = scan.ScanInputs(qk=qk, values=v, gates=ba, skip=None)
-        return scan.scan(inputs, layer, *self._state_args(layer.state, pool))
+        kernel = self.kernels.gated_delta[layer.state.kv_group]
+        return kernel(inputs, layer, *self._state_args(layer.state, pool))
 
     def write_cache(self, x: Tensor, cache_layer: CacheLayer, pool: KVPool) -> None:
         target = self._write_target(cache_layer, pool)

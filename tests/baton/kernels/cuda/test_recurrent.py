@@ -10,12 +10,14 @@ pytest.importorskip("triton")
 
 from baton.cache.spec import KVCacheGroup, RecurrentSpec
 from baton.kernels.cuda.batch_metadata import StateBlockTable, TokenMetadata
-from baton.kernels.cuda.recurrent import conv1d, scan
+from baton.kernels.cuda.launch import compute_capability
+from baton.kernels.cuda.recurrent import chains, conv1d, flashinfer_gdn, scan
 from baton.kernels.interface import ForwardBatch
 from baton.kernels.params import CacheLayer, Conv1dParams, RecurrenceParams
 from baton.kernels.reference import recurrent as reference
 from baton.kernels.reference.pool import ReferencePool, span_views
 from tests.support.cuda import DEVICE, ON_GPU
+from tests.support.gdn import GdnKernels
 from tests.support.noise import Noise, assert_near, assert_rounded, ints
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +29,13 @@ LAYER, PAGES = CacheLayer(0, 0), 10
 BATCHES = {
     "decode": ([(1, 3, 3), (1, -1, 0), (1, 0, 1), (1, 1, 1), (1, 4, 5)], [(1, 5, 6), (1, 7, 7)]),
     "mixed": ([(1, 3, 3), (18, -1, 0), (1, 0, 1), (2, 1, 2), (1, 4, 5), (4, 4, 6)], []),
+    # A prefill graph has one span with all the padding tokens, and then empty ones.
+    "padded": ([(1, 3, 3), (5, -1, 0), (2, 0, 1)], [(6, -1, -1), (0, -1, -1), (0, -1, -1)]),
+    # If 4 tokens are long, FlashInfer can take all long spans but the one after a short one.
+    "several long": (
+        [(1, 3, 3), (5, -1, 0), (4, 0, 1), (1, 1, 2), (2, 4, 5), (6, 5, 6), (7, 7, 7), (2, 7, 8)],
+        [],
+    ),
     "long": ([(1, 7, 7), (70, 7, 8), (66, 2, 2)], []),
     "longest": ([(3, 9, 9), (64, -1, 0), (200, 0, 1), (128, 1, 2), (1, 2, 3), (1, 5, 5)], []),
 }
@@ -45,7 +54,8 @@ class Case:
         rows = TokenMetadata(
             ints(positions), ints(span_indices), ints(starts), max(counts), self.count
         )
-        table = StateBlockTable(ints([*pages, pages[0]]).T.contiguous()[:, :2])
+        on_host = np.array(starts), np.array(pages).T
+        table = StateBlockTable(ints([*pages, pages[0]]).T.contiguous()[:, :2], on_host)
 
         group = KVCacheGroup(
             "state", RecurrentSpec(), 1, heads, width, "float32", 1, ("a",) * parts
@@ -66,7 +76,7 @@ class Case:
         return [operand[: self.real].float() for operand in operands]
 
 
-@pytest.mark.parametrize("batch", ["decode", "mixed"])
+@pytest.mark.parametrize("batch", ["decode", "mixed", "padded"])
 @pytest.mark.parametrize(
     ("dtype", "taps", "parts", "heads", "channels", "activation"),
     [
@@ -85,7 +95,7 @@ def test_the_convolution_matches(batch, dtype, taps, parts, heads, channels, act
     assert torch.equal(case.memory, case.expected_memory)
 
 
-def check(kind, batch, dtype, shape, *, rate=0.1, spread=1.0):
+def check(kind, batch, dtype, shape, *, rate=0.1, spread=1.0, kernel=scan.scan):
     """Compares one scan with the reference. Keys and queries vary between tokens by `spread`."""
     heads, key_heads, key_dim, value_dim = shape
     case, noise = Case(batch, heads, 1, key_dim * value_dim), Noise()
@@ -98,11 +108,11 @@ def check(kind, batch, dtype, shape, *, rate=0.1, spread=1.0):
     skip = [noise(heads)] if kind == "mamba" else []
 
     inputs = scan.ScanInputs(pairs, values, gates, skip[0] if skip else None)
-    found = scan.scan(inputs, layer, *case.where)
+    found = kernel(inputs, layer, *case.where)
     expected = getattr(reference, kind)(*case.plain(pairs, values, gates), layer, *skip, case.spans)
     if batch == "decode":  # decode keeps the state in float32, and rounds only its output
         dtype = torch.float32
-        assert found.isfinite().all()
+    assert found.isfinite().all()
     assert_near(found[: case.real].flatten(), expected.flatten(), found.dtype)
     assert_near(case.memory, case.expected_memory, dtype)
 
@@ -117,6 +127,7 @@ both_kinds = pytest.mark.parametrize("kind", ["mamba", "gated_delta"])
         ("decode", torch.float32, (4, 2, 6, 5)),
         ("decode", torch.bfloat16, (1, 1, 24, 70)),
         ("mixed", torch.float32, (2, 1, 6, 5)),
+        ("padded", torch.float32, (1, 1, 6, 5)),
         ("long", torch.float16, (1, 1, 24, 70)),
         pytest.param("mixed", torch.bfloat16, (6, 2, 20, 9), marks=full),
         pytest.param("long", torch.float32, (2, 2, 128, 64), marks=full),
@@ -129,6 +140,42 @@ both_kinds = pytest.mark.parametrize("kind", ["mamba", "gated_delta"])
 )
 def test_a_scan_matches_and_writes_every_target_page(kind, batch, dtype, shape):
     check(kind, batch, dtype, shape)
+
+
+@both_kinds
+@full
+def test_the_tile_that_avoids_tensor_memory_and_programs_with_several_chains(monkeypatch, kind):
+    monkeypatch.setattr(scan, "compute_capability", lambda device: 100)
+    monkeypatch.setattr(scan, "num_sms", lambda device: 1)
+    check(kind, "long", torch.bfloat16, (2, 1, 32, 64))
+
+
+def test_only_chains_of_several_tokens_are_listed(monkeypatch):
+    monkeypatch.setattr(chains, "_BLOCK_SPANS", 2)
+    for batch, firsts in ("mixed", [1, 5]), ("padded", [1, 3]), ("several long", [1, 4, 6]):
+        count, *listed = chains.list_long_chains(*Case(batch, 1, 1, 1).where[:2]).tolist()
+        assert listed[:count] == firsts
+
+
+@pytest.mark.parametrize(
+    ("capability", "num_sms", "name"),
+    [
+        (90, 132, "cp"),
+        *(pytest.param(chip, 1, "plain", marks=full) for chip in (90, 100, 120)),
+        *(pytest.param(chip, 148, "cp", marks=full) for chip in (100, 120)),
+    ][: 1 if ON_GPU else None],
+)
+def test_flashinfer_takes_the_long_spans_that_no_short_one_precedes(
+    monkeypatch, capability, num_sms, name
+):
+    pytest.importorskip("flashinfer")
+    monkeypatch.setattr(flashinfer_gdn, "MIN_SPAN_TOKENS", 4)
+    kernels = None if ON_GPU else GdnKernels(monkeypatch, capability, num_sms)
+    if ON_GPU and ((own := compute_capability(DEVICE)) < 90 or flashinfer_gdn.why_missing(own)):
+        pytest.skip("needs Hopper or Blackwell, and the CuTe DSL")
+    shape = (1, 1, 128, 128) if name == "cp" and not ON_GPU else (6, 2, 128, 128)
+    check("gated_delta", "several long", torch.bfloat16, shape, kernel=flashinfer_gdn.gated_delta)
+    assert ON_GPU or kernels.calls == [(name, 5), (name, 4), (name, 7)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=full)], ids=str)

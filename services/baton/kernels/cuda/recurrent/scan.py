@@ -30,17 +30,22 @@ from baton.kernels.cuda.device_math import LOG2_E, dot, sigmoid, softplus
 from baton.kernels.cuda.launch import (
     TileConfig,
     cdiv,
+    compute_capability,
     dot_block,
     launch,
     next_pow2,
+    num_sms,
     stages_that_fit,
 )
 from baton.kernels.cuda.recurrent import chains
-from baton.kernels.cuda.recurrent.chains import chain_end, is_single_token, state_pages
+from baton.kernels.cuda.recurrent.chains import chain_end, is_done, is_single_token, state_pages
 from baton.kernels.params import RecurrenceParams
 
 _STEP_TILE = TileConfig(1, 32)
 _SCAN_TILE = TileConfig(64, 64, stages=3)
+# With 64 rows or columns, Triton keeps a matmul's result in the tensor memory of sm_100 to sm_110.
+# It has had races there in loops that carry a result into the next matmul, as these kernels do.
+_NO_TENSOR_MEMORY_TILE = TileConfig(32, 32, warps=2, stages=3)
 _FLOAT32_TILE = TileConfig(16, 32)
 _KEY_BYTES = 2**14  # the budget for one chunk's keys, so wider keys give shorter chunks
 _MAX_HEADS_PER_PROGRAM = 8  # the most heads that share one program's `q @ k.T`
@@ -69,9 +74,12 @@ def scan(
     table: StateBlockTable,
     memory: Tensor,
     tile: TileConfig = _STEP_TILE,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Runs the recurrence over a batch. `memory` is the layer's states in the pool."""
-    out, is_mixed = torch.empty_like(inputs.values), tokens.max_query_len > 1
+    out = torch.empty_like(inputs.values) if out is None else out
+    is_mixed = tokens.max_query_len > 1
     if is_mixed:
         scan_chunks(inputs, layer, tokens, table, memory, out)
     columns = min(next_pow2(layer.value_dim), tile.columns)
@@ -99,7 +107,7 @@ def scan_chunks(
     tile: TileConfig | None = None,
 ) -> None:
     """Fills `out` for all spans except single decode tokens, which `_step` handles."""
-    tile = tile or (_FLOAT32_TILE if out.dtype == torch.float32 else _SCAN_TILE)
+    tile = tile or _scan_tile(out)
     key_block = dot_block(layer.key_dim)
     chunk = min(tile.rows, max(16, _KEY_BYTES // (key_block * out.itemsize)))
     max_chunks = chains.num_spans(tokens) + cdiv(len(out), chunk)
@@ -122,15 +130,25 @@ def scan_chunks(
     )
     columns = min(tile.columns, dot_block(layer.value_dim))
     stage_bytes = chunk * (2 * key_block + 2 * chunk + 2 * columns) * out.itemsize
+    # A program takes most of an SM even if it exits at once, so the grid has none for the many
+    # spans that are empty or decode. Its programs loop over a list of the other chains.
+    per_chain = layer.num_heads * cdiv(layer.value_dim, columns)
+    parallel_chains = min(chains.num_spans(tokens), cdiv(4 * num_sms(out.device), per_chain))
     launch(
         _scan_chunks,
-        (layer.num_heads * cdiv(layer.value_dim, columns), chains.num_spans(tokens)),
-        *(inputs.qk, inputs.values, out, memory, *shared),
+        (per_chain, parallel_chains),
+        *(inputs.qk, inputs.values, out, memory, chains.list_long_chains(tokens, table), *shared),
         **constants,
         BLOCK_N=columns,
         STAGES=stages_that_fit(tile, stage_bytes, out.device),
         num_warps=tile.warps,
     )
+
+
+def _scan_tile(out: Tensor) -> TileConfig:
+    if out.dtype == torch.float32:
+        return _FLOAT32_TILE
+    return _NO_TENSOR_MEMORY_TILE if 100 <= compute_capability(out.device) < 120 else _SCAN_TILE
 
 
 @triton.jit(do_not_specialize=chains.CHAIN_ARG_NAMES)
@@ -207,8 +225,10 @@ def _prepare_chunks(
     span = tl.where(is_later, tl.load(span_indices + boundary, is_later, 0), tl.program_id(0))
     begin, end = tl.load(starts + span), tl.load(starts + span + 1)
     first = begin + tl.where(is_later, (boundary - begin + CHUNK - 1) // CHUNK * CHUNK, 0)
-    is_decode = is_single_token((positions, starts, pages, stride, spans), span)
-    if is_decode | (first >= end) | (is_later & (first == begin)):
+    if (first >= end) | (is_later & (first == begin)):
+        return
+    batch = positions, starts, pages, stride, spans
+    if is_single_token(batch, span) | is_done(batch, span):
         return
 
     index, head_offset = tl.arange(0, CHUNK), tl.arange(0, BLOCK_H)[:, None]
@@ -283,53 +303,53 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, LEVELS: tl.constexpr) -> tl.t
 
 @triton.jit(do_not_specialize=["num_tokens", *chains.CHAIN_ARG_NAMES])
 def _scan_chunks(
-    qk: tl.tensor, values: tl.tensor, out: tl.tensor, memory: tl.tensor, factors: tl.tensor,
-    scores: tl.tensor, solvers: tl.tensor, num_tokens: tl.tensor, positions: tl.tensor,
-    starts: tl.tensor, pages: tl.tensor, stride: tl.tensor, spans: tl.tensor,
+    qk: tl.tensor, values: tl.tensor, out: tl.tensor, memory: tl.tensor, long_chains: tl.tensor,
+    factors: tl.tensor, scores: tl.tensor, solvers: tl.tensor, num_tokens: tl.tensor,
+    positions: tl.tensor, starts: tl.tensor, pages: tl.tensor, stride: tl.tensor, spans: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Carries some columns of one head's state through the chunks of a chain.
+    """Carries some columns of one head's state through the chunks of each of some chains.
 
     All matrices are transposed, so that each result is the left operand of the next dot, and stays
     in registers.
     """
     batch = positions, starts, pages, stride, spans
-    span_end = chain_end(batch, tl.program_id(1))
-    if (span_end == tl.program_id(1)) | is_single_token(batch, tl.program_id(1)):
-        return
+    STATE_SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     head = tl.program_id(0) // ((VALUE_DIM + BLOCK_N - 1) // BLOCK_N)
     block = tl.program_id(0) % ((VALUE_DIM + BLOCK_N - 1) // BLOCK_N)
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     feature, index = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, CHUNK)
     is_state = (feature < KEY_DIM) & (column < VALUE_DIM)
     states = memory + (head * KEY_DIM + feature) * VALUE_DIM + column
-    source = state_pages(batch, tl.program_id(1))[0]
-    state = tl.load(states + source * (HEADS * KEY_DIM * VALUE_DIM), is_state & (source >= 0), 0.0)
     IS_DELTA: tl.constexpr = solvers is not None
     key_head, cell = head // (HEADS // KEY_HEADS), index[None, :] * CHUNK + index[:, None]
     element = (index[None, :] * HEADS + head) * VALUE_DIM + column
 
-    for span in range(tl.program_id(1), span_end):
-        end = tl.load(starts + span + 1)
-        for start in tl.range(tl.load(starts + span), end, CHUNK, num_stages=STAGES):
-            first, mask = tl.cast(start, tl.int64), index < end - start
-            q, k = _load_qk(qk, first, mask, key_head, IS_DELTA, KEY_HEADS, KEY_DIM, BLOCK_K)
-            factor = _chunk_factors(factors, span, first, head, HEADS, CHUNK)
-            square = (head.to(tl.int64) * num_tokens + first) * CHUNK
-            is_value = mask[None, :] & (column < VALUE_DIM)
-            u = tl.load(values + first * (HEADS * VALUE_DIM) + element, is_value, other=0.0)
-            state0 = state.to(q.dtype)
-            if IS_DELTA:
-                u -= dot(state0, tl.trans(k)) * tl.load(factor + 3 * CHUNK + index)[None, :]
-                u = dot(u, tl.load(solvers + square + cell, mask[None, :], other=0.0))
-            result = dot(state0, tl.trans(q)) * tl.load(factor + index)[None, :]
-            result = dot(u, tl.load(scores + square + cell, mask[None, :], 0.0), result)
-            tl.store(out + first * (HEADS * VALUE_DIM) + element, result.to(q.dtype), is_value)
-            decayed = u * tl.load(factor + CHUNK + index)[None, :]
-            state = dot(decayed, k, state * tl.load(factor + 2 * CHUNK))
-        target = state_pages(batch, span)[1]
-        tl.store(states + target * (HEADS * KEY_DIM * VALUE_DIM), state, is_state & (target >= 0))
+    for chain in range(tl.program_id(1), tl.load(long_chains), tl.num_programs(1)):
+        first_span = tl.load(long_chains + 1 + chain)
+        source = state_pages(batch, first_span)[0]
+        state = tl.load(states + source * STATE_SIZE, is_state & (source >= 0), 0.0)
+        for span in range(first_span, chain_end(batch, first_span)):
+            end = tl.load(starts + span + 1)
+            for start in tl.range(tl.load(starts + span), end, CHUNK, num_stages=STAGES):
+                first, mask = tl.cast(start, tl.int64), index < end - start
+                q, k = _load_qk(qk, first, mask, key_head, IS_DELTA, KEY_HEADS, KEY_DIM, BLOCK_K)
+                factor = _chunk_factors(factors, span, first, head, HEADS, CHUNK)
+                square = (head.to(tl.int64) * num_tokens + first) * CHUNK
+                is_value = mask[None, :] & (column < VALUE_DIM)
+                u = tl.load(values + first * (HEADS * VALUE_DIM) + element, is_value, other=0.0)
+                state0 = state.to(q.dtype)
+                if IS_DELTA:
+                    u -= dot(state0, tl.trans(k)) * tl.load(factor + 3 * CHUNK + index)[None, :]
+                    u = dot(u, tl.load(solvers + square + cell, mask[None, :], other=0.0))
+                result = dot(state0, tl.trans(q)) * tl.load(factor + index)[None, :]
+                result = dot(u, tl.load(scores + square + cell, mask[None, :], 0.0), result)
+                tl.store(out + first * (HEADS * VALUE_DIM) + element, result.to(q.dtype), is_value)
+                decayed = u * tl.load(factor + CHUNK + index)[None, :]
+                state = dot(decayed, k, state * tl.load(factor + 2 * CHUNK))
+            target = state_pages(batch, span)[1]
+            tl.store(states + target * STATE_SIZE, state, is_state & (target >= 0))
 
 
 @triton.jit

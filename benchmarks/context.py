@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, takewhile
 from statistics import median
 from typing import Any
@@ -11,9 +12,18 @@ import click
 import numpy as np
 import torch
 
+from baton.cache.indexer_format import IndexerCodec
 from baton.cache.manager import KVCacheManager
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
+from baton.kernels.cpu.backend import CpuBackend
+from baton.kernels.cpu.roofline import measure_matmul_flops, measure_read_bandwidth
 from baton.kernels.interface import IndexerSelection, Ops
+from baton.kernels.reference.indexer_quantization import (
+    dequantize_keys,
+    indexer_scores,
+    quantize_keys,
+)
+from baton.models.config import ModelConfig, with_indexer_format
 from baton.models.loading.tensors import RandomTensorSource
 from baton.startup.memory_plan import MemoryPlan
 from baton_common import logs
@@ -27,6 +37,19 @@ from benchmarks.shapes import Shape
 _GIB = 2**30
 _RATIOS = 0.1, 0.2, 0.5, 1, 2, 5
 
+# The family's defaults are the other sizes of DeepSeek-V4-Flash.
+V4_FLASH: Shape = {
+    "model_type": "deepseek_v4",
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    "expert_dtype": "fp4",
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [128, 128],
+    },
+}
 # This has DeepSeek V4's real window, KV row width, indexer and top-k, but only 8 narrow layers with
 # 32 experts.
 SMALL_V4: Shape = {
@@ -73,11 +96,33 @@ class ContextSizes:
     contexts: tuple[int, ...]
     steps: int
     rounds: int
+    formats: tuple[str, ...] = "auto", "fp8", "fp4"  # values of `--indexer-cache-dtype`
+    # Each model's indexer heads, its top-k, and its keys at a context of 128K.
+    indexers: tuple[tuple[str, int, int, int], ...] = (
+        ("V4", 64, 512, 2**15),
+        ("V3.2", 64, 2048, 2**17),
+    )
 
 
-CPU = ContextSizes(SMALL_V4, (4096, 16_384, 65_536, 262_144), 16, 5)
-GPU = ContextSizes(SMALL_V4, (4096, 65_536, 262_144, 921_600), 200, 3)
-REHEARSAL = ContextSizes(TINY_V4, (16, 48), 2, 1)
+def flash_layers(count: int) -> Shape:
+    """Returns some of V4-Flash's 43 layers, which read as many bytes for a token as they do there.
+
+    They have their share of the vocabulary, and 16 experts, of which a token still uses 6.
+    """
+    return V4_FLASH | {
+        "num_hidden_layers": count,
+        "compress_ratios": [4, 128] * (count // 2),
+        "vocab_size": 3072 * count,
+        "n_routed_experts": 16,
+        "num_hash_layers": 0,
+    }
+
+
+CPU = ContextSizes(flash_layers(4), (4096, 131_072, 921_600), 12, 7)
+GPU = ContextSizes(flash_layers(8), (4096, 131_072, 921_600), 200, 3)
+REHEARSAL = ContextSizes(
+    TINY_V4 | {"index_head_dim": 32}, (16, 48), 2, 1, ("fp4",), (("V4", 4, 32, 256),)
+)
 
 
 class _OneScan:
@@ -97,36 +142,76 @@ class _OneScan:
 
 
 def compressed(settings: WorkerSettings, sizes: ContextSizes) -> Iterator[Figure]:
-    """Times one request's decode steps at each context, with all indexer scans and with one."""
+    """Times one request's decode steps at each context, for each format of the indexer's keys."""
     longest = max(sizes.contexts) + sizes.steps + 256
     settings = settings.model_copy(update={"max_total_tokens": longest})
-    config = config_of(sizes.shape)
-    backend, model = load_bf16(settings, config, RandomTensorSource(), longest)
-    decoders = [
-        DecodeWorker(settings, backend, model, config, longest, wrap) for wrap in (None, _OneScan)
-    ]
-    times, held = defaultdict(list), {}
-    for _ in range(1 + sizes.rounds):
-        for context in sizes.contexts:
-            for index, decoder in enumerate(decoders):
-                run = decoder.run(context, sizes.steps)
-                times[context, index].append(run.step_seconds)
-                held[context] = run.held_bytes
+    backend, model = load_bf16(settings, config_of(sizes.shape), RandomTensorSource(), longest)
+    roofline = None
+    if isinstance(backend, CpuBackend) and sizes is not REHEARSAL:
+        roofline = measure_read_bandwidth()[0], measure_matmul_flops()
+    for name in sizes.formats:
+        config = with_indexer_format(model.config, name)
+        worker = partial(DecodeWorker, settings, backend, replace(model, config=config), config)
+        step, scan = _time_steps([worker(longest, wrap) for wrap in (None, _OneScan)], sizes)
+        for n in sizes.contexts:
+            detail = f"{step[n] * 1e3:.3f} ms a step"
+            yield Figure(f"V4 decode, {name} keys, at {n:,}", 1 / step[n], " tok/s", detail)
+        short, long = sizes.contexts[0], sizes.contexts[-1]
+        most = 10 if backend.device.type == "cuda" and name == "fp4" else None
+        loss = 100 * (1 - step[short] / step[long])
+        yield Figure(f"Speed lost, {name} keys", loss, "%", backend.description, most=most)
+        detail = f"with its top-k; {_describe_floor(config, long, *roofline)}" if roofline else ""
+        yield Figure(f"One layer's scan of {name} keys at {long:,}", scan * 1e3, " ms", detail)
 
-    scans = sizes.shape["compress_ratios"].count(4)
-    step = {context: median(times[context, 0][1:]) for context in sizes.contexts}
-    scan = {n: (step[n] - median(times[n, 1][1:])) * scans / (scans - 1) for n in sizes.contexts}
-    for n in sizes.contexts:
-        detail = (
-            f"{step[n] * 1e3:.3f} ms a step, {scan[n] * 1e3:.3f} of them in {scans} scans; "
-            f"{held[n] / 2**20:,.1f} MiB of state"
-        )
-        yield Figure(f"V4 decode at a context of {n}", 1 / step[n], " tok/s", detail)
-    short, long = sizes.contexts[0], sizes.contexts[-1]
-    loss, added = 100 * (1 - step[short] / step[long]), step[long] - step[short]
-    yield Figure(f"Speed lost from {short} to {long}", loss, "%", backend.description, most=10)
-    share = 100 * (scan[long] - scan[short]) / added
-    yield Figure("Of that loss, the indexers' scans", share, "%", "with their top-k")
+
+def _time_steps(
+    decoders: Sequence[DecodeWorker], sizes: ContextSizes
+) -> tuple[dict[int, float], float]:
+    """Returns the seconds of a step by context, and those of one scan of the longest context.
+
+    The first decoder runs all scans, and the second only one of them.
+    """
+    runs = [*((0, context) for context in sizes.contexts), (1, sizes.contexts[-1])]
+    times = defaultdict(list)
+    for _ in range(1 + sizes.rounds):
+        for index, context in runs:
+            times[index, context].append(decoders[index].run(context, sizes.steps).step_seconds)
+    *steps, with_one_scan = (median(times[run][1:]) for run in runs)
+    scan = (steps[-1] - with_one_scan) / (sizes.shape["compress_ratios"].count(4) - 1)
+    return dict(zip(sizes.contexts, steps, strict=True)), scan
+
+
+def _describe_floor(config: ModelConfig, context: int, bandwidth: float, flops: float) -> str:
+    """A scan must read its keys, and must multiply each of them by every head."""
+    (group,) = (each for each in kv_groups_of(config, 16) if each.name == "index")
+    num_keys, heads = context // group.tokens_per_row, dict(config)["index_n_heads"]
+    reading = num_keys * group.row_bytes / group.num_layers / bandwidth
+    multiplying = 2 * num_keys * heads * group.num_features / flops
+    return (
+        f"floors of {reading * 1e3:.2f} ms at {bandwidth / 1e9:.0f} GB/s, and "
+        f"{multiplying * 1e3:.2f} ms at bfloat16's {flops / 1e9:.0f} GFLOP/s"
+    )
+
+
+def selection(_: WorkerSettings, sizes: ContextSizes) -> Iterator[Figure]:
+    """Counts the selected rows that quantizing changes, for normal keys, queries and weights.
+
+    Such scores have no structure, so many rows are close to the last selected one.
+    """
+    generator = torch.Generator().manual_seed(0)
+    noise = partial(torch.randn, generator=generator)
+    for model, heads, top_k, num_keys in sizes.indexers:
+        keys, q, weights = noise(num_keys, 128), noise(16, heads * 128), noise(16, heads)
+        best = indexer_scores(q, weights, keys, None).topk(top_k).indices
+        for codec in IndexerCodec("fp8", 128), IndexerCodec("fp4", 128):
+            stored = dequantize_keys(quantize_keys(keys, codec), codec)
+            scores = indexer_scores(q, weights, stored, codec)
+            is_lost = scores.gather(1, best) < scores.topk(top_k).values[:, -1:]
+            lost, of_best = (
+                100 * is_lost[:, :n].float().mean().item() for n in (top_k, top_k // 4)
+            )
+            detail = f"of {top_k} from {num_keys:,} normal keys; {of_best:.2f}% of the best quarter"
+            yield Figure(f"{model}'s selected rows that {codec.name} changes", lost, "%", detail)
 
 
 def windowed(settings: WorkerSettings, _: ContextSizes) -> Iterator[Figure]:
@@ -161,7 +246,7 @@ def tokens_that_fit(
     return length * len(list(takewhile(bool, tries)))
 
 
-SECTIONS = {"compressed": compressed, "windowed": windowed}
+SECTIONS = {"compressed": compressed, "selection": selection, "windowed": windowed}
 
 
 @benchmark_command

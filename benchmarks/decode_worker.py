@@ -14,6 +14,7 @@ from baton.cache.spec import KVCacheGroup
 from baton.engine.executor import StagingExtent
 from baton.hisparse.extension import make_config
 from baton.kernels.interface import BatchLimits, KernelBackend, Ops
+from baton.kernels.reference.pool import encode_rows
 from baton.kernels.select import select_sampler
 from baton.models.config import ModelConfig
 from baton.models.layers.decoder import DecoderModel
@@ -103,7 +104,6 @@ class DecodeWorker:
             vocab_size=config.vocab_size,
         )
         self._settings, self._groups, self._pools = settings, groups, pools
-        self._staging.normal_().sum().item()
         for index, (group, total) in enumerate(zip(groups, pools.pages, strict=True)):
             self._fill(index, group, total)
 
@@ -140,8 +140,27 @@ class DecodeWorker:
 
     def _fill(self, index: int, group: KVCacheGroup, pages: int) -> None:
         at_once = self._staging.nbytes // group.page_bytes
+        if group.indexer_codec:  # random bytes would give scales of any size, and NaN
+            noise = torch.randn(
+                min(2**17, pages * group.page_rows) + 1,
+                group.num_features,
+                device=self._staging.device,
+            )
+            keys = encode_rows(noise, group).flatten()
+            used = self._staging.view(torch.uint8)[: pages * group.page_bytes]
+            for part in torch.split(used, len(keys)):
+                part.copy_(keys[: len(part)])
+        else:
+            self._staging[: min(pages, at_once) * group.page_bytes // 2].normal_()
+        self._wait()
         for first in range(0, pages, at_once):
             table = np.arange(first, min(pages, first + at_once), dtype=np.int32)
             self._runner.scatter(
                 [StagingExtent(index, range(len(table) * group.page_rows), table, 0)]
             )
+        self._wait()
+
+    def _wait(self) -> None:
+        """Orders the writes to the staging buffer and the copies, which use another stream."""
+        if self._staging.is_cuda:
+            torch.cuda.synchronize(self._staging.device)

@@ -1,5 +1,6 @@
 """Measures how many more requests fit with HiSparse, and how much throughput that gains."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,8 +18,10 @@ from baton.cache.manager import KVCacheManager
 from baton.kernels.interface import BatchLimits, IndexerSelection, Ops
 from baton.models.loading.tensors import RandomTensorSource
 from baton.scheduler.scheduler import Scheduler
+from baton.startup.memory_plan import MemoryPlan, PoolSizes, resolve_model
 from baton_common import logs
 from baton_common.settings import WorkerSettings
+from benchmarks.context import V4_FLASH
 from benchmarks.decode_worker import DecodeWorker, admit, memory_plan
 from benchmarks.figures import Figure, benchmark_command, rehearse_option
 from benchmarks.model_loading import config_of, kv_groups_of, load_bf16
@@ -87,10 +90,43 @@ def requests_at_once(settings: WorkerSettings, room: int, context: int) -> int:
     plan = memory_plan(settings, gpu, config, groups, BatchLimits(spans, spans, context))
     free = room + settings.staging_bytes(on_gpu=True)
     plan = replace(plan, free_bytes=free, host_free_bytes=2**50, working_bytes=plan.scratch_bytes)
-    pools = plan.pool_sizes(plan.max_total_tokens())
-    cache = KVCacheManager(groups, pools.tokens, pools.pages)
-    scheduler = Scheduler(cache, settings, 1, limits=pools.extension.scheduler_limits())
-    return admit(scheduler, 128, context - 32, 1)
+    return _admitted(plan, plan.pool_sizes(plan.max_total_tokens()), 128)
+
+
+def v4_requests_at_once(
+    shape: Shape, room: int, context: int, indexer_cache_dtype: str, *, hisparse: bool
+) -> int:
+    """Counts the DeepSeek V4 requests that a decode worker admits into `room` bytes.
+
+    The worker has the highest `--max-running-requests` whose contexts all fit, with the default hot
+    buffers. Its windows, unfinished blocks and prefill scratch count too.
+    """
+    base = worker_settings(disable_radix_cache=True, indexer_cache_dtype=indexer_cache_dtype)
+    _, config = resolve_model(base, shape)
+    groups = kv_groups_of(config, base.page_size)
+    hot_tokens = max(2 * spec.top_k * spec.tokens_per_row for spec in config.kv_group_specs())
+
+    def sized_for(count: int) -> tuple[MemoryPlan, PoolSizes]:
+        changes: dict[str, Any] = {"max_running_requests": count, "enable_hisparse": hisparse}
+        changes["hisparse_config"] = (
+            {"host_to_device_ratio": context / hot_tokens} if hisparse else {}
+        )
+        limits, settings = BatchLimits(count, count, context), base.model_copy(update=changes)
+        plan = memory_plan(settings, torch.device("cuda"), config, groups, limits)
+        return plan, plan.pool_sizes(count * (hot_tokens if hisparse else context))
+
+    def device_bytes(count: int) -> int:
+        plan, pools = sized_for(count)
+        return pools.device_bytes + plan.scratch_bytes
+
+    count = bisect_right(range(1, 1024), room, key=device_bytes)
+    return _admitted(*sized_for(count), count + 1)
+
+
+def _admitted(plan: MemoryPlan, pools: PoolSizes, num_offered: int) -> int:
+    cache = KVCacheManager(plan.kv_groups, pools.tokens, pools.pages)
+    scheduler = Scheduler(cache, plan.settings, 1, limits=pools.extension.scheduler_limits())
+    return admit(scheduler, num_offered, plan.context_length - 32, 1)
 
 
 def capacity() -> Iterator[Figure]:
@@ -104,6 +140,15 @@ def capacity() -> Iterator[Figure]:
     ours, theirs = (requests_at_once(each, room, context) for each in (hot, plain))
     detail = f"{ours} against {theirs} of {context:,} tokens, in {room / 2**30:.0f} GiB"
     yield Figure("V3.2's requests at once, with 2% hot", ours / theirs, "x", detail, least=5)
+
+    context, room = 2**17, 32 * 2**30
+    for name in "auto", "fp8", "fp4":
+        count_v4 = partial(v4_requests_at_once, V4_FLASH, room, context, name)
+        ours, alone = count_v4(hisparse=True), count_v4(hisparse=False)
+        theirs = alone if name == "auto" else theirs
+        detail = f"{ours} against {theirs} of 128K tokens in 32 GiB; {alone} without HiSparse"
+        least = 5 if name == "fp4" else None
+        yield Figure(f"V4's requests at once, {name} keys", ours / theirs, "x", detail, least)
 
 
 class _FixedSelectionOps:

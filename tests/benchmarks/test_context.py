@@ -20,10 +20,16 @@ def test_the_scans_share_comes_from_steps_that_leave_all_but_one_out(monkeypatch
     monkeypatch.setattr(ReferenceOps, "indexer_topk", noted)
     settings = worker_settings(device="cpu", kernel_backend="reference", disable_radix_cache=True)
     figures = list(context.compressed(settings, context.REHEARSAL))
-    assert [figure.unit for figure in figures] == [" tok/s", " tok/s", "%", "%"]
+    assert [figure.unit for figure in figures] == [" tok/s", " tok/s", "%", " ms"]
     assert {length for _, length in scanned} == {17, 18, 19, 49, 50, 51}
-    layers = [layer for layer, _ in scanned]
+    layers = [layer for layer, length in scanned if length > 48]
     assert layers.count(0) == 2 * layers.count(1)
+
+
+def test_fp4_changes_more_selected_rows_than_fp8():
+    sizes = replace(context.REHEARSAL, indexers=(("V4", 16, 64, 2048),))
+    fp8, fp4 = (figure.value for figure in context.selection(worker_settings(), sizes))
+    assert 0 < fp8 < 10 < fp4 < 40
 
 
 @pytest.mark.parametrize(

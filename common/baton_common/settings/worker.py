@@ -60,6 +60,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     and the name of its format, such as `awq` or `modelopt_fp4`, changes nothing."""
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "turboquant"] = "auto"
     """A quantized, lossy format for the KV cache. `auto` keeps it in `--dtype`."""
+    indexer_cache_dtype: Literal["auto", "fp8", "fp4"] = "auto"
+    """A quantized format for the keys and queries of a sparse-attention indexer. DeepSeek runs V3.2
+    with `fp8` and V4 with `fp4`. `auto` keeps them in `--dtype`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device. `auto` uses a GPU if there is one, and fails if it is unusable."""
     kernel_backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"

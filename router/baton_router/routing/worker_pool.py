@@ -191,7 +191,8 @@ class WorkerPool:
                 503,
                 "no_workers",
                 "A request needs a unified or a decode worker. A prefill worker serves only after "
-                "a decode worker with the same weights, dtype and transport has joined. "
+                "a decode worker with the same weights, --dtype, --kv-cache-dtype, "
+                "--indexer-cache-dtype and --transport has joined. "
                 f"Connected workers: {connected}{''.join(unused)}",
             )
         return self._limits

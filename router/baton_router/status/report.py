@@ -45,7 +45,10 @@ def collect_status(
 
 def _missing_role_warning(pool: WorkerPool, role: str) -> str:
     if any(handle.info.role == role and not handle.is_draining for handle in pool.handles):
-        return f"Some workers have no {role} worker with the same dtype, KV format and transport."
+        return (
+            f"Some workers have no {role} worker with the same --dtype, --kv-cache-dtype, "
+            "--indexer-cache-dtype and --transport."
+        )
     return f"No {role} worker is ready. The other workers do its work meanwhile."
 
 

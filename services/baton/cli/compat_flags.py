@@ -92,6 +92,12 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
     "max-num-queued-reqs": Equivalent("max-queued-requests"),
     "max-num-batched-tokens chunked-prefill": Equivalent("chunked-prefill-size"),
     "block-size": Equivalent("page-size"),
+    # Two keys of vLLM's `--attention-config` are split off as flags `--attention-config-KEY`.
+    "enable-*fp4-indexer attention-config-use-fp4-indexer-cache": {
+        "true": Equivalent("indexer-cache-dtype", "fp4"),
+        "false": _DEFAULT,
+    },
+    "indexer-kv-cache-dtype attention-config-indexer-kv-dtype": Equivalent("indexer-cache-dtype"),
     "enable-prefix-caching": {
         "true": Equivalent("disable-radix-cache", "false"),
         "false": Equivalent("disable-radix-cache", "true"),
@@ -237,8 +243,8 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
     "enable-*-batch-overlap tbo-* dsv4-*-backend *-fusion-in-* *layernorm-sp* enable-mscclpp "
     "enable-attn-tp-input-scattered disable-attn-tp-gather enable-dp-attention-local-* "
     "ep-dispatch-algorithm enable-linear-replayssm* enable-dsa-fused-indexer": _KERNELS,
-    "mamba-ssm-dtype mamba-*cache-dtype enable-*fp4-indexer": Ignored(
-        "Baton does not lower the precision of recurrent states or of an indexer's keys."
+    "mamba-ssm-dtype mamba-*cache-dtype": Ignored(
+        "Baton does not lower the precision of recurrent states."
     ),
     "swap-space max-prefill-tokens prefill-max-requests long-prefill-token-threshold "
     "max-*partial-prefills schedule-conservativeness scheduler-recv-interval "
@@ -271,6 +277,7 @@ FLAGS: dict[str, Rule | dict[str, Rule]] = {
 VALUES: dict[str, dict[str, str | Ignored]] = {
     "dtype": {"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"},
     "kv-cache-dtype": {"fp8 fp8_ds_mla": "fp8_e4m3", "bf16 bfloat16 float16": "auto"},
+    "indexer-cache-dtype": {"fp8_e4m3": "fp8", "mxfp4 fp4_e2m1": "fp4", "bf16 bfloat16": "auto"},
     "quantization": {
         " ".join(CHECKPOINT_FORMATS): Ignored("The weights load as the checkpoint declares them.")
     },

@@ -10,7 +10,7 @@ Gib = Annotated[float, Field(gt=0, le=2**20, allow_inf_nan=False)]
 # accepts all the other flags too, so that a launch line can be pasted as it is.
 SIZING_FLAGS = (
     *("model_path", "quantization", "json_model_override_args"),
-    *("context_length", "kv_cache_dtype", "page_size", "staging_size_mb"),
+    *("context_length", "kv_cache_dtype", "indexer_cache_dtype", "page_size", "staging_size_mb"),
     *("tp_size", "dp_size", "ep_size", "nnodes", "unified"),
     *("prefill_tp", "prefill_ep", "prefill_nnodes"),
     *("decode_tp", "decode_dp", "decode_ep", "decode_nnodes"),

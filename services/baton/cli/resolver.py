@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from baton.cli import compat_flags
 from baton.cli.arguments import Argument, Arity, read_config_file, split_command_line, with_dashes
+from baton.cli.attention_flags import split_attention_config
 from baton.cli.compat_flags import Equivalent, Ignored, Rule, Unsupported, look_up, matches
 from baton.cli.options import (
     ENV_PREFIX,
@@ -147,7 +148,8 @@ class SettingsResolver:
     def _split(self, arguments: Iterable[Argument]) -> Iterator[Argument]:
         for argument in arguments:
             with self._collecting_problem():
-                yield from split_speculative_config(argument)
+                for part in split_speculative_config(argument):
+                    yield from split_attention_config(part)
 
     @contextmanager
     def _collecting_problem(self) -> Iterator[None]:

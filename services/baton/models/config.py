@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from baton.cache.indexer_format import HEAD_DIMS
 from baton.cache.spec import FullAttentionSpec, SlidingWindowSpec
 from baton.kernels.params import Activation, CacheLayer, GluParams
 from baton.models.kv_groups import KVGroupSpec
@@ -106,19 +107,20 @@ class ModelConfig(KeyedConfig):
     # In the config of an MTP layer, the module of each layer. See `layer_name`.
     layer_names: tuple[str, ...] = ()
 
-    # The last three fields come from the worker's settings. They are part of the config because
+    # The last four fields come from the worker's settings. They are part of the config because
     # they change the KV that the model computes, and therefore the key under which it is stored.
     kv_format: str = ""  # `--kv-cache-dtype`, or empty if the KV cache is not quantized
     # When HiSparse makes a dense model sparse, the number of full-attention layers that stay dense.
     dense_layers: int | None = None
     online_quantization: str = ""  # `--quantization`, or empty if the weights load as they are
+    indexer_format: str = ""  # `--indexer-cache-dtype`, or empty if the keys are not quantized
 
     kv_key_fields: ClassVar[tuple[str, ...]] = (
         *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
         *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
         *("rms_norm_eps", "attention_bias", "mlp_bias", "tie_word_embeddings"),
         *("rope_parameters", "layer_types", "sliding_window", "kv_format", "quantisation"),
-        *("dense_layers", "online_quantization", "layer_names"),
+        *("dense_layers", "online_quantization", "layer_names", "indexer_format"),
     )
 
     @classmethod
@@ -162,6 +164,11 @@ class ModelConfig(KeyedConfig):
         specs = self.kv_group_specs()
         kv_group = [spec.name == group_name and layer in spec.layers for spec in specs].index(True)
         return CacheLayer(kv_group, specs[kv_group].layers.index(layer))
+
+    @property
+    def indexer_head_dim(self) -> int | None:
+        """The width of the keys of the model's sparse-attention indexers, if it has any."""
+        return next((spec.width for spec in self.kv_group_specs() if spec.is_indexer), None)
 
     @property
     def glu(self) -> GluParams:
@@ -279,7 +286,8 @@ def parse_config(
     try:
         config = _without_nulls({**defaults, **text_config(raw)})
         config["kv_format"] = "" if kv_cache_dtype == "auto" else kv_cache_dtype
-        config["dense_layers"], config["online_quantization"] = None, ""
+        config["dense_layers"] = None
+        config["online_quantization"] = config["indexer_format"] = ""
         config["context_length"], config["layer_names"] = context_length, ()
         config["quant_config"] = parse_quantization_config(config)
         _check_fixed_keys(config, {**_FIXED_KEYS, **schema.fixed_keys})
@@ -314,6 +322,24 @@ def with_quantization(config: ModelConfig, quantization: str | None, flag: str) 
             f"quantized already ({' and '.join(sorted(elements))}): leave the flag out"
         )
     return config
+
+
+def with_indexer_format(config: ModelConfig, indexer_cache_dtype: str) -> ModelConfig:
+    """Applies `--indexer-cache-dtype`."""
+    if indexer_cache_dtype == "auto":
+        return config
+    flag = f"--indexer-cache-dtype {indexer_cache_dtype}"
+    if config.indexer_head_dim is None:
+        raise StartupError(
+            f"{flag} needs a model with a sparse-attention indexer, such as DeepSeek V3.2, V4 or "
+            f"GLM-5, and this {config.model_type} has none. Leave the flag out"
+        )
+    if config.indexer_head_dim not in HEAD_DIMS:
+        raise StartupError(
+            f"{flag} needs an index_head_dim of {' or '.join(map(str, HEAD_DIMS))}, and this "
+            f"model's is {config.indexer_head_dim}. Leave the flag out"
+        )
+    return config.model_copy(update={"indexer_format": indexer_cache_dtype})
 
 
 def raw_rope(config: Json) -> Json:

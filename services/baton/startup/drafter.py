@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup
-from baton.models.config import read_model_config, with_quantization
+from baton.models.config import read_model_config, with_indexer_format, with_quantization
 from baton.models.layers.mtp import is_mtp_export
 from baton.models.loading.tensors import RandomTensorSource, SafetensorsSource, TensorSource
 from baton.models.shard import Shard
@@ -49,7 +49,7 @@ class DraftCheckpoint:
         config = self.spec.config
         return [
             replace(
-                each.to_kv_group(dtype, page_size, config.kv_format),
+                each.to_kv_group(dtype, page_size, config.kv_format, config.indexer_format),
                 name=f"draft {each.name}",
                 spec=FullAttentionSpec(),
                 drafter_id=_UNHASHED_ID,
@@ -124,6 +124,9 @@ def find_draft_checkpoint(
         if quantization := settings.speculative_draft_model_quantization:
             flag = "--speculative-draft-model-quantization"
             spec = replace(spec, config=with_quantization(spec.config, quantization, flag))
+        if spec.config.indexer_head_dim:
+            config = with_indexer_format(spec.config, settings.indexer_cache_dtype)
+            spec = replace(spec, config=config)
         shard.check_tp_size(spec.config)
         if any(each.cache_spec.is_recurrent for each in spec.config.kv_group_specs()):
             raise StartupError(

@@ -18,7 +18,13 @@ from baton.extension import Extension
 from baton.hisparse.config import HiSparseConfig
 from baton.hisparse.extension import HiSparseExtension, adapt_model_config, make_config
 from baton.kernels.interface import BatchLimits
-from baton.models.config import Json, ModelConfig, parse_config, with_quantization
+from baton.models.config import (
+    Json,
+    ModelConfig,
+    parse_config,
+    with_indexer_format,
+    with_quantization,
+)
 from baton.models.families import ModelFamily, find_family
 from baton.models.loading.dry_run import DryRunLoader
 from baton.models.loading.tensors import TensorSource
@@ -213,6 +219,7 @@ def resolve_model(settings: WorkerSettings, raw_config: Json) -> tuple[ModelFami
         raw_config, family.DEFAULTS, settings.kv_cache_dtype, context_length=settings.context_length
     )
     config = with_quantization(config, settings.quantization, "--quantization")
+    config = with_indexer_format(config, settings.indexer_cache_dtype)
     return family, adapt_model_config(config, settings)
 
 

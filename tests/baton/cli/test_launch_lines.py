@@ -49,7 +49,12 @@ WORKING = {
         "tool_call_parser": "mistral"},
     "m --kv-cache-dtype fp8 --block-size 256 --no-enable-flashinfer-autotune --tokenizer-mode "
     "deepseek_v4 --moe-backend deep_gemm_mega_moe --attention_config.use_fp4_indexer_cache=True":
-        FP8_KV | {"page_size": 256},
+        FP8_KV | {"page_size": 256, "indexer_cache_dtype": "fp4"},
+    "m --enable-deepseek-v4-fp4-indexer": {"indexer_cache_dtype": "fp4"},
+    """m -ac '{"backend": "FLASHMLA", "indexer_kv_dtype": "mxfp4"}'""": {
+        "indexer_cache_dtype": "fp4"},
+    """m --attention-config '{"use_fp4_indexer_cache": false}' --indexer-kv-cache-dtype fp8""": {
+        "indexer_cache_dtype": "fp8"},
     "m --block-size=1 --attention-backend TRITON_MLA --decode-context-parallel-size 1 -O3": {
         "page_size": 1},
     "m --gpu-memory-utilization 0.92 --max-num-seqs 8 --max-model-len 130k": {

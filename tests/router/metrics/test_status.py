@@ -96,7 +96,7 @@ async def test_roles_that_cannot_exchange_kv_are_degraded(tmp_path):
         await router.join(role="decode", fingerprint="float32")
         status = await router.status()
     assert status["state"] == "degraded"
-    assert "no prefill worker with the same dtype" in status["warnings"][1]
+    assert "no prefill worker with the same --dtype" in status["warnings"][1]
 
 
 @pytest.mark.parametrize(("script", "waiting_for"), [("Hi", "itl"), (None, "ttft")])

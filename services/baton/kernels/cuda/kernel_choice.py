@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from baton.kernels.cuda.attention.indexer import IndexerKernels
+from baton.kernels.cuda.attention.indexer_trial import choose_indexers
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
 from baton.kernels.cuda.hisparse.trials import check_swap_in
 from baton.kernels.cuda.kv_cache.pool_trials import check_pools
+from baton.kernels.cuda.kv_cache.write_trials import check_cache_writes
 from baton.kernels.cuda.linear_choice import choose_linear
 from baton.kernels.cuda.moe.expert_trial import choose_experts
 from baton.kernels.cuda.moe.routing_trial import check_routing
@@ -24,6 +27,7 @@ class ChosenKernels:
 
     attention: ChosenAttention = field(default_factory=ChosenAttention)
     gated_delta: dict[int, ScanKernel] = field(default_factory=dict)  # by KV group
+    indexers: dict[int, IndexerKernels] = field(default_factory=dict)  # by KV group
 
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
@@ -33,10 +37,12 @@ def choose_kernels(context: TrialContext) -> ChosenKernels:
     check_routing(context)
     choose_experts(context)
     check_kv_writes(context)
+    check_cache_writes(context)
     check_pools(context)
     check_swap_in(context)
     check_recurrent_layers(context)
     return ChosenKernels(
         attention=choose_attention(context),
         gated_delta=choose_gated_delta(context),
+        indexers=choose_indexers(context),
     )

@@ -18,6 +18,7 @@ from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.kv_cache import paged, quantization
 from baton.kernels.cuda.kv_cache.pool import CudaPool
+from baton.kernels.cuda.kv_cache.write import write_cache
 from baton.kernels.cuda.linear import CudaLinearWeight, linear, linear_float32
 from baton.kernels.cuda.moe.experts import CudaExpertWeights
 from baton.kernels.cuda.moe.layer import fused_moe
@@ -175,9 +176,7 @@ class CudaOps:
         return kernel(inputs, layer, *self._state_args(layer.state, pool))
 
     def write_cache(self, x: Tensor, cache_layer: CacheLayer, pool: KVPool) -> None:
-        target = self._write_target(cache_layer, pool)
-        write = quantization.write_quantized_rows if target.codec else paged.write_rows
-        write(x, self.metadata.tokens, target)
+        write_cache(x, self.metadata.tokens, self._write_target(cache_layer, pool))
 
     def compress_kv(self, layer: params.CompressorParams, source: KVPool, target: KVPool) -> None:
         layers = self._paged_layer(layer.source, source), self._write_target(layer.target, target)
@@ -187,8 +186,9 @@ class CudaOps:
         self, q: Tensor, weights: Tensor, layer: params.IndexerParams, pool: KVPool
     ) -> Tensor:
         tokens, keys = self.metadata.tokens, self._paged_layer(layer.key_cache, pool)
-        context_length, workspace = self.workspace.context_length, self.workspace.memory
-        return indexer.indexer_topk(q, weights, tokens, layer, keys, context_length, workspace)
+        workspace = self.workspace.context_length, self.workspace.memory
+        kernels = self.kernels.indexers[layer.key_cache.kv_group]
+        return indexer.indexer_topk(q, weights, tokens, layer, keys, *workspace, kernels)
 
     def latent_attention(
         self, q: Tensor, layer: params.LatentAttentionParams, sources: Sequence[LatentSource]
@@ -251,7 +251,7 @@ class CudaOps:
     def _paged_layer(self, cache_layer: CacheLayer, pool: KVPool) -> paged.PagedLayer:
         group, memory = _cuda_pool(pool).group, _cuda_pool(pool).layers[cache_layer.layer_index]
         offsets, pages = self.metadata.page_offsets[cache_layer.kv_group], self.metadata.pages
-        return paged.PagedLayer(memory, offsets, pages, group.tokens_per_row, group.kv_codec)
+        return paged.PagedLayer.of(group, memory, offsets, pages)
 
 
 def _cuda_pool(pool: KVPool) -> CudaPool:

@@ -15,6 +15,7 @@ from baton.kernels.mla import absorbed_mla
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
 from baton.kernels.quantized import Weight, dequantize
 from baton.kernels.reference import recurrent, rowwise
+from baton.kernels.reference.indexer_quantization import indexer_scores
 from baton.kernels.reference.pool import SpanCacheView, span_views
 
 
@@ -223,8 +224,8 @@ class ReferenceOps:
         masks_by_span = []
         for span in span_views(self._batch, layer.key_cache, pool):
             rows, visible = span.visible()
-            dots = torch.unflatten(q[span.rows], 1, (layer.num_heads, -1)) @ span.read(rows)[0, 0].T
-            scores = (weights[span.rows, :, None] * dots.relu()).sum(1)
+            keys, codec = span.read(rows)[0, 0], span.pool.group.indexer_codec
+            scores = indexer_scores(q[span.rows], weights[span.rows], keys, codec)
             best = rowwise.topk_indices(scores.masked_fill(~visible, -torch.inf), layer.top_k)
             masks_by_span.append(torch.zeros_like(visible).scatter(1, best, True) & visible)
         return masks_by_span

@@ -102,7 +102,8 @@ class DecoderModel:
         specs, kv_format = self.config.kv_group_specs(), self.config.kv_format
         if kv_format and not any(spec.is_kv for spec in specs):
             raise StartupError(f"--kv-cache-dtype {kv_format} needs a model with attention layers")
-        return tuple(spec.to_kv_group(dtype, page_size, kv_format) for spec in specs)
+        formats = kv_format, self.config.indexer_format
+        return tuple(spec.to_kv_group(dtype, page_size, *formats) for spec in specs)
 
     @property
     def num_lookup_parameters(self) -> int:

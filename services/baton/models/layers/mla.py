@@ -55,7 +55,8 @@ class IndexerShape:
     interleaved: bool  # RoPE pairs adjacent features
 
     def kv_group(self) -> KVGroupSpec:
-        return KVGroupSpec("index", FullAttentionSpec(), self.layers, 1, self.head_dim, ("key",))
+        shape = self.layers, 1, self.head_dim, ("key",)
+        return KVGroupSpec("index", FullAttentionSpec(), *shape, is_indexer=True)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from baton.kernels.cuda.kv_cache import write_trials
 from baton.kernels.cuda.kv_cache.host_memory import CudaHostCopier
 from baton.kernels.cuda.kv_cache.indexer_keys import quantize_queries
 from baton.kernels.cuda.kv_cache.pool import CudaPool
+from baton.kernels.cuda.kv_cache.pool_trials import check_pools
 from baton.kernels.cuda.kv_cache.scratch import ScratchBatch
 from baton.kernels.cuda.kv_cache.write import write_cache
 from baton.kernels.cuda.trials.context import TrialContext
@@ -119,6 +120,14 @@ def test_keys_and_queries_get_the_bytes_of_the_reference(codec):
     assert torch.equal(queries.values.flatten(0, 1).cpu(), expected[:, :-4])
     scales = queries.scale_words if codec.is_fp4 else queries.weights / 3
     assert torch.equal(scales.view(12, 1).view(torch.uint8).cpu(), expected[:, -4:])
+
+
+def test_a_pool_of_quantized_keys_passes_its_trial():
+    context = context_for({})
+    context.trace.pools = {0: SimpleNamespace(group=key_group("fp4"))}
+    context.trace.hisparse_pool = None
+    check_pools(context)
+    assert outcomes(context) == [{"triton": "passed"}]
 
 
 def test_pages_keep_their_scales_last_through_copies_and_the_host_tier():

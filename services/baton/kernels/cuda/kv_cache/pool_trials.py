@@ -28,7 +28,7 @@ def check_pools(context: TrialContext) -> None:
 
 def describe_rows(group: KVCacheGroup) -> str:
     heads = f"{len(group.parts)} x {group.num_heads} heads of {group.width}"
-    return f"{heads}, pages of {group.page_rows}, {group.dtype}"
+    return f"{heads}, pages of {group.page_rows}, {group.codec_id or group.dtype}"
 
 
 def random_like(memory: Tensor) -> Tensor:
@@ -43,8 +43,14 @@ def exactly(expected: Tensor) -> ErrorFn:
 
 def _cases(group: KVCacheGroup, device: torch.device, kernel: None) -> Iterator[Case]:
     pool, size = CudaPool(group, len(_PAGES) + 1, device), group.page_rows
+
+    def laid_out(pages: Tensor) -> Tensor:
+        """Moves the tail of each row to the end of its page, as the pool keeps it."""
+        parts = pages.tensor_split([group.width - pool.tail], dim=-1)
+        return torch.cat([part.flatten(-2) for part in parts], dim=-1).view_as(pages)
+
     initial = random_like(pool.memory)
-    reset = partial(pool.memory.copy_, initial)
+    reset = partial(pool.memory.copy_, laid_out(initial))
     # The rows begin and end inside pages, where a page has several.
     rows = range(size // 2, 3 * size - size // 2)
     page, row = (torch.from_numpy(each).to(device) for each in np.divmod(np.array(rows), size))
@@ -66,7 +72,7 @@ def _cases(group: KVCacheGroup, device: torch.device, kernel: None) -> Iterator[
         pool.scatter(_PAGES, rows, data)
         return pool.memory
 
-    yield Case("scatter", scatter, exactly(scattered), reset)
+    yield Case("scatter", scatter, exactly(laid_out(scattered)), reset)
 
     copied, num_rows = initial.clone(), size - size // 2
     copied[:, 1, :, :, :num_rows] = initial[:, 3, :, :, :num_rows]
@@ -75,4 +81,4 @@ def _cases(group: KVCacheGroup, device: torch.device, kernel: None) -> Iterator[
         pool.copy(3, 1, num_rows)
         return pool.memory
 
-    yield Case("copy", copy, exactly(copied), reset)
+    yield Case("copy", copy, exactly(laid_out(copied)), reset)

@@ -7,7 +7,7 @@ from benchmarks import quantized_weights, roofline
 
 REAL = replace(
     quantized_weights.REAL,
-    formats=("fp8",),
+    formats=("fp8", "fp8-row"),
     matrices={
         "V3 output": (7168, 16384),
         "8B gate and up": (28672, 4096),

@@ -1,6 +1,7 @@
 """Times the GPU's matmuls with each format of weights, against the roofline and bfloat16.
 
-The calls cycle through enough copies of a weight that none is found in the L2 cache.
+A dense case is Triton's unless it names a library's kernel, whose time includes quantizing the
+activations. The calls cycle through enough copies of a weight that none is found in the L2 cache.
 """
 
 from collections.abc import Iterator
@@ -17,9 +18,12 @@ from torch.nn import functional
 from baton.kernels.constants import FP8_BLOCK_SIZE
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.launch import TileConfig, cdiv
+from baton.kernels.cuda.linear import CudaLinearWeight, linear
+from baton.kernels.cuda.linear_choice import linear_candidates
 from baton.kernels.cuda.moe import experts
 from baton.kernels.cuda.moe.routing import route
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight, pack_quantized
+from baton.kernels.cuda.trials.results import Gpu
 from baton.kernels.params import SWIGLU, GluParams, MoERouting
 from baton.kernels.quantized import QuantizedWeight, WeightLayout
 from benchmarks import roofline
@@ -27,6 +31,7 @@ from benchmarks.roofline import KernelCase, num_calls, tilings
 
 FORMATS = {
     "fp8": WeightLayout("fp8", FP8_BLOCK_SIZE),
+    "fp8-row": WeightLayout("fp8", None),
     "int8": WeightLayout("int8", 32, torch.float16),
     "int4": WeightLayout("int4", 32, torch.float16),
     "awq": WeightLayout("int4", 128, torch.float16, has_zeros=True),
@@ -47,15 +52,16 @@ class QuantizedSizes:
     cache_bytes: int
 
 
+_FORMATS = tuple(kind for kind in FORMATS if kind != "fp8-row")  # `benchmarks.fp8` has that one
 REAL = QuantizedSizes(
-    tuple(FORMATS),
+    _FORMATS,
     {"8B gate and up": (28672, 4096), "8B output": (4096, 4096)},
     {"gpt-oss-20b": (MoERouting(32, 4), 2880, 2880)},
     (1, 16, 64, 256, 2048),
     2**27,
 )
 REHEARSAL = QuantizedSizes(
-    tuple(FORMATS), {"Tiny": (8, 40)}, {"Tiny": (MoERouting(2, 1), 8, 8)}, (1, 17), 1
+    _FORMATS, {"Tiny": (8, 40)}, {"Tiny": (MoERouting(2, 1), 8, 8)}, (1, 17), 1
 )
 
 # `--sweep` tries these tiles, for few, some and many rows. To save compilation time, it does so
@@ -81,9 +87,11 @@ class QuantizedCases:
             copies = range(cdiv(self.sizes.cache_bytes, prod(shape) // 2))
             bf16 = cycle([self._noise(*shape) for _ in copies])
             for kind in self.sizes.formats:
-                weights = cycle([self._quantized(kind, *shape) for _ in copies])
+                packed = [self._quantized(kind, *shape) for _ in copies]
+                title, weights = f"{name}, {kind}", cycle(packed)
                 for count in self.sizes.rows:
-                    yield self._dense(f"{name}, {kind}", weights, bf16, count, is_swept=not index)
+                    yield self._dense(title, weights, bf16, count, is_swept=not index)
+                yield from self._dense_by_libraries(title, packed, bf16)
         for index, (name, (router, hidden, inner)) in enumerate(self.sizes.mixtures.items()):
             for part, glu, stack in (
                 ("gate and up", SWIGLU, (router.num_experts, 2 * inner, hidden)),
@@ -122,6 +130,28 @@ class QuantizedCases:
         flops = 2 * count * prod(one.shape)
         return KernelCase(f"{name}, {count} rows", work, one.nbytes, flops, options, plain)
 
+    def _dense_by_libraries(
+        self, name: str, packed: list[CudaQuantizedWeight], bf16: Iterator[Tensor]
+    ) -> Iterator[KernelCase]:
+        """Yields the cases of each library's kernel that this GPU can run."""
+        one = packed[0]
+
+        def work(x: Tensor, weights: Iterator[CudaLinearWeight]) -> Tensor:
+            return linear(x, next(weights))
+
+        def plain(x: Tensor) -> Tensor:
+            return functional.linear(x, next(bf16))
+
+        for each in linear_candidates(one, Gpu.of(self.device).capability, self.dtype)[:-1]:
+            if each.why_unsupported or each.why_missing:
+                continue
+            matrices = map(each.kernel.matrix_for, packed)
+            weights = cycle([CudaLinearWeight(matrix, None) for matrix in matrices])
+            for count in self.sizes.rows:
+                x, flops = self._noise(count, one.shape[1]), 2 * count * prod(one.shape)
+                title, run = f"{name} by {each.name}, {count} rows", partial(work, x, weights)
+                yield KernelCase(title, run, one.nbytes, flops, plain=partial(plain, x))
+
     def _grouped(
         self,
         name: str,
@@ -157,7 +187,7 @@ class QuantizedCases:
     def _quantized(self, kind: str, *shape: int) -> CudaQuantizedWeight:
         layout, (*count, outputs, inputs) = FORMATS[kind], shape
         size = layout.group_size or inputs
-        height = min(FP8_BLOCK_SIZE, outputs // 2) if layout.element == "fp8" else 1
+        height = min(FP8_BLOCK_SIZE, outputs // 2) if kind == "fp8" else 1
         codes = self._noise(*count, outputs, inputs * layout.bits // 8).to(torch.float8_e4m3fn)
         scales = torch.rand(*count, outputs // height, cdiv(inputs, size), device=self.device)
         weight = QuantizedWeight(
@@ -168,6 +198,7 @@ class QuantizedCases:
             height,
             zeros=(16 * scales).to(torch.uint8) if layout.has_zeros else None,
             row_scales=scales[..., 0] if layout.has_row_scales else None,
+            allows_fp4_activations=layout.element == "fp4",
         )
         return pack_quantized(weight, self.device)
 

@@ -1,7 +1,5 @@
 """Checks that the kernels around the libraries' dense matmuls compile well for each GPU."""
 
-# ruff: noqa: E402
-
 import json
 import sys
 from dataclasses import replace

@@ -1,5 +1,6 @@
 """Checks the libraries' dense matmuls with quantized weights, and the choice among them."""
 
+import math
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from baton.kernels.cuda.linear import CudaLinearWeight, linear
 from baton.kernels.cuda.linear_choice import choose_linear, linear_candidates
 from baton.kernels.cuda.op_tracer import OpTracer, TracedTensor
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight, pack_quantized
+from baton.kernels.cuda.trials import results
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.results import Gpu
 from baton.kernels.cuda.trials.selector import KernelSelector
@@ -22,8 +24,12 @@ from baton.kernels.interface import BatchLimits
 from baton.kernels.quantized import QuantizedWeight, WeightLayout
 from baton.kernels.reference import activation_quantization as reference
 from baton_common.errors import StartupError
-from tests.support.cuda import DEVICE, ON_GPU, Traffic, skip_launches
+from benchmarks import quantized_weights
+from benchmarks.quantized_weights import QuantizedSizes
+from tests.support.cuda import DEVICE, ON_GPU, Traffic, load_cuda, random_executor, skip_launches
+from tests.support.families import family_checkpoint
 from tests.support.noise import Noise, assert_near
+from tests.support.plans import ManualRequest, generate, random_tokens
 from tests.support.quantized import LAYOUTS, random_quantized
 from tests.support.scaled_mm import ScaledMatmuls, numbers_of, unswizzle
 
@@ -377,3 +383,63 @@ def test_a_worker_does_not_start_if_its_only_matmul_ignores_the_bias(monkeypatch
 
 def no_bias(x, matrix, bias):
     return x @ matrix.T
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kernel"), [("NVFP4", "torch.fp4"), ("W4A16_NVFP4", "triton")]
+)
+def test_a_checkpoint_gets_4_bit_activations_only_if_it_declares_them(
+    monkeypatch, algorithm, kernel
+):
+    ScaledMatmuls(monkeypatch, 100), skip_launches(monkeypatch)
+    selector = KernelSelector(META, gpu=Gpu("B200", 100, 148))
+    backend = CudaBackend(META, BF16, attention="triton", selector=selector)
+    declared = {"quant_method": "modelopt", "quant_algo": algorithm}
+    random_executor(backend, None, quantization_config=declared, intermediate_size=128, head_dim=64)
+    assert {each.winner for each in selector.records if each.operation == "linear"} == {kernel}
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_a_model_runs_in_graphs_with_fp8_matmuls_close_to_those_of_triton(
+    tmp_path, monkeypatch, pretend, family
+):
+    if pretend(90) != 90:
+        pytest.skip("torch has FP8 block scales only on sm_90")
+    if not ON_GPU:
+        monkeypatch.setattr(Gpu, "of", lambda device: Gpu("H100", 90, 4))
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    folder = family_checkpoint(tmp_path / "model", family, **sizes)
+    settings = {"quantization": "fp8", "dtype": "bfloat16", "attention_backend": "triton"}
+    settings |= {"max_running_requests": 1, "chunked_prefill_size": 16}
+    exact = load_cuda(folder, **settings, exclude_kernels="torch.fp8,flashinfer.fp8")
+    monkeypatch.setattr(results, "_MIN_SPEEDUP", math.inf)  # the first correct kernel wins
+    rounded = load_cuda(folder, **settings)
+    assert ("linear", "torch.fp8", "chosen") not in exact.kernel_outcomes
+    assert ("linear", "torch.fp8", "chosen") in rounded.kernel_outcomes
+
+    expected = generate(exact, ManualRequest(exact, random_tokens(9)), 3)
+    found = ManualRequest(rounded, expected.prompt)
+    for index, token in enumerate(expected.output):  # both continue with the same tokens
+        generate(rounded, found, index + 1).output[-1] = token
+    assert found.logprobs != expected.logprobs
+    assert found.logprobs == pytest.approx(expected.logprobs, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [
+        (80, {"awq by torch.int4"}),
+        (90, {"awq by torch.int4", "fp8 by torch.fp8", "fp8-row by torch.fp8"}),
+        (120, {"awq by torch.int4", "fp8-row by torch.fp8", "nvfp4 by torch.fp4"}),
+    ],
+)
+def test_the_benchmark_times_each_usable_library_kernel(monkeypatch, capability, expected):
+    libraries, _ = ScaledMatmuls(monkeypatch, capability), skip_launches(monkeypatch)
+    monkeypatch.setattr(Gpu, "of", lambda device: Gpu("test", capability, 4))
+    sizes = QuantizedSizes(tuple(quantized_weights.FORMATS), {"Tiny": (256, 256)}, {}, (3,), 1)
+    cases = [each for each in quantized_weights.QuantizedCases(sizes, META) if " by " in each.name]
+    assert {each.name.split(", ")[1] for each in cases} == expected
+    assert all(each.work().shape == each.plain().shape for each in cases)
+    assert libraries.calls == len(cases)

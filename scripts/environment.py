@@ -4,6 +4,7 @@ Usage: environment.py FOLDER [arguments of `uv pip install`]
 """
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -68,6 +69,22 @@ def install_cpu_torch(python: Path, uv: Path) -> None:
         print("The CPU build is unavailable, so the far larger default build is used.", flush=True)
 
 
+def install_prebuilt_kernels(folder: Path) -> None:
+    """Installs FlashInfer's kernels for this machine's GPUs, unless nvcc can build them."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    has_nvcc = shutil.which("nvcc") or Path(home, "bin/nvcc").exists()
+    if has_nvcc or not (program := folder / "bin/flashinfer").exists():
+        return
+    print("No nvcc found: installing FlashInfer's prebuilt kernels", flush=True)
+    command = [str(program), "install-jit-cache-wheel", "--mode", "minimal"]
+    if subprocess.run(command).returncode:
+        print(
+            f"`{' '.join(command)}` failed. Baton will use its slower Triton kernels until that "
+            "succeeds, or nvcc is installed.",
+            file=sys.stderr,
+        )
+
+
 def main(folder: Path, arguments: list[str]) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this script runs before anything has checked
         sys.exit("Baton needs Python 3.11 or later. Name one: make PYTHON=python3.12")
@@ -81,6 +98,8 @@ def main(folder: Path, arguments: list[str]) -> None:
     if sys.platform == "linux" and not has_gpu():
         install_cpu_torch(python, uv)
     run(uv, "pip", "install", "--python", python, "--constraints", LOCK, *arguments)
+    if has_gpu() and any(word.endswith("[cuda]") for word in arguments):
+        install_prebuilt_kernels(folder)
 
 
 if __name__ == "__main__":

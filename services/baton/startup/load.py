@@ -202,7 +202,8 @@ def _load(
         draft_hash = _combine_hashes(draft.shard, all_gather(loaded.partial_hash))
         id = hashing.weights_id(draft.spec.config, draft_hash)
         kv_groups = tuple(replace(g, drafter_id=id) if g.drafter_id else g for g in kv_groups)
-    staging_tensor, staging = allocate_staging(plan.staging_bytes, device)
+    may_use_tcp = settings.transport in ("auto", "tcp")
+    staging_tensor, staging = allocate_staging(plan.staging_bytes, device, may_use_tcp=may_use_tcp)
     make_runner = partial(
         ModelRunner,
         weights.target.model.forward,
@@ -225,7 +226,7 @@ def _load(
             largest = warmup.largest_plan(limits, plan.kv_groups)
             make_runner(pool_tokens=1, hooks=hooks).launch(largest)()
 
-        accounted = reserved_before + weights.private_bytes + len(staging_tensor)
+        accounted = reserved_before + weights.private_bytes  # torch does not count staging
         working_bytes = max(0, _peak_gpu_bytes(device, run_largest_step) - accounted)
         plan = replace(plan, working_bytes=working_bytes)
         logger.info("steps, graphs and workspaces take %.2f GiB", working_bytes / 2**30)

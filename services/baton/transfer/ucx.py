@@ -7,12 +7,13 @@ the old one has ended, so that a late failure is never attributed to the new con
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from baton.engine.executor import StagingMemory
+from baton.transfer.polling_thread import PollingThread
 from baton.transfer.transport import ByteRange, RemoteRank
 from baton.transfer.ucx_agent import UcxAgent
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 CHECK_SECONDS = 2  # how often UCX's log is read, and idle connections are checked
 _MAX_POLL_SECONDS = 0.05
+PROGRESS_SECONDS = 0.005  # how often an idle agent without a progress thread answers its peers
 _EMPTY_READ = [(0, 0, 0)]  # a health check: it fails only if its endpoint has failed
 
 
@@ -41,6 +43,16 @@ class _Connection:
         return min(self.lanes) if self.lanes and len(self.lanes) == 1 else "unknown"
 
 
+def needs_polling(staging: StagingMemory) -> bool:
+    """Whether Baton's thread must drive UCX, instead of NIXL's progress thread.
+
+    That thread has no CUDA context. With GPU memory it queries CUDA events before it sleeps, which
+    is reported to crash the process. Reads over RDMA and CUDA IPC do not involve their source, so
+    polling delays only the set-up of a connection, and reads that UCX emulates over TCP.
+    """
+    return staging.gpu is not None
+
+
 class UcxTransport:
     """A `Transport` over UCX. A read that fails is retried once, on a new connection."""
 
@@ -50,9 +62,17 @@ class UcxTransport:
         self, staging: StagingMemory, name: str, timeout: float, select_device: Callable[[], None]
     ) -> None:
         self._timeout = timeout
-        self._thread = ThreadPoolExecutor(1, "ucx")  # a post may block for the whole copy
-        self._thread.submit(select_device).result()
-        self._agent = self._thread.submit(UcxAgent, staging, name).result()
+        self._thread = PollingThread("ucx")  # a post may block for the whole copy
+        polls = needs_polling(staging)
+        create = partial(UcxAgent, staging, name, has_progress_thread=not polls)
+        try:
+            self._thread.submit(select_device).result()
+            self._agent = self._thread.submit(create).result()
+        except BaseException:
+            self._thread.shutdown()
+            raise
+        if polls:
+            self._thread.poll_when_idle(self._agent.progress, PROGRESS_SECONDS)
         self.metadata = self._agent.metadata
         self._connections: dict[str, _Connection] = {}
         self._checker = asyncio.create_task(self._check_periodically())
@@ -76,7 +96,7 @@ class UcxTransport:
 
     def close(self) -> None:
         self._checker.get_loop().call_soon_threadsafe(self._checker.cancel)
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown()
 
     async def _connection_to(self, remote: RemoteRank) -> _Connection:
         while (connection := self._connections.get(remote.name)) and connection.has_failed:

@@ -21,6 +21,13 @@ _UCX_DEFAULTS = {
     # Linux would otherwise keep a connection that has gone silent for about 15 minutes.
     "UCX_TCP_USER_TIMEOUT": "20s",
 }
+_GPU_DEFAULTS = {
+    # Otherwise, reads between GPUs without NVLink go over TCP.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # The cache is filled by allocation hooks, the only part of UCX that needs CUDA 13's runtime.
+    # Beside a torch for CUDA 12 they do not load, and the cache takes GPU memory for host memory.
+    "UCX_MEMTYPE_CACHE": "n",
+}
 
 
 class UcxAgent:
@@ -28,19 +35,21 @@ class UcxAgent:
 
     It must be used only on the thread that created it. A process can have only one, because UCX
     reads its configuration from the environment when it is loaded.
+
+    Without `has_progress_thread`, peers are answered only during calls, such as `progress`.
     """
 
-    def __init__(self, staging: StagingMemory, name: str) -> None:
+    def __init__(self, staging: StagingMemory, name: str, *, has_progress_thread: bool) -> None:
         self.log = UcxLog()
-        for variable, value in _UCX_DEFAULTS.items():
+        for variable, value in (
+            _UCX_DEFAULTS | ({} if staging.gpu is None else _GPU_DEFAULTS)
+        ).items():
             os.environ.setdefault(variable, value)
-        if staging.gpu is not None:  # otherwise, reads between GPUs without NVLink go over TCP
-            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         # The public wrapper cannot set pthrDelay, and without it the progress thread spins.
         import nixl_cu13._bindings as nixl
 
         config = nixl.nixlAgentConfig()
-        config.useProgThread = True
+        config.useProgThread = has_progress_thread
         config.useListenThread = False
         config.pthrDelay = 100_000
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
@@ -57,6 +66,10 @@ class UcxAgent:
         self._agent.registerMem(region, self._backends)
         header = _REGION.pack(staging.address, self._gpu, staging.host.nbytes)
         self.metadata: bytes = header + self._agent.getLocalMD()
+
+    def progress(self) -> None:
+        """Handles all that has arrived. NIXL does that whenever it is asked for notifications."""
+        self._agent.getNotifs({}, self._backends)
 
     def connect(self, remote: RemoteRank) -> None:
         self._agent.loadRemoteMD(remote.metadata[_REGION.size :])

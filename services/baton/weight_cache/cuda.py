@@ -1,4 +1,4 @@
-"""GPU memory that the daemon owns, and that ranks open through a CUDA IPC handle.
+"""GPU memory that other processes open through CUDA IPC: the daemon's weights, and KV staging.
 
 This module calls the CUDA driver directly. Sharing tensors through torch would make the daemon
 import torch, which also keeps reference counts in a /dev/shm file that outlives a killed process.
@@ -6,6 +6,7 @@ import torch, which also keeps reference counts in a /dev/shm file that outlives
 
 import ctypes
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -25,9 +26,9 @@ class DeviceAllocation:
     """GPU memory in the daemon that holds a copy of `data`. Ranks open it through `handle`."""
 
     def __init__(self, gpu: str, data: memoryview) -> None:
-        self._gpu, self._pointer = gpu, c_uint64()
+        self._ordinal, self._pointer = _find_ordinal(gpu), c_uint64()
         source, size, handle = ctypes.c_char.from_buffer(data), c_size_t(len(data)), _IpcHandle()
-        with _gpu_context(gpu):
+        with _gpu_context(self._ordinal):
             _call("cuMemAlloc_v2", byref(self._pointer), size)
             try:
                 _call("cuMemcpyHtoD_v2", self._pointer, byref(source), size)
@@ -39,8 +40,7 @@ class DeviceAllocation:
         self.handle = bytes(handle)
 
     def free(self) -> None:
-        with _gpu_context(self._gpu):
-            _call("cuMemFree_v2", self._pointer)
+        _free(self._ordinal, self._pointer)
 
 
 class IpcMapping:
@@ -48,31 +48,55 @@ class IpcMapping:
 
     def __init__(self, gpu: str, handle: bytes, size: int) -> None:
         pointer = c_uint64()
-        with _gpu_context(gpu):
+        with _gpu_context(_find_ordinal(gpu)):
             opaque = _IpcHandle.from_buffer_copy(handle)
             _call("cuIpcOpenMemHandle_v2", byref(pointer), opaque, _LAZY_PEER_ACCESS)
-        self.__cuda_array_interface__ = {
-            "version": 2,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (pointer.value, False),  # torch refuses an array that says it is read-only
-        }
+        self.__cuda_array_interface__ = _array_interface(pointer, size)
 
 
-@contextmanager
-def _gpu_context(gpu: str) -> Iterator[None]:
-    """Makes the GPU's primary context, which torch also uses, current. It is never released."""
+class ExportableMemory:
+    """GPU memory that CUDA IPC can export, in a form that `torch.as_tensor` accepts.
+
+    Memory from torch's allocator cannot be exported if the user has set `expandable_segments`.
+    """
+
+    def __init__(self, ordinal: int, size: int) -> None:
+        pointer = c_uint64()
+        with _gpu_context(ordinal):
+            _call("cuMemAlloc_v2", byref(pointer), c_size_t(size))
+        weakref.finalize(self, _free, ordinal, pointer).atexit = False
+        self.__cuda_array_interface__ = _array_interface(pointer, size)
+
+
+def _array_interface(pointer: c_uint64, size: int) -> dict[str, object]:
+    # torch refuses an array that says it is read-only.
+    return {"version": 2, "shape": (size,), "typestr": "|u1", "data": (pointer.value, False)}
+
+
+def _free(ordinal: int, pointer: c_uint64) -> None:
+    with _gpu_context(ordinal):
+        _call("cuMemFree_v2", pointer)
+
+
+def _find_ordinal(gpu: str) -> int:
+    """Returns the ordinal of the GPU with this UUID, which may differ between processes."""
     _call("cuInit", 0)
-    count, device, context = c_int(), c_int(), c_void_p()
+    count, device, name = c_int(), c_int(), ctypes.create_string_buffer(16)
     _call("cuDeviceGetCount", byref(count))
-    for ordinal in range(count.value):  # a GPU's ordinal may differ between processes
-        name = ctypes.create_string_buffer(16)
+    for ordinal in range(count.value):
         _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDeviceGetUuid_v2", name, device)
         if str(uuid.UUID(bytes=name.raw)) == gpu:
-            break
-    else:
-        raise WeightCacheError(f"the GPU {gpu} is not visible")
+            return ordinal
+    raise WeightCacheError(f"the GPU {gpu} is not visible")
+
+
+@contextmanager
+def _gpu_context(ordinal: int) -> Iterator[None]:
+    """Makes the GPU's primary context, which torch also uses, current. It is never released."""
+    device, context = c_int(), c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), ordinal)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)
     _call("cuCtxPushCurrent_v2", context)
     try:

@@ -86,13 +86,17 @@ def gpu_pool(monkeypatch, tmp_path):
     pinned, launches = pretend_to_pin(monkeypatch), skip_launches(monkeypatch)
     for module in ("baton.startup.load", "baton.kernels.select"):
         monkeypatch.setattr(f"{module}.select_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(
+        "baton.startup.staging._exportable_memory",
+        lambda size, device: torch.empty(size, dtype=torch.uint8, device=device),
+    )
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 7 * MIB)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: launches.clear())
 
     def size(*, free, peak, **settings):
         def reserved(device):
             assert "_sample" in launches, "no step was profiled"
-            return (7 + peak) * MIB
+            return (7 + peak - 4) * MIB  # torch does not count the 4 MiB of staging
 
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * MIB, 1000 * MIB))
         monkeypatch.setattr(torch.cuda, "max_memory_reserved", reserved)

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from baton.engine.executor import StagingMemory
-from baton.transfer import rdma, select
+from baton.transfer import rdma, select, ucx
 from baton.transfer.transport import RemoteRank
 from baton_common.errors import StartupError
 from tests.support.simulation import settings
 
 SIZE = 8 << 20
 SOURCE = "source/0"
+POLLED = "ucx-polled"  # UCX without NIXL's progress thread, as it runs for GPU memory
 spawn = multiprocessing.get_context("spawn")
 
 
@@ -25,6 +26,8 @@ def pattern():
 
 
 def opened(name, buffer, id, token="secret"):
+    if name == POLLED:  # this is a process of its own
+        name, ucx.needs_polling = "ucx", lambda staging: True
     staging = StagingMemory(buffer, buffer.ctypes.data)
     return select.open_transport(settings(transport=name, transfer_timeout=30), staging, id, token)
 
@@ -48,7 +51,7 @@ async def reads_spans(name, process, remote):
     for start, target, size in spans:
         expected[target : target + size] = pattern()[start : start + size]
     assert (buffer == expected).all()
-    assert set(lanes) == {"tcp/lo" if name == "ucx" else "tcp"}, lanes
+    assert set(lanes) == {"tcp" if name == "tcp" else "tcp/lo"}, lanes
 
 
 async def fails_when_the_peer_is_dead(name, process, remote):
@@ -106,11 +109,13 @@ COMMON_SCENARIOS = [
     ("name", "scenario"),
     [
         *((name, scenario) for name in ("ucx", "tcp") for scenario in COMMON_SCENARIOS),
+        (POLLED, reads_spans),
+        *(pytest.param(POLLED, each, marks=pytest.mark.full) for each in COMMON_SCENARIOS[1:]),
         ("tcp", refuses_a_wrong_token_and_a_span_outside_the_buffer),
     ],
 )
 def test_a_transport(name, scenario):
-    if name == "ucx" and select.choose_transport(settings()) != "ucx":
+    if name != "tcp" and select.choose_transport(settings()) != "ucx":
         pytest.skip("NIXL is not installed")
     process = spawn.Process(target=reader, args=(scenario, name))  # UCX is set up once a process
     process.start()

@@ -1,6 +1,7 @@
 """The order and the thread of the calls into NIXL, with fake bindings that a test controls."""
 
 import asyncio
+import os
 import sys
 import threading
 from contextlib import closing
@@ -58,6 +59,7 @@ class Nixl:
 @pytest.fixture
 def nixl(monkeypatch):
     nixl = Nixl()
+    monkeypatch.setattr(os, "environ", {})  # the agent sets UCX's defaults in it
     monkeypatch.setitem(sys.modules, "nixl_cu13", SimpleNamespace(_bindings=nixl.bindings))
     monkeypatch.setitem(sys.modules, "nixl_cu13._bindings", nixl.bindings)
     return nixl
@@ -119,6 +121,18 @@ async def test_nixl_is_called_on_one_thread_which_has_selected_the_gpu(nixl, mon
     assert (selected, nixl.calls[:2]) == ([3], ["set_device", "nixlAgent"])
     (thread,) = nixl.threads
     assert thread is not threading.current_thread()
+
+
+@pytest.mark.parametrize("gpu", [None, 0])
+async def test_with_gpu_memory_that_thread_polls_in_place_of_nixls_own(nixl, monkeypatch, gpu):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: None)
+    with opened(gpu):
+        assert nixl.bindings.nixlAgentConfig().useProgThread == (gpu is None)
+        assert os.environ.get("UCX_MEMTYPE_CACHE") == (None if gpu is None else "n")
+        await until(lambda: gpu is None or nixl.calls.count("getNotifs") > 2)
+    (thread,) = nixl.threads
+    assert not thread.is_alive()
+    assert ("getNotifs" in nixl.calls) == (gpu is not None)
 
 
 def test_a_lane_that_ucx_does_not_print_is_one_of_those_printed_for_the_same_cost():

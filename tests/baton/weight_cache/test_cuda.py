@@ -1,4 +1,4 @@
-"""The weight cache's GPU path, on a fake driver built against CUDA's header. No GPU is used."""
+"""The weight cache's and staging's GPU memory, on a fake driver built against CUDA's header."""
 
 import ctypes
 import os
@@ -12,9 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from baton.startup import staging
 from baton.weight_cache import client, cuda
 from baton.weight_cache.protocol import DaemonConnection, GetWeights, WeightCacheError
+from baton_common.errors import StartupError
 from tests.support.cluster import wait_for
+from tests.support.cuda import pretend_to_pin
 from tests.support.daemons import daemon_thread
 
 GPU = str(uuid.UUID(bytes=b"\2" * 16))  # the second of two
@@ -63,12 +66,19 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def obtain(library, monkeypatch, tmp_path):
+def driver(library, monkeypatch):
     def as_tensor(array, device):
         interface = array.__cuda_array_interface__
         memory = (ctypes.c_char * interface["shape"][0]).from_address(interface["data"][0])
+        memory.owner = array  # torch's tensor keeps it alive too
         return torch.frombuffer(memory, dtype=torch.uint8)
 
+    monkeypatch.setattr(cuda, "DRIVER", library)
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+
+
+@pytest.fixture
+def obtain(driver, monkeypatch):
     def obtain(key, data, gpu=GPU):
         request = GetWeights(key, key, len(data), gpu)
         return client.get_or_load(
@@ -76,8 +86,6 @@ def obtain(library, monkeypatch, tmp_path):
         )
 
     obtain.connections = []
-    monkeypatch.setattr(cuda, "DRIVER", library)
-    monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(client, "_exit_with_daemon", obtain.connections.append)
     with daemon_thread() as name:
         yield obtain
@@ -105,6 +113,24 @@ def test_a_full_or_unknown_gpu_is_a_refusal(obtain):
         obtain("a", bytes(5 << 20))
     with pytest.raises(WeightCacheError, match="is not visible"):
         obtain("a", b"weights", gpu=str(uuid.uuid4()))
+
+
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("may_use_tcp", [True, False])
+def test_staging_comes_from_the_driver_and_is_pinned_only_for_tcp(
+    library, monkeypatch, may_use_tcp
+):
+    monkeypatch.setattr(staging, "DeviceStream", lambda device, for_copies: None)
+    pinned, device = pretend_to_pin(monkeypatch), torch.device("cuda", 1)
+    allocations = ctypes.c_int.in_dll(ctypes.CDLL(library), "allocations")
+    before = allocations.value
+    memory, view = staging.allocate_staging(4096, device, may_use_tcp=may_use_tcp)
+    assert (view.address, view.gpu, view.host.nbytes) == (memory.data_ptr(), 1, len(memory))
+    assert (allocations.value, len(pinned)) == (before + 1, may_use_tcp)
+    del memory, view
+    assert allocations.value == before
+    with pytest.raises(StartupError, match=r"5 MiB for KV .*CUDA error 2. Lower --staging-size-mb"):
+        staging.allocate_staging(5 << 20, device)
 
 
 def test_a_rank_on_a_gpu_exits_when_the_daemon_ends(monkeypatch):

@@ -55,6 +55,8 @@ class ExpertWeights:
     # The gate, up and down biases. Under tensor parallelism the ranks' results are added, so the
     # down bias must be zero on all ranks but one.
     biases: tuple[Tensor | None, Tensor, Tensor] | None = None
+    # The global scales of the NVFP4 inputs of `up` and `down`, if they were calibrated.
+    input_scales: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 
 @triton.jit
-def _encode(numbers: tl.tensor, MAX: tl.constexpr, IS_FP4: tl.constexpr) -> tl.tensor:
+def encode(numbers: tl.tensor, MAX: tl.constexpr, IS_FP4: tl.constexpr) -> tl.tensor:
     """Returns the nearest E2M1 or E4M3 codes as int32. A tie goes to the even code.
 
     A magnitude is added to a power of two whose last bit is worth one step of the codes, so that
@@ -100,7 +100,7 @@ def _encode(numbers: tl.tensor, MAX: tl.constexpr, IS_FP4: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _scale_for(amax: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
+def scale_for(amax: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
     """Divides exactly, because a scale that is rounded up to a power of two must not overshoot."""
     return tl.div_rn(tl.maximum(amax, _MIN_AMAX), MAX)
 
@@ -125,7 +125,7 @@ def _quantize(
             column = (tl.program_id(1) + other) % NUM_BLOCKS * BLOCK + index
             more = tl.load(inputs + column, column < INPUTS, 0).to(tl.float32)
             magnitudes = tl.maximum(magnitudes, tl.abs(more))
-        token_scale = _scale_for(tl.max(magnitudes), MAX)
+        token_scale = scale_for(tl.max(magnitudes), MAX)
         if group_scales is not None:
             token_scale = tl.div_rn(token_scale, _FP8_MAX)
         tl.store(token_scales + row, token_scale, start == 0)
@@ -133,9 +133,9 @@ def _quantize(
     if group_scales is None:
         numbers = values / token_scale
     else:
-        scales = _scale_for(tl.max(tl.abs(values), 1), MAX)
+        scales = scale_for(tl.max(tl.abs(values), 1), MAX)
         if token_scales is not None:
-            stored = _encode(scales / token_scale, _FP8_MAX, False)
+            stored = encode(scales / token_scale, _FP8_MAX, False)
             scales = decode_high_byte(stored.to(tl.int16) << 8) * token_scale
         elif IS_SWIZZLED:
             stored = scales.to(tl.int32, bitcast=True) + 0x7FFFFF >> 23
@@ -152,7 +152,7 @@ def _quantize(
         stored = stored.to(group_scales.dtype.element_ty)
         tl.store(group_scales + place, stored, group < WIDTH // GROUP)
 
-    found = _encode(numbers, MAX, IS_FP4).to(tl.uint8)
+    found = encode(numbers, MAX, IS_FP4).to(tl.uint8)
     PER_BYTE: tl.constexpr = 2 if IS_FP4 else 1
     if IS_FP4:
         even, odd = tl.split(tl.reshape(found, [BLOCK // 2, 2]))

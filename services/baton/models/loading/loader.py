@@ -128,6 +128,9 @@ class WeightLoader:
         def read(matrices: Sequence[tuple[Matrix, Axis, Axis]]) -> ExpertWeights:
             weights = [read_weight(*each) for each in matrices]
             expert = ExpertWeights(weights[0] if gated else None, weights[-2], weights[-1])
+            up_scale, down_scale = (matrix.input_scale() for matrix, _, _ in matrices[-2:])
+            if up_scale and down_scale:
+                expert = replace(expert, input_scales=(up_scale, down_scale))
             if not bias:
                 return expert
             biases = [

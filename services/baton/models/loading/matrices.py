@@ -19,6 +19,7 @@ from baton.models.quantization.format import (
     WeightEncoding,
     checkpoint_names,
 )
+from baton.models.quantization.fp4 import Fp4Format
 from baton.models.shard import Axis, OutAxis, ShardRange, full_size
 from baton_common.errors import StartupError
 
@@ -77,6 +78,10 @@ class Matrix:
         weight = _crop(found, encoding, module.shape, aligned, (rows, columns))
         assert weight.layout in (encoding.layout, replace(encoding.layout, group_size=None))
         return weight, list(self._parts_to_hash(weight, found.scales, aligned, (rows, columns)))
+
+    def input_scale(self) -> float | None:
+        """Returns the calibrated global scale of NVFP4 inputs, if the checkpoint has one."""
+        return self.format.input_scale(self.stored) if isinstance(self.format, Fp4Format) else None
 
     def read_floats(self, tensor: str, rows: range, *others: range) -> TensorPart:
         """Reads a slice of the unquantized `weight`, or of the `bias`."""

@@ -3,6 +3,7 @@
 Every tool packs two E2M1 codes in a byte as `QuantizedWeight` does, so only the names differ.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -66,6 +67,17 @@ class Fp4Format:
             ScaleGrid(self.encoding, 1).read_scales(module, self.scale_name, rows, columns),
             row_scales=self._row_scales(module, rows, columns),
         )
+
+    def input_scale(self, module: StoredModule) -> float | None:
+        """Returns the global scale of a module's NVFP4 inputs, if it has a usable one."""
+        name = "input_global_scale" if self.global_scale_divides else "input_scale"
+        header = module.header(name) if self.encoding.allows_fp4_activations else None
+        if not (header and self.global_scale_name) or math.prod(header.shape) != 1:
+            return None
+        stored = float(module.read(name))
+        if not 0 < stored < math.inf:  # an expert that got no token in the calibration has zero
+            return None
+        return 1 / stored if self.global_scale_divides else stored
 
     def _row_scales(self, module: StoredModule, rows: range, columns: range) -> Tensor | None:
         if not (name := self.global_scale_name):

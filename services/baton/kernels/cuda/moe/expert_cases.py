@@ -147,7 +147,11 @@ class _Reference:
         return out
 
     def _quantize(self, x: Tensor, matmul: int) -> Tensor:
-        return round_activations(x, self.activations)
+        """Quantizes the input of the first or the second matmul, if the kernel does."""
+        scales = self.layer.fp4_input_scales
+        return round_activations(
+            x, self.activations, global_scale=scales[matmul] if scales else None
+        )
 
     def _project(
         self, x: Tensor, projection: experts.CudaExpertProjection, expert: int

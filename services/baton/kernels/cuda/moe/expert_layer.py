@@ -1,7 +1,8 @@
 """Describes an MoE layer to the libraries' kernels, and converts its weights to their layouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +15,12 @@ from baton.kernels.params import GluParams, MoERouting
 from baton.kernels.reference.activation_quantization import ActivationFormat
 
 _UNPACK_BYTES = 2**26  # this many bytes of codes are unpacked at a time, or else one expert's
+_FORMATS = {
+    "fp8_block": "FP8 in whole blocks of 128 x 128",
+    "fp8_channel": "FP8 with a scale for each channel or matrix",
+    "mxfp4": "MXFP4, in shards that start with a whole group",
+    "nvfp4": "NVFP4, in shards that start with a whole group",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class ExpertLayer:
     dtype: torch.dtype
     device: torch.device
     max_num_tokens: int  # in one call of `run_experts`
+    has_shared_weights: bool = False  # as in `TrialContext`
 
     @property
     def num_experts(self) -> int:
@@ -40,11 +48,30 @@ class ExpertLayer:
         return self.weight.down.weight.shape[2]
 
     @property
-    def format(self) -> str | None:
-        """The name of both projections' format, if it is one that a library reads."""
-        up, down = (each.weight for each in (self.weight.up, self.weight.down))
-        common = [name for name in _format_names(up) if name in _format_names(down)]
-        return common[0] if common else None
+    def formats(self) -> set[str]:
+        """The keys of `_FORMATS` that describe both projections."""
+        return _formats_of(self.weight.up.weight) & _formats_of(self.weight.down.weight)
+
+    @cached_property
+    def fp4_input_scales(self) -> tuple[float, float] | None:
+        """`CudaExpertWeights.input_scales`, if each NVFP4 projection has a single global scale."""
+        if not self.weight.input_scales or "nvfp4" not in self.formats:
+            return None
+        row_scales = (quantized(each).row_scales for each in (self.weight.up, self.weight.down))
+        is_single = all(each is not None and (each == each[:, :1]).all() for each in row_scales)
+        return self.weight.input_scales if is_single else None
+
+    def why_not(self, weight_format: str, capability: int, supported: Sequence[int]) -> str | None:
+        """Returns why a library's kernel for this format and these GPUs cannot run the layer."""
+        if weight_format not in self.formats:
+            return f"it is for {_FORMATS[weight_format]}"
+        if capability not in supported:
+            return f"it is for {', '.join(f'sm_{each}' for each in supported)}"
+        if self.dtype != torch.bfloat16:
+            return "it is for bfloat16 activations"
+        if self.has_shared_weights:
+            return "it needs a layout of its own, and the weight cache shares these weights"
+        return None
 
 
 @dataclass(frozen=True)
@@ -56,10 +83,10 @@ class ExpertKernel:
     activations: ActivationFormat | None = None  # the format of both matmuls' inputs
 
 
-def _format_names(weight: Tensor | CudaQuantizedWeight) -> list[str]:
+def _formats_of(weight: Tensor | CudaQuantizedWeight) -> set[str]:
     """A matrix with a single block of columns has both block scales and channel scales."""
     if isinstance(weight, Tensor) or weight.layout.column_offset:
-        return []
+        return set()
     layout, has_row_scales = weight.layout, weight.row_scales is not None
     groups = layout.element, layout.group_size, layout.byte_scales, has_row_scales
     is_fp8 = layout.element == "fp8" and not has_row_scales
@@ -69,7 +96,7 @@ def _format_names(weight: Tensor | CudaQuantizedWeight) -> list[str]:
         "mxfp4": groups == ("fp4", 32, "e8m0", False),
         "nvfp4": groups == ("fp4", 16, "e4m3", True),
     }
-    return [name for name, matches in found.items() if matches]
+    return {name for name, matches in found.items() if matches}
 
 
 def _has_whole_blocks(layout: WordLayout) -> bool:

@@ -1,13 +1,16 @@
 """Chooses the kernel for the experts of each MoE layer."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from baton.kernels.cuda.moe import flashinfer_experts, sorted_experts
 from baton.kernels.cuda.moe.expert_cases import expert_cases
 from baton.kernels.cuda.moe.expert_layer import ExpertKernel, ExpertLayer
 from baton.kernels.cuda.moe.experts import MAX_RECEIVED_TOKENS, CudaExpertProjection
 from baton.kernels.cuda.trials.context import TrialContext
+from baton.kernels.cuda.trials.selector import release_memory
 from baton.kernels.cuda.trials.trial import Candidate, Trial
 
 
@@ -22,15 +25,22 @@ def choose_experts(context: TrialContext) -> None:
             dp_size = dispatcher.dp_size if dispatcher else 1
             max_tokens, decode = min(dp_size * max_tokens, MAX_RECEIVED_TOKENS), dp_size * decode
         where = context.dtype, context.device
-        layer = ExpertLayer(call.weight, call.routing, call.glu, *where, max_tokens)
+        layer = ExpertLayer(
+            call.weight, call.routing, call.glu, *where, max_tokens, context.has_shared_weights
+        )
         cases = partial(expert_cases, layer, decode=decode)
         kernel = context.choose(Trial("moe", _describe(layer), _candidates(context, layer), cases))
         if kernel:
             layer.weight.replace_with(kernel.prepare(layer))
+            release_memory(context.device)
 
 
 def _candidates(context: TrialContext, layer: ExpertLayer) -> list[Candidate[ExpertKernel | None]]:
-    return [Candidate("triton", None)]
+    libraries: list[Any] = [
+        *flashinfer_experts.candidates(layer, context.capability),
+        *sorted_experts.candidates(layer, context.capability),
+    ]
+    return [*libraries, Candidate("triton", None)]
 
 
 def _describe(layer: ExpertLayer) -> str:
@@ -38,6 +48,7 @@ def _describe(layer: ExpertLayer) -> str:
     options = {
         f"gate {glu.alpha:g}/{glu.limit:g}/{glu.up_offset:g}": up.is_gated,
         "biases": up.bias is not None,
+        "calibrated": layer.fp4_input_scales is not None,
         "by token id": routing.token_to_experts is not None,
     }
     parts = [

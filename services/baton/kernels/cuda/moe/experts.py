@@ -76,6 +76,8 @@ class CudaExpertWeights:
 
     up: CudaExpertProjection  # with the gate, if there is one
     down: CudaExpertProjection
+    # The largest of the experts' `ExpertWeights.input_scales`, if any has them.
+    input_scales: tuple[float, float] | None = None
     library_kernel: ExpertsFn | None = None
 
     def replace_with(self, kernel: ExpertsFn) -> None:
@@ -105,7 +107,7 @@ def pack_experts(
     def stored(matrix: Weight) -> StoredWeight:
         return pack_quantized(matrix, device) if isinstance(matrix, QuantizedWeight) else matrix
 
-    packed = None
+    packed, input_scales = None, []
     for index, expert in zip(range(num_experts), experts, strict=True):
         gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
         down, ups = (stored(expert.down), down_bias), [(stored(expert.up), up_bias)]
@@ -114,7 +116,11 @@ def pack_experts(
         packed = packed or CudaExpertWeights(allocate(*ups[0], len(ups)), allocate(*down, 1))
         _store_expert(packed.up, index, ups)
         _store_expert(packed.down, index, [down])
+        input_scales += [expert.input_scales] if expert.input_scales else []
     assert packed
+    if input_scales:
+        up_scales, down_scales = zip(*input_scales, strict=True)
+        packed.input_scales = max(up_scales), max(down_scales)
     return packed
 
 

@@ -43,7 +43,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 def new_context(dtype=torch.bfloat16, *, tokens=8192, **options):
     limits = BatchLimits(tokens, 8, 2**16)
-    selector = KernelSelector(DEVICE, **{"repeats": None if ON_GPU else 1} | options)
+    selector = KernelSelector(DEVICE, **{"repeats": 100 if ON_GPU else 1} | options)
     return TrialContext(selector, OpTracer(limits, 4), limits, dtype)
 
 
@@ -166,7 +166,7 @@ def test_a_copy_of_too_many_rows_is_found(monkeypatch):
         pool_trials.check_pools(context)
 
 
-@pytest.mark.parametrize("group", [KV, LATENTS], ids=["pages", "rows"])
+@pytest.mark.parametrize("group", [pytest.param(KV, marks=full), LATENTS], ids=["pages", "rows"])
 def test_the_swap_in_passes_unless_it_loses_the_new_row(monkeypatch, group):
     def check(top_k):
         context, is_exact = new_context(), group is LATENTS

@@ -112,6 +112,12 @@ OTHER_FORMATS = [
 ]
 # Together, these launch every kernel.
 MAIN = ["llama-8b", "deepseek-fp8", *FAMILIES, "nemotron_h", *QUANTIZED, *HISPARSE]
+# These modules have kernels that run only beside a library's, or with `--indexer-cache-dtype`.
+COMPILED_ELSEWHERE = {
+    "recurrent.flashinfer_gdn",  # in test_compile_layers.py
+    *("int4_matmul", "quantized_activations", "scaled_matmul"),  # in test_compile_linear.py
+    *("attention.mqa_logits", "attention.topk", "kv_cache.indexer_keys"),  # in test_indexer.py
+}
 VARIANTS = [
     *((name, "bfloat16") for name in ("gemma4_text:fp8_e4m3:hisparse", *OTHER_HISPARSE)),
     *((name, "bfloat16") for name in OTHER_FORMATS),
@@ -141,12 +147,47 @@ def test_the_warm_up_compiles_sound_kernels_and_requests_compile_none(chip, shap
 
 @pytest.mark.full
 def test_those_models_leave_no_kernel_out():
-    assert run_as_script(__file__, 90, "bfloat16", *MAIN)["left_out"] == []
+    assert set(run_as_script(__file__)) - COMPILED_ELSEWHERE == set()
 
 
-def compile_all(chip, dtype, *shapes):
+def compile_model(chip, dtype, shape):
     patch = pytest.MonkeyPatch()
     compiled = compile_launches(patch, int(chip))
+    late = run_models(patch, dtype, [shape], compiled)
+    return {
+        "compiled_late": [compiled[key].name for key in late],
+        "num_compiled": len(compiled),
+        "defects": find_defects(compiled.values()),
+    }
+
+
+def modules_left_out():
+    """Returns the modules with a Triton function that no model reaches. It compiles nothing."""
+    patch, launched = pytest.MonkeyPatch(), set()
+    compile_launches(patch, 90)
+    patch.setattr(
+        triton.JITFunction,
+        "__getitem__",
+        lambda kernel, grid: lambda *arguments, **constants: launched.add(kernel.src),
+    )
+    run_models(patch, "bfloat16", MAIN, launched)
+    sources = "".join(launched)
+    kernels = [
+        value
+        for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
+        for value in vars(import_module(module.name)).values()
+        if isinstance(value, triton.JITFunction)
+    ]
+    for _ in kernels:  # a function is compiled with any kernel that calls it
+        sources += "".join(
+            k.src for k in kernels if f"{k.__name__}(" in sources and k.src not in sources
+        )
+    left_out = {kernel.__module__ for kernel in kernels if kernel.src not in sources}
+    return sorted(name.removeprefix(f"{cuda.__name__}.") for name in left_out)
+
+
+def run_models(patch, dtype, shapes, compiled):
+    """Warms up and serves each model. Returns the keys that serving has added to `compiled`."""
     patch.setattr(RandomTensorSource, "integers", MetaTensors.integers)
     patch.setattr("baton.models.loading.hashing.hash_tensor_part", lambda *tensor: 0)
     patch.setattr(KVScaleLoader, "_balance", lambda scales, *head: np.ones(scales.config.head_dim))
@@ -174,7 +215,7 @@ def compile_all(chip, dtype, *shapes):
             executor._host_copier = executor._create_host_copier(host)
             warm = set(compiled)
             serve(executor)
-        late += [binary.name for key, binary in compiled.items() if key not in warm]
+        late += set(compiled) - warm
     parts = torch.empty(2, 3, 4, 128, dtype=backend.dtype, device="meta")
     merge_attention_states(parts, parts[..., 0].float(), parts[0])  # as a cascade calls it
     # The kernel for expert parallelism is launched by hand too.
@@ -185,24 +226,7 @@ def compile_all(chip, dtype, *shapes):
     routing.assign_local_experts(
         received, router, torch.empty(64, dtype=torch.int64, device="meta")
     )
-
-    sources = "".join(binary.src.fn.src for binary in compiled.values())
-    kernels = [
-        value
-        for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
-        for value in vars(import_module(module.name)).values()
-        if isinstance(value, triton.JITFunction)
-    ]
-    for _ in kernels:  # a function is compiled with any kernel that calls it
-        sources += "".join(
-            k.src for k in kernels if f"{k.__name__}(" in sources and k.src not in sources
-        )
-    return {
-        "left_out": [kernel.__name__ for kernel in kernels if kernel.src not in sources],
-        "compiled_late": late,
-        "num_compiled": len(compiled),
-        "defects": find_defects(compiled.values()),
-    }
+    return late
 
 
 def serve(executor):
@@ -225,4 +249,4 @@ def serve(executor):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(*sys.argv[1:])))
+    print(json.dumps(compile_model(*sys.argv[1:]) if sys.argv[1:] else modules_left_out()))

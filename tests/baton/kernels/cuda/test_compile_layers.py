@@ -15,7 +15,8 @@ pytest.importorskip("triton")
 import benchmarks.kernels
 from baton.kernels.cuda import quantized_matmul
 from baton.kernels.cuda.quantized_weight import pack_quantized
-from baton.kernels.params import MoERouting
+from baton.kernels.cuda.recurrent import flashinfer_gdn
+from baton.kernels.params import CacheLayer, MoERouting, RecurrenceParams
 from benchmarks import quantized_weights
 from tests.support.compiler import compile_launches, find_defects, run_as_script, spilled_bytes
 from tests.support.quantized import random_quantized
@@ -63,6 +64,10 @@ def launch_layers(dtype, *, is_warm_up):
     sizes = replace(benchmarks.kernels.REAL, batches=batches, prompts=prompts)
     for case in benchmarks.kernels.LayerCases(sizes, META, dtype):
         case.work()
+    layer = RecurrenceParams(CacheLayer(0, 0), *sizes.delta, *torch.empty(2, 32, device=META))
+    for count in prompts:  # FlashInfer's gated delta rule gets its inputs from this kernel
+        qk, gates = (torch.empty(count, width, dtype=dtype, device=META) for width in (4096, 64))
+        flashinfer_gdn.prepare_inputs(qk, gates, layer)
 
 
 def launch_quantized(kind, dtype, *, is_warm_up):

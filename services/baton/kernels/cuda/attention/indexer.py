@@ -78,7 +78,7 @@ class TritonScores:
             return IndexerTiling(rows=1)
         rows = min(max(128 // next_pow2(heads), 1), 4)
         if keys.indexer_codec and not self.has_fp8_dot:  # more tokens share each key's conversion
-            return IndexerTiling(min(2 * rows, 4), keys=128, warps=8, stages=3, waves=1)
+            return IndexerTiling(min(2 * rows, 4), keys=64, warps=8, stages=3, waves=2)
         return IndexerTiling(rows, keys=128, stages=3, waves=2)
 
     def __call__(

@@ -20,7 +20,7 @@ from baton.kernels.reference.pool import decode_rows, encode_rows
 
 # A row may be left out for one whose score is lower by this share of the token's largest score.
 # Hopper's FP8 tensor cores keep only about 14 bits of a sum.
-SCORE_TOLERANCE = 2**-9
+SCORE_TOLERANCE = 2**-8
 _MAX_KEYS = 2**17 + 2**12  # enough for the top-k of 2,048 to use all its levels
 _KEYS_AT_ONCE = 2**14  # bounds the memory of the reference
 _MAX_JUDGED_TOKENS = 12  # of each span

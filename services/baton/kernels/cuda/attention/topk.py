@@ -123,13 +123,18 @@ def _select_topk(
     for step in range(top_level + 1):
         level = top_level - step
         length = tl.cdiv(count, 1 << 3 * level)
-        runs = tl.load(out + offset // FANOUT, (step > 0) & (offset < FANOUT * TOP_K), other=length)
-        index = tl.where(step > 0, runs * FANOUT + offset % FANOUT, offset)
-        values = tl.load(_level(ranks, units, row, level) + index, index < length, other=ABSENT)
-        selected = topk_mask(values, TOP_K)
-        out_index = tl.cumsum(selected.to(tl.int32), 0) - 1
+        run = tl.arange(0, BLOCK // FANOUT)
+        chosen = tl.load(out + run, (step > 0) & (run < TOP_K), other=length)
+        # Indices are computed from their runs when they are needed, which saves registers.
+        first = tl.where(step > 0, chosen, run)[:, None] * FANOUT
+        within = tl.arange(0, FANOUT)[None, :]
+        pointers = _level(ranks, units, row, level) + first + within
+        values = tl.load(pointers, first < length)  # a row has room for whole runs
+        values = tl.where(within < length - first, values, ABSENT)
+        selected = topk_mask(tl.reshape(values, [BLOCK]), TOP_K)
+        out_index = tl.reshape(tl.cumsum(selected.to(tl.int32), 0) - 1, values.shape)
         tl.debug_barrier()  # the threads pass the selected runs to each other through `out`
-        tl.store(out + out_index, index, selected)
+        tl.store(out + out_index, first + within, tl.reshape(selected, values.shape))
         tl.debug_barrier()
 
 

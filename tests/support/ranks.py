@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from baton.distributed.collectives import Collectives, join_columns
 from baton.distributed.dist_init import DistInitInfo
@@ -15,11 +16,18 @@ from baton.kernels import select
 from baton.startup import load
 
 
+def in_graph(collective):
+    """Makes the stand-in for a CUDA graph, if this thread has one, record a call as one kernel."""
+    mode = _get_current_dispatch_mode()
+    return mode.kernel(collective) if hasattr(mode, "kernel") else collective
+
+
 class ThreadGroup:
     """A process group whose ranks are threads."""
 
     def __init__(self, size):
         self.barrier, self._values = threading.Barrier(size, timeout=240), [None] * size
+        self.size = size
 
     def exchange(self, rank, value, reduce=list):
         """Returns `reduce` of all ranks' values. It must copy them, as their owners then go on."""
@@ -47,7 +55,7 @@ class ThreadEPGroup(EPGroup):
             assert [len(parts[self.rank]) for parts in sent] == list(receive)
             out.copy_(torch.cat([parts[self.rank] for parts in sent]))
 
-        self.threads.exchange(self.rank, x.split(list(send)), take_own_parts)
+        in_graph(self.threads.exchange)(self.rank, x.split(list(send)), take_own_parts)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,9 @@ class ThreadCollectives(Collectives):
     global_rank: int
 
     def all_reduce(self, x):
-        return self.threads.exchange(self.rank, x, sum)
+        out = torch.empty_like(x)
+        in_graph(self.threads.exchange)(self.rank, x, lambda terms: out.copy_(sum(terms)))
+        return out
 
     def all_gather(self, x, features):
         padded = functional.pad(x, (0, -(-features // self.size) - x.shape[1]))
@@ -83,7 +93,8 @@ class ThreadRanks:
     def join(self, rank, device, local_experts=None):
         dp_rank, tp_rank = divmod(rank, self._tp_size)
         threads = self._ep_groups[tp_rank]
-        ep_group = ThreadEPGroup(dp_rank, self._dp_size, None, None, threads, **self._ep_options)
+        groups = (dp_rank, threads), None, threads  # the first is what a library would get
+        ep_group = ThreadEPGroup(dp_rank, self._dp_size, *groups, **self._ep_options)
         moe = local_experts and MoEDispatcher(
             local_experts, device, ep_group if self._dp_size > 1 else None
         )

@@ -228,6 +228,7 @@ def _load(
 
         accounted = reserved_before + weights.private_bytes  # torch does not count staging
         working_bytes = max(0, _peak_gpu_bytes(device, run_largest_step) - accounted)
+        working_bytes += collectives.comm_buffer_bytes if collectives else 0
         plan = replace(plan, working_bytes=working_bytes)
         logger.info("steps, graphs and workspaces take %.2f GiB", working_bytes / 2**30)
     with trial.catching():

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from baton.distributed.moe_dispatch import RunEagerly, run_now
 from baton.kernels.cuda.attention.metadata import AttentionBackend, AttentionFn, AttentionMetadata
 from baton.kernels.cuda.attention.piecewise import PiecewiseAttention
 from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
@@ -61,6 +62,7 @@ class CudaForward:
         # Such groups must all replay the same graph, and a draft model has enough graphs already.
         if self._dispatcher or trace.is_draft_model:
             self._cascade_groups = []
+        self._run_eagerly: RunEagerly = run_now
         self._graph_set = GraphSet()
         self._graphs: dict[GraphKey, Work] = {}
         self._input_ids = self._logits = torch.empty(0)  # the graphs' input and output buffers
@@ -68,6 +70,7 @@ class CudaForward:
     def capture(self, capturer: GraphCapturer, graph_set: GraphSet, num_kv_groups: int) -> None:
         """Captures the graphs, on batches of padding only, which write no KV."""
         self._graph_set = replace(graph_set, has_cascades=bool(self._cascade_groups))
+        self._run_eagerly = capturer.run_eagerly
         keys = list(self._graph_set)
         max_size = max(key.size for key in keys)
         self._input_ids = self._workspace.memory.new_zeros(max_size, dtype=torch.int32)
@@ -129,7 +132,9 @@ class CudaForward:
     def _idle_moe(self, batch: ForwardBatch) -> Callable[..., Tensor]:
         """Returns `Ops.moe` for an empty batch, which only serves other DP groups' tokens."""
         return lambda x, logits, routing, weight, glu: fused_moe(
-            x, logits, batch.input_ids, routing, weight, glu, collectives=self._collectives
+            *(x, logits, batch.input_ids, routing, weight, glu),
+            collectives=self._collectives,
+            exchange=self._kernels.token_exchange,
         )
 
     def _prepare(
@@ -158,7 +163,7 @@ class CudaForward:
         hisparse = HiSparseForward(self._hisparse, batch, graph_size) if self._hisparse else None
         ops = CudaOps(
             *(input_ids, metadata, attn_fns, self._workspace, self._collectives, self._dtype),
-            *(self._kernels, hisparse),
+            *(self._kernels, hisparse, self._run_eagerly),
         )
         return ops, graph
 

@@ -6,6 +6,8 @@ from baton.kernels.cuda.attention.indexer import IndexerKernels
 from baton.kernels.cuda.attention.indexer_trial import choose_indexers
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
+from baton.kernels.cuda.comm.all_reduce import FusedAllReduce, choose_all_reduce
+from baton.kernels.cuda.comm.token_exchange import ExchangeBySize, choose_token_exchange
 from baton.kernels.cuda.hisparse.trials import check_swap_in
 from baton.kernels.cuda.kv_cache.pool_trials import check_pools
 from baton.kernels.cuda.kv_cache.write_trials import check_cache_writes
@@ -28,6 +30,8 @@ class ChosenKernels:
     attention: ChosenAttention = field(default_factory=ChosenAttention)
     gated_delta: dict[int, ScanKernel] = field(default_factory=dict)  # by KV group
     indexers: dict[int, IndexerKernels] = field(default_factory=dict)  # by KV group
+    all_reduce: FusedAllReduce | None = None  # None means NCCL's
+    token_exchange: ExchangeBySize | None = None
 
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
@@ -44,5 +48,7 @@ def choose_kernels(context: TrialContext) -> ChosenKernels:
     return ChosenKernels(
         attention=choose_attention(context),
         gated_delta=choose_gated_delta(context),
+        all_reduce=choose_all_reduce(context),
+        token_exchange=choose_token_exchange(context),
         indexers=choose_indexers(context),
     )

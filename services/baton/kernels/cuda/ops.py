@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from baton.distributed.collectives import Collectives
+from baton.distributed.moe_dispatch import RunEagerly, run_now
 from baton.kernels import params
 from baton.kernels.cuda import elementwise, hyper_connections, quantized_matmul
 from baton.kernels.cuda.attention import compressor, indexer, triton_mla
 from baton.kernels.cuda.attention.metadata import AttentionFn
 from baton.kernels.cuda.attention.rope import apply_rope, rope_and_write_kv
 from baton.kernels.cuda.batch_metadata import BatchMetadata, StateBlockTable, TokenMetadata
+from baton.kernels.cuda.graphs import Work
 from baton.kernels.cuda.hisparse.forward import HiSparseForward
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kernel_choice import ChosenKernels
@@ -45,8 +47,8 @@ class AttentionWorkspace:
 class CudaOps:
     """Launches the kernels of one forward pass.
 
-    No operation waits for the GPU, so a CUDA graph can capture all of them. Activations are
-    contiguous and have the backend's dtype, except for the results of `linear_float32`.
+    An operation waits for the GPU only through `run_eagerly`, so CUDA graphs can capture the rest.
+    Activations are contiguous and have the backend's dtype, except those from `linear_float32`.
     """
 
     input_ids: Tensor
@@ -57,11 +59,11 @@ class CudaOps:
     dtype: torch.dtype
     kernels: ChosenKernels
     hisparse: HiSparseForward | None = None
+    run_eagerly: RunEagerly = run_now  # that of the capturer, if there is one
 
     # These operations need nothing from the batch.
     split = staticmethod(elementwise.split)
     concat = staticmethod(elementwise.concat)
-    rms_norm = staticmethod(elementwise.rms_norm_per_head)
     layer_norm = staticmethod(elementwise.layer_norm)
     scale = staticmethod(elementwise.scale)
     activate = staticmethod(elementwise.activation_of)
@@ -84,12 +86,12 @@ class CudaOps:
         norm: NormParams | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return linear(elementwise.rms_norm(x, norm), weight, residual)
+        return linear(self._norm(x, norm), weight, residual)
 
     def linear_float32(
         self, x: Tensor, weight: CudaLinearWeight, *, norm: NormParams | None = None
     ) -> Tensor:
-        return linear_float32(elementwise.rms_norm(x, norm), weight)
+        return linear_float32(self._norm(x, norm), weight)
 
     def gate_up_glu(
         self,
@@ -111,6 +113,13 @@ class CudaOps:
         torch.bmm(by_head, weight.weight.mT, out=out.transpose(0, 1))
         return out.flatten(1)
 
+    def rms_norm(
+        self, x: Tensor, norm: NormParams, heads: int = 1, residual: Tensor | None = None
+    ) -> Tensor:
+        if heads == 1 and residual is None:
+            return self._norm(x, norm)
+        return elementwise.rms_norm_per_head(x, norm, heads, residual)
+
     def apply_rope(self, x: Tensor, rope: params.RopeParams) -> Tensor:
         return apply_rope(x, self.metadata.tokens.positions, rope)
 
@@ -128,7 +137,10 @@ class CudaOps:
         collectives, logits_padding = self.collectives, self.metadata.logits_padding
         if logits_padding is not None and (local := routing.local_experts):
             positions = logits_padding if local.only_logits_rows else positions
-        return fused_moe(x, logits, ids, routing, weight, glu, residual, positions, collectives)
+        return fused_moe(
+            *(x, logits, ids, routing, weight, glu, residual, positions, collectives),
+            *(self.kernels.token_exchange, self._break_graph),
+        )
 
     def attention(self, qkv: Tensor, layer: params.AttentionParams, pool: KVPool) -> Tensor:
         positions, hisparse = self.metadata.tokens.positions, self._hisparse_for(pool)
@@ -227,11 +239,22 @@ class CudaOps:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         assert self.collectives
-        return self.collectives.all_reduce(x)
+        return (self.kernels.all_reduce or self.collectives.all_reduce)(x)
 
     def all_gather(self, x: Tensor, features: int) -> Tensor:
         assert self.collectives
         return self.collectives.all_gather(x, features)
+
+    def _norm(self, x: Tensor, norm: NormParams | None) -> Tensor:
+        """Normalizes whole rows, unless the all-reduce that produced `x` has already done so."""
+        all_reduce = self.kernels.all_reduce if norm else None
+        normed = all_reduce.take_normed(x, norm) if all_reduce else None
+        return elementwise.rms_norm(x, norm) if normed is None else normed
+
+    def _break_graph(self, call: Work) -> None:
+        if self.hisparse:  # a graph cannot end while the side stream is forked from it
+            self.hisparse.wait_for_prefetches()
+        self.run_eagerly(call)
 
     def _state_args(
         self, state: CacheLayer, pool: KVPool

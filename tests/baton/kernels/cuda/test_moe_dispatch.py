@@ -10,10 +10,12 @@ pytest.importorskip("triton")
 
 from baton.distributed.collectives import Collectives
 from baton.distributed.moe_dispatch import EPGroup, MoEDispatcher
-from baton.kernels.cuda.graphs import graph_capturer
+from baton.kernels.cuda.graphs import GraphCapturer, graph_capturer
+from baton.kernels.cuda.hisparse.swap import swap_in
 from baton.kernels.cuda.moe import routing
 from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.params import LocalExperts
+from baton.kernels.streams import SideStream
 from baton.models.shard import Shard
 from baton.scheduler.plan import Plan
 from baton.startup import load as loading
@@ -119,3 +121,65 @@ def test_a_graph_holds_the_all_to_all_of_nccl():
     assert dispatch.expert_load.sum() == 2 * 6 * whole.top_k
     del replay  # NCCL would wait for the graph
     distributed.destroy_process_group()
+
+
+class LoopbackEPGroup(EPGroup):
+    """An EP group of one rank, which follows the routes as one of many ranks would."""
+
+    def all_gather(self, values):
+        return [values]
+
+    def all_to_all(self, rows, sent, received, out):
+        assert sent == received
+        out.copy_(rows)
+
+    def is_sparse(self, top_k):
+        return True
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa"])
+def test_graphs_break_at_a_routed_exchange_with_no_side_stream_forked(
+    tmp_path, graphs, monkeypatch, family
+):
+    """GLM's second layer shares the first one's selection, so HiSparse prefetches its rows."""
+    forks, breaks, fork, run_eagerly = {}, [], SideStream.run, GraphCapturer.run_eagerly
+
+    def tracked_fork(stream, work):
+        wait = fork(stream, work)
+        if work.func is not swap_in:  # only eager steps write back
+            return wait
+        forks[work] = "open"
+        return lambda: (wait(), forks.update({work: "joined"}))
+
+    def tracked_break(capturer, call):
+        assert "open" not in forks.values()
+        breaks.append(getattr(call, "__name__", "attention"))
+        run_eagerly(capturer, call)
+
+    def join(dist_init, parallel, device, local_experts):
+        dispatcher = MoEDispatcher(local_experts, device, LoopbackEPGroup(0, 1, None, None))
+        return Collectives(0, 1, DEVICE, moe_dispatcher=dispatcher)
+
+    monkeypatch.setattr(SideStream, "run", tracked_fork)
+    monkeypatch.setattr(GraphCapturer, "run_eagerly", tracked_break)
+    monkeypatch.setattr(Shard, "local_experts", lambda shard, count: range(count))
+    monkeypatch.setattr(Collectives, "join", join)
+    monkeypatch.setattr(Collectives, "all_gather_ints", lambda ranks, values: [values])
+    has_hisparse = family == "glm_moe_dsa"
+    shape = {"mlp_layer_types": ["sparse", "dense", "dense"]} if has_hisparse else {}
+    model = family_checkpoint(tmp_path, family, **shape)
+    sizes = {"max_running_requests": 1, "chunked_prefill_size": 16, "max_total_tokens": 256}
+    sizes |= {"dp_size": 2, "ep_size": 2, "enable_hisparse": has_hisparse}
+    sizes["exclude_kernels"] = "nccl.broadcast"
+    loaded = loading.load_model(
+        settings_of(model, **CUDA, **sizes).model_copy(update={"nnodes": 2})
+    )
+    assert {"send_tokens", "return_results"} <= set(breaks)
+    assert bool(forks) == has_hisparse
+    if not has_hisparse:
+        request, replays = ManualRequest(loaded, random_tokens(3)), graphs and graphs.replays
+        for _ in range(3):
+            step(loaded, {request: request.span()})
+        request.assert_matches(Oracle(model))
+        assert ON_GPU or graphs.replays >= replays + 3 * 5

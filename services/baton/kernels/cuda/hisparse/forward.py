@@ -86,6 +86,12 @@ class HiSparseForward:
             self._pending_write_back = None
             wait()
 
+    def wait_for_prefetches(self) -> None:
+        """Makes the current stream wait now for the rows that later layers will use."""
+        for layer, (locations, wait) in self._prefetched.items():
+            wait()
+            self._prefetched[layer] = locations, lambda: None
+
     def kv_write_target(self, layer: AttentionParams) -> tuple[Tensor, Tensor]:
         """Starts an attention layer. Returns the cache and the slot mapping for its K and V.
 

@@ -36,7 +36,9 @@ class ScaledMatmuls:
         module = SimpleNamespace(gemm_fp8_nt_groupwise=self._kernel(self._groupwise))
         patch(flashinfer_backend, "why_unavailable", lambda device, dtype: None)
         patch("flashinfer.utils.get_compute_capability", lambda device: version)
-        patch(torch.version, "cuda", "13.0")
+        # The newest FlashInfer caches these two by device, which would outlast the test.
+        patch(gemm_base, "is_sm100a_supported", lambda device: version[0] == 10)
+        patch(gemm_base, "is_sm12x_supported", lambda device: version[0] == 12)
         patch(gemm_base, f"get_gemm_sm{self.capability}_module", lambda: module)
         for name in ("_get_cache_buf", "_get_stream_cache_buf"):
             patch(gemm_base, name, lambda *_: torch.empty(0), raising=False)

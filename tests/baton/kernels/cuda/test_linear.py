@@ -23,8 +23,14 @@ from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.kernels.interface import BatchLimits
 from baton.kernels.quantized import QuantizedWeight, WeightLayout
 from baton.kernels.reference import activation_quantization as reference
+from baton.models.config import read_json, with_quantization
+from baton.models.families import find_family
+from baton.models.loading.loader import WeightLoader
+from baton.models.loading.tensors import SafetensorsSource
+from baton.models.shard import Shard
 from baton_common.errors import StartupError
 from benchmarks import quantized_weights
+from benchmarks.model_loading import config_of
 from benchmarks.quantized_weights import QuantizedSizes
 from tests.support.cuda import DEVICE, ON_GPU, Traffic, load_cuda, random_executor, skip_launches
 from tests.support.families import family_checkpoint
@@ -443,3 +449,24 @@ def test_the_benchmark_times_each_usable_library_kernel(monkeypatch, capability,
     assert {each.name.split(", ")[1] for each in cases} == expected
     assert all(each.work().shape == each.plain().shape for each in cases)
     assert libraries.calls == len(cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "deepseek_v4"])
+def test_the_trials_reject_no_matrix_of_a_quantized_model(tmp_path, family):
+    """Between them, these have gates with one output, tied embeddings and float32 mixers."""
+    backend = CudaBackend(DEVICE, BF16, selector=KernelSelector(DEVICE, repeats=1))
+    folder = family_checkpoint(tmp_path / "model", family)
+    config = with_quantization(config_of(read_json(folder / "config.json")), "int4", "")
+    loader = WeightLoader(
+        SafetensorsSource(folder, config.tensor_renames), config, Shard(), backend, 16, int
+    )
+    model = find_family({"model_type": family}).build(config, loader)
+    pools = [backend.create_pool(group, 1) for group in model.kv_groups("bfloat16", 16)]
+    trace = OpTracer(limits := BatchLimits(3, 1, 16), 4)
+    model.forward(trace, pools)
+    choose_linear(TrialContext(backend.selector, trace, limits, BF16))
+    found = {(operation, outcome) for operation, _, outcome in backend.selector.outcomes}
+    assert {("embed", "chosen"), ("linear", "chosen"), ("linear_float32", "chosen")} <= found
+    assert {outcome for _, outcome in found} <= {"chosen", "unsupported"}

@@ -8,6 +8,7 @@ JOBS ?= auto
 PYTEST = $(BIN)/pytest --no-fold-skipped --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 FAST_TESTS = $(addprefix tests/,baton/scheduler baton/cache baton/worker baton/transfer/test_agent.py \
 	baton/kernels/test_reference.py router/api router/routing router/sessions test_docs.py)
+NEWEST_FLASHINFER = $(abspath $(VENV))/newest-flashinfer
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
 ENGINE ?= $(notdir $(firstword $(shell command -v docker; command -v podman; command -v buildah) docker))
@@ -15,10 +16,10 @@ IMAGES ?= router worker-cpu worker-cuda
 TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 IMAGE = $(if $(REGISTRY),$(REGISTRY:/=)/)baton-$$each:$(TAG)
 
-.PHONY: help serve bench images push test-fast test test-full chaos clients gpu-check gpu-rehearse lint stubs docs dashboards lock
+.PHONY: help serve bench images push test-fast test test-full test-flashinfer chaos clients gpu-check gpu-rehearse lint stubs docs dashboards lock
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-13s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-16s %s\n", $$1, $$2}'
 
 serve: $(VENV)/.runtime ## Serve MODEL with a router, a prefill worker and a decode worker
 	exec $(BIN)/baton serve --model-path "$(MODEL)" $(ARGS)
@@ -42,6 +43,12 @@ test: $(VENV)/.dev ## Run all tests but the long cases, and name any that are sk
 
 test-full: $(VENV)/.dev ## Run all tests, or with SHARD=i/n the i-th of n parts of the long cases
 	$(PYTEST) $(if $(SHARD),-m full --shard $(SHARD)) $(ARGS)
+
+test-flashinfer: $(VENV)/.dev ## Run FlashInfer's tests with its newest allowed release, beside the locked one
+	$(BIN)/uv pip install --python $(BIN)/python --target $(NEWEST_FLASHINFER) --no-deps --upgrade \
+		"$$(grep -o 'flashinfer-python>=[^;"]*' pyproject.toml)"
+	PYTHONPATH=$(NEWEST_FLASHINFER)$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(PYTEST) -m "flashinfer and not full" tests/baton/kernels/cuda $(ARGS)
 
 chaos: $(VENV)/.dev ## Kill, freeze, cut off and drain real workers under 500 streams (SEED=n)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py --capture=no $(ARGS)

@@ -4,6 +4,7 @@ They compute attention in torch from exactly the arguments that the kernels woul
 """
 
 import math
+from bisect import bisect_left
 from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
@@ -32,7 +33,7 @@ class FlashInferKernels:
         self.kernel = graphs.kernel if graphs else lambda function: function
         paged = {name: _Paged(self, name) for name in ("fa2", "fa3")}
         monkeypatch.setattr(flashinfer_backend, "_why_no_build", lambda device: None)
-        monkeypatch.setattr(flashinfer_trtllm, "why_no_binaries", lambda: None)
+        monkeypatch.setattr(flashinfer_trtllm, "find_spec", lambda name: name == "flashinfer_cubin")
         monkeypatch.setattr(
             flashinfer.prefill, "get_batch_prefill_module", lambda name, *variant: paged[name]
         )
@@ -53,9 +54,18 @@ class FlashInferKernels:
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: None)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
-        for module in "flashinfer.prefill", "flashinfer.decode", f"{_MLA}._fa_common":
-            name = f"{module}.get_device_sm_count"
-            monkeypatch.setattr(name, lambda device: self.num_sms, raising=False)
+        for module in "flashinfer.prefill", "flashinfer.decode":
+            monkeypatch.setattr(f"{module}.get_device_sm_count", lambda device: self.num_sms)
+        for name, answer in {
+            "get_device_sm_count": lambda device: self.num_sms,
+            "get_compute_capability": lambda device: (9, 0),
+            "is_sm90a_supported": lambda device: True,
+            "_get_fa_shared_memory_limits": lambda device: (228 * 1024, 227 * 1024),
+        }.items():
+            monkeypatch.setattr(f"{_MLA}._fa_common.{name}", answer, raising=False)
+        monkeypatch.setattr(
+            "flashinfer.mla._batch_mla._wrapper.get_compute_capability", lambda _: (9, 0)
+        )
 
 
 class Fa2Plan(NamedTuple):
@@ -81,9 +91,10 @@ def plan_fa2(query_lens, pages, rows, shape, num_sms, in_graph, split_pages):
     if split_pages > 0:
         is_split = pages.max() > split_pages
     else:
-        lengths = range(max(128 // page_size, 1), pages.max())
-        fitting = (each for each in lengths if (tiles * -(-pages // each)).sum() <= budget)
-        split_pages = next(fitting, pages.max())
+        lengths = range(min(max(128 // page_size, 1), pages.max()), pages.max())
+        split_pages = lengths.start + bisect_left(
+            lengths, True, key=lambda length: (tiles * -(-pages // length)).sum() <= budget
+        )
         is_split = in_graph or split_pages < pages.max()
     read = [
         np.tile(np.diff([*range(0, count, split_pages), count]), num_tiles)
@@ -190,7 +201,10 @@ class _Trtllm:
         self.trtllm_paged_attention_decode = kernels.kernel(self._decode)
 
     def _context(self, *args):
-        window_left, starts, sinks, is_causal = args[17], args[18], args[23], args[30]
+        window_left, *rest = args[17:]
+        if not torch.is_tensor(rest[0]):  # later versions also take windows that reach further
+            rest = [*rest[1:3], *rest[5:]]
+        starts, sinks, is_causal = rest[0], rest[5], rest[12]
         assert is_causal is True
         self._run("trtllm prompts", args, starts, window_left, sinks, None)
 

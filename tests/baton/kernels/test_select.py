@@ -1,6 +1,7 @@
 """Checks which device and kernels a worker selects, and what it refuses."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * request.param)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    h100 = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: h100)
     monkeypatch.setattr("baton.kernels.driver.find_driver", lambda: None)
 
 

@@ -12,7 +12,7 @@ from baton.distributed.collectives import Collectives
 from baton.hisparse.config import HiSparseConfig
 from baton.kernels import quantized
 from baton.kernels.cuda import graph_shapes, graphs
-from baton.kernels.cuda.attention.paged_choice import expected_attention
+from baton.kernels.cuda.attention.report import expected_attention
 from baton.kernels.cuda.compiled import CudaForward
 from baton.kernels.cuda.hisparse.forward import HiSparseWorkspace
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
@@ -121,8 +121,9 @@ class CudaBackend:
             attention_backend=self._requested_attention,
         )
         kernels = choose_kernels(context)
+        description = kernels.attention.describe()
         if not trace.is_draft_model:
-            self._attention_description = kernels.attention.description
+            self._attention_description = description
         hisparse, last_group = None, max(trace.pools, default=0)
         if pool := trace.hisparse_pool:
             layer, sharers = trace.hisparse_attention, trace.selection_sharers

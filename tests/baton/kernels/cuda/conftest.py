@@ -1,10 +1,23 @@
 """Fixtures that use real CUDA graphs and FlashInfer on a GPU, and stand-ins on a CPU."""
 
+from functools import cache
+
 import pytest
 import torch
 
 from tests.support.cuda import DEVICE, ON_GPU, Graphs
 from tests.support.flashinfer_attention import FlashInferKernels
+
+
+def pytest_itemcollected(item):
+    """Marks a test that has the fixture `flashinfer`, or whose file asks for that library."""
+    if "flashinfer" in item.fixturenames or _asks_for_flashinfer(item.path):
+        item.add_marker(pytest.mark.flashinfer)
+
+
+@cache
+def _asks_for_flashinfer(path):
+    return 'importorskip("flashinfer")' in path.read_text()
 
 
 @pytest.fixture

@@ -8,7 +8,10 @@ pytest.importorskip("triton")
 
 from baton.cache.spec import KVCacheGroup, SlidingWindowSpec
 from baton.kernels.cuda.attention.flashinfer_backend import FlashInferBackend
+from baton.kernels.cuda.attention.flashinfer_trtllm import TrtllmDecodeBackend
 from baton.kernels.cuda.attention.metadata import AttentionMetadata, max_decode_pages
+from baton.kernels.cuda.attention.mixed import MixedAttention
+from baton.kernels.cuda.attention.paged_cases import attention_error
 from baton.kernels.cuda.attention.triton_backend import TritonAttentionBackend
 from baton.kernels.interface import ForwardBatch
 from baton.kernels.params import AttentionParams
@@ -21,7 +24,6 @@ BATCHES = {
     "decode": [(1, 200), (1, 1), (1, 64)],
 }
 every_batch = pytest.mark.parametrize("spans", BATCHES.values(), ids=BATCHES)
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class Problem:
@@ -71,8 +73,8 @@ class Problem:
         return kind(self.layer, self.cache, *self.metadata.block_table.shape)
 
     def check(self, plan):
-        found = plan(self.q, self.cache, self.sinks).double().cpu()
-        torch.testing.assert_close(found, self.expected, atol=TOLERANCES[self.q.dtype], rtol=0)
+        found = plan(self.q, self.cache, self.sinks)
+        assert attention_error(self.expected, self.q.dtype)(found) <= 1
 
 
 @pytest.mark.gpu
@@ -115,6 +117,17 @@ def test_triton_counts_each_sink_once_however_a_context_is_split(batch, window):
     problem.check(
         problem.backend(TritonAttentionBackend).plan(problem.metadata, None, for_graph=False)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [[(1, 1300), (1, 3)], [(1, 1100), (17, 1100), (1, 5)]], ids=str)
+def test_triton_splits_only_the_long_contexts(spans):
+    problem = Problem(spans, torch.float32, 1, 1, 8, 16, has_sinks=True)
+    backend, metadata = problem.backend(TritonAttentionBackend), problem.metadata
+    _, partial_starts = backend.schedule(metadata, 64, is_decode=not metadata.has_prompts)
+    assert np.diff(partial_starts)[0] > 1
+    assert np.diff(partial_starts)[-1] == 0
+    problem.check(backend.plan(metadata, None, for_graph=False))
 
 
 # FlashInfer builds a module for each type and head size, which takes minutes. These tests use one.
@@ -162,6 +175,35 @@ def test_sinks_are_added_to_what_flashinfer_returns(flashinfer, is_cascade):
     whole = problem.metadata
     levels = (whole.suffix(3), whole.prefix(3, whole.num_tokens)) if is_cascade else (whole, None)
     problem.check(problem.backend(FlashInferBackend).plan(*levels, for_graph=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shared_pages", [0, 3])
+@pytest.mark.parametrize("prompts", [FlashInferBackend, TritonAttentionBackend])
+def test_a_mixed_step_gives_its_decodes_and_prompts_to_two_kernels(
+    flashinfer, prompts, shared_pages
+):
+    spans = [(1, 49), (5, 90), (1, 64), (1, 50), (17, 70), (1, 49)]
+    problem = Problem(spans, torch.bfloat16, 2, 1, 128, 16, shared_pages=shared_pages)
+    backend = MixedAttention(problem.backend(FlashInferBackend), problem.backend(prompts))
+    whole = problem.metadata
+    prefix = whole.prefix(shared_pages, whole.num_tokens) if shared_pages else None
+    problem.check(backend.plan(whole.suffix(shared_pages), prefix, for_graph=False))
+    if flashinfer:  # only the decodes are enough spans for a cascade
+        expected = [8] * (2 if shared_pages else 1) + [18] * (prompts is FlashInferBackend)
+        assert [count for _, count in flashinfer.launches] == expected
+
+
+@pytest.mark.skipif(ON_GPU, reason="its trial covers this where trtllm-gen can run")
+@pytest.mark.parametrize("for_graph", [False, True])
+def test_trtllm_merges_the_sequences_of_a_long_context(flashinfer, for_graph):
+    spans = [(1, 20), (2, 1300), (1, 1), (3, 33)]
+    problem = Problem(spans, torch.bfloat16, 2, 1, 128, 16, has_sinks=True)
+    backend = TrtllmDecodeBackend(problem.layer, problem.cache.nan_to_num_(9), 7, 100)
+    metadata = problem.metadata.padded(7) if for_graph else problem.metadata
+    splits = np.diff(backend.sequences(metadata, for_graph=for_graph).starts)
+    assert splits.tolist() == [1, 3, 3, 1, 1, 1, 1]
+    problem.check(backend.plan(metadata, None, for_graph=for_graph))
 
 
 @pytest.mark.gpu

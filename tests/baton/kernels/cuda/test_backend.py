@@ -45,9 +45,8 @@ def loaded(request, folder, graphs):
     if request.param == "flashinfer":
         dtype = "bfloat16"
         request.getfixturevalue("flashinfer")
-    loaded = load_cuda(
-        folder, attention_backend=request.param, dtype=dtype, max_total_tokens=512, page_size=8
-    )
+    pool = {"max_total_tokens": 512, "page_size": 8}  # trtllm-gen, which reads NaN, needs 16
+    loaded = load_cuda(folder, attention_backend=request.param, dtype=dtype, **pool)
     loaded.staging.host[:] = 0xFF
     loaded.staging.upload(0, len(loaded.staging.host))
     loaded.runner.scatter([whole_pool(loaded)])

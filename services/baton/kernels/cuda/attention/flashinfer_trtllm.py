@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.cache.quantization import KVCodec
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.cuda.attention import split_kv
 from baton.kernels.cuda.attention.metadata import AttentionFn, AttentionMetadata
@@ -52,7 +51,9 @@ class TrtllmPromptBackend:
 
     can_cascade = False
 
-    def __init__(self, layer: AttentionParams, cache: Tensor) -> None:
+    def __init__(
+        self, layer: AttentionParams, cache: Tensor, max_graph_size: int, max_pages: int
+    ) -> None:
         self._layer, self._device = layer, cache.device
         self._workspace = cache.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
 
@@ -107,7 +108,7 @@ class _Sequences(NamedTuple):
 
 
 class TrtllmDecodeBackend:
-    """An `AttentionBackend` for decode. It takes `TritonAttentionBackend`'s arguments.
+    """An `AttentionBackend` for decode.
 
     Each token is a sequence of its own, so that one graph serves any drafts. The kernel gives all
     sequences equally many programs, so a long context is planned as several sequences, and merged.
@@ -121,10 +122,7 @@ class TrtllmDecodeBackend:
         cache: Tensor,
         max_graph_size: int,
         max_pages: int,
-        codec: KVCodec | None = None,
-        dtype: torch.dtype | None = None,
     ) -> None:
-        assert codec is None
         self._layer, self._device, self._max_pages = layer, cache.device, max_pages
         self._num_spare = split_kv.num_spare_tiles(layer.num_kv_heads, num_sms(cache.device))
         rows = self._max_sequences = max_graph_size + self._num_spare

@@ -28,6 +28,7 @@ Span = tuple[int, int]  # its new tokens, and its sequence length
 
 _MAX_CACHE_BYTES, _MAX_QUERY_BYTES = 2**28, 2**27  # of one case
 _MAX_CHECKED_TOKENS, _MAX_CHECKED_QUERIES = 24, 768  # of one span and KV head
+_MAX_CHECKED_SPANS = 12  # beside the longest; the results of the others must only be finite
 _VALUE_SCALE = 0.25
 _SCORE_SCALE = 2  # the standard deviation of the scores
 _QUANTIZE_ROWS = 4096  # the reference takes hundreds of bytes for each feature
@@ -104,7 +105,8 @@ class Problem:
         self.q = self._noise(int(starts[-1]), shape.num_heads, group.num_features, scale=q_scale)
         sinks = torch.linspace(8, -1, shape.num_heads, device=device)
         self.sinks = sinks if shape.has_sinks else None
-        checked, expected = zip(*map(self._solve, range(len(spans))), strict=True)
+        solved = sorted({*_spread(0, len(spans), _MAX_CHECKED_SPANS), int(seq_lens.argmax())})
+        checked, expected = zip(*map(self._solve, solved), strict=True)
         self._checked = torch.cat(checked)
         self._error = attention_error(torch.cat(expected), context.dtype)
 
@@ -134,8 +136,7 @@ class Problem:
         table = metadata.block_table[span, : cdiv(length, metadata.page_size)]
         pages = torch.from_numpy(table).to(device)
         most = min(_MAX_CHECKED_TOKENS, cdiv(_MAX_CHECKED_QUERIES * kv_heads, shape.num_heads))
-        sample = np.linspace(start, stop - 1, min(stop - start, most))
-        tokens = torch.from_numpy(sample.round().astype(np.int64)).to(device)
+        tokens = torch.tensor(_spread(start, stop, most)).to(device)
         positions = tokens + (length - stop)
         self._favor_edges(tokens, positions, self._read(pages, length, 0, 0))
 
@@ -188,10 +189,13 @@ class AttentionCases:
         self._max_length = min(limits.context_length, self._max_pages * group.page_size)
         # An H100 gets 66 contexts of about 1,000 tokens, or one of 32K beside 65 of about 500.
         self._batch = min(max(sm_count // 2, 6), limits.max_num_spans)
-        cache_tokens = _MAX_CACHE_BYTES * group.num_layers // group.row_bytes
+        head_bytes = group.num_features * context.dtype.itemsize
+        cache_tokens = _MAX_CACHE_BYTES // (len(group.parts) * group.num_heads * head_bytes)
         self._total = max(min(4 * sm_count**2, cache_tokens), 320)
-        query_tokens = _MAX_QUERY_BYTES // (shape.num_heads * group.num_features * 2)
-        self._chunk = min(16 * sm_count, query_tokens, limits.max_num_tokens)
+        # A prompt has about 2,000 tokens, or more if there are too few heads to fill the GPU.
+        filling = max(16 * sm_count, 2 * sm_count**2 // shape.num_heads)
+        query_tokens = _MAX_QUERY_BYTES // (shape.num_heads * head_bytes)
+        self._chunk = min(filling, query_tokens, limits.max_num_tokens)
 
     def for_decode(self) -> Iterator[Case]:
         batch, page_size = self._batch, self._shape.group.page_size
@@ -288,6 +292,11 @@ class AttentionCases:
             longest = min(self._max_length + count - 1, limit)
             limited.append((min(count, limit), min(max(length, count), longest)))
         return limited
+
+
+def _spread(start: int, stop: int, most: int) -> list[int]:
+    """Returns evenly spaced members of a range, with its first and its last."""
+    return [round(each) for each in np.linspace(start, stop - 1, min(stop - start, most))]
 
 
 def _runner(problem: Problem, attend: AttentionFn, size: int = 0) -> Callable[[], Tensor]:

@@ -102,7 +102,7 @@ class ExpertLibraries:
             )
         )
         self.capability = capability
-        self.batch_sizes, self.num_tunings = [], 0
+        self.num_tunings = 0
         self._kernel = graphs.kernel if graphs else lambda function: function
         self._meta_grouped_mm, patch = torch._scaled_grouped_mm, monkeypatch.setattr
         patch(torch, "_scaled_grouped_mm", self._scaled_grouped_mm)
@@ -176,7 +176,6 @@ class ExpertLibraries:
         assert all(each is None or each.dtype == out.dtype for each in (bias1, bias2))
         assert all(each is None or each.shape == (len(fc1),) for each in (alpha, beta, limit))
         assert out.shape == x.shape == (len(ids), fc2.shape[1])
-        self.batch_sizes.append(len(x))
         if kind == "mxfp4":
             found = x_scales[_swizzled_places(len(x), x.shape[1] // 32)]
             x = x.float() * found.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)

@@ -23,6 +23,7 @@ from baton.kernels.cuda.moe.routing import route
 from baton.kernels.params import SWIGLU, GluParams, LocalExperts, MoERouting
 from baton.kernels.reference import activation_quantization as formats
 from baton.kernels.reference import rowwise
+from benchmarks import experts as benchmark
 from tests.support.compiler import compile_launches, find_defects, run_as_script, spilled_bytes
 from tests.support.cuda import DEVICE, ON_GPU
 from tests.support.expert_kernels import (
@@ -253,6 +254,26 @@ def test_only_a_few_tokens_may_have_the_error_of_a_neighboring_code():
     for value in 0, torch.nan:
         few[0] = value
         assert experts_error(few.bfloat16(), expected, formats.NVFP4) > 1
+
+
+@pytest.mark.full
+@pytest.mark.skipif(ON_GPU, reason="the benchmark itself runs there")
+@pytest.mark.parametrize(
+    ("capability", "kernels"), [(90, {FP8, BY_CHANNEL, MXFP4_A16}), (100, {BY_BLOCK, NVFP4, MXFP4})]
+)
+def test_the_benchmark_runs_every_kernel_of_a_gpu(monkeypatch, capability, kernels):
+    pytest.importorskip("flashinfer")
+    libraries = ExpertLibraries(monkeypatch, capability)
+    monkeypatch.setattr(benchmark.Gpu, "of", lambda device: benchmark.Gpu("a GPU", capability))
+    shape = benchmark.ExpertShape(1, 1, 256, 128, ("fp8", "fp8-row", "nvfp4", "mxfp4"), (2,))
+    found = {
+        case.name.split()[3].rstrip(","): case.work()
+        for case in benchmark.expert_cases({"Tiny": shape}, DEVICE)
+        if "triton" not in case.name
+    }
+    assert set(found) == kernels
+    assert all(each.isfinite().all() and each.any() for each in found.values())
+    assert libraries.num_tunings == len(kernels & {NVFP4, MXFP4, MXFP4_A16})
 
 
 @pytest.mark.full

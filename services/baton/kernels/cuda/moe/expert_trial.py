@@ -29,16 +29,18 @@ def choose_experts(context: TrialContext) -> None:
             call.weight, call.routing, call.glu, *where, max_tokens, context.has_shared_weights
         )
         cases = partial(expert_cases, layer, decode=decode)
-        kernel = context.choose(Trial("moe", _describe(layer), _candidates(context, layer), cases))
+        candidates = expert_candidates(layer, context.capability)
+        kernel = context.choose(Trial("moe", _describe(layer), candidates, cases))
         if kernel:
             layer.weight.replace_with(kernel.prepare(layer))
             release_memory(context.device)
 
 
-def _candidates(context: TrialContext, layer: ExpertLayer) -> list[Candidate[ExpertKernel | None]]:
+def expert_candidates(layer: ExpertLayer, capability: int) -> list[Candidate[ExpertKernel | None]]:
+    """Returns all kernels in order of preference. Triton's needs no `ExpertKernel`."""
     libraries: list[Any] = [
-        *flashinfer_experts.candidates(layer, context.capability),
-        *sorted_experts.candidates(layer, context.capability),
+        *flashinfer_experts.candidates(layer, capability),
+        *sorted_experts.candidates(layer, capability),
     ]
     return [*libraries, Candidate("triton", None)]
 

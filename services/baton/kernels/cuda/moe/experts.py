@@ -18,6 +18,7 @@ from baton.kernels.cuda.device_math import activate, dot, gated
 from baton.kernels.cuda.launch import (
     TileConfig,
     cdiv,
+    compute_capability,
     dot_block,
     launch,
     next_pow2,
@@ -36,7 +37,7 @@ _SMALL_TILE = TileConfig(16, 64, warps=4, stages=4, block_k=128)
 _LARGE_TILE = TileConfig(128, 256, warps=8, stages=3, block_k=64)
 # Quantized weights need more registers, and most of all INT4 with four scale groups in a step.
 _LARGE_QUANTIZED_TILE = TileConfig(128, 128, warps=8, stages=3, block_k=128)
-_LARGE_INT4_TILE = TileConfig(64, 128, warps=8, stages=3, block_k=128)
+_LARGE_4_BIT_TILE = TileConfig(64, 128, warps=8, stages=3, block_k=128)
 _FLOAT32_TILE = TileConfig(16, 64, warps=4, stages=3, block_k=32)
 _SMALL_TILE_MAX_LOAD = 16  # the small tile is used up to this many choices for the average expert
 _SUM_COLUMNS = 1024
@@ -212,7 +213,9 @@ def _choose_tile(
     large = _LARGE_TILE
     if isinstance(weight, CudaQuantizedWeight):
         has_four_groups = weight.layout.element == "int4" and weight.layout.scale_run <= 32
-        large = _LARGE_INT4_TILE if has_four_groups else _LARGE_QUANTIZED_TILE
+        # On sm_100, a step of 4-bit codes can have four sums, which would overflow tensor memory.
+        has_four_sums = weight.layout.bits == 4 and compute_capability(x.device) // 10 in (10, 11)
+        large = _LARGE_4_BIT_TILE if has_four_groups or has_four_sums else _LARGE_QUANTIZED_TILE
     return _FLOAT32_TILE if x.dtype == torch.float32 else _SMALL_TILE if is_small else large
 
 

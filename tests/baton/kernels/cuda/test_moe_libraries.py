@@ -188,6 +188,15 @@ def expected_results(layer, plain, x, assigned, activations):
     ],
 )
 def test_a_kernel_matches_the_weights_before_packing(monkeypatch, name, options):
+    check_kernel(monkeypatch, name, **options)
+
+
+@pytest.mark.gpu
+def test_the_fused_fp8_kernel_matches_on_one_block(monkeypatch):
+    check_kernel(monkeypatch, FP8)
+
+
+def check_kernel(monkeypatch, name, **options):
     (layout, _, activations), noise = KERNELS[name], Noise()
     layer, plain = layer_of(layout, **options)
     candidate, _ = use_library(monkeypatch, name, layer)

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler.code_generator import CodeGenerator
 
 from baton.kernels.cuda import launch
 from baton.kernels.cuda.launch import GpuProperties
@@ -77,6 +78,7 @@ def compile_launches(patch, chip):
     patch.setattr(triton.JITFunction, "__getitem__", compiler)
     patch.setattr(launch, "gpu_properties", lambda device: CHIPS[chip])
     _keep_ptxas_logs(patch)
+    _refuse_plain_strings(patch)
     return compiled
 
 
@@ -134,6 +136,18 @@ def _defects(binary):
     if has_wgmma_race(ptx):
         yield "it overwrites the register operand of a wgmma before waiting for it"
     yield from _PTXAS_WARNING.findall(metadata.ptxas_log)
+
+
+def _refuse_plain_strings(patch):
+    """Makes any version of Triton refuse the calls that 3.6, the oldest allowed, fails on."""
+    call = CodeGenerator.call_JitFunction
+
+    def checked(generator, function, args, kwargs, **options):
+        strings = [each for each in (*args, *kwargs.values()) if isinstance(each, str)]
+        assert not strings, f"Triton 3.6 needs {strings} to be a tl.constexpr"
+        return call(generator, function, args, kwargs, **options)
+
+    patch.setattr(CodeGenerator, "call_JitFunction", checked)
 
 
 def _keep_ptxas_logs(patch):

@@ -45,7 +45,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def gated(gate: tl.tensor, up: tl.tensor, GLU: tl.constexpr) -> tl.tensor:
     """Combines a gate and an up projection as the `GluParams` in `GLU` define."""
     LIMIT: tl.constexpr = float(GLU.limit)
-    activated = activate(GLU.alpha * tl.minimum(gate, LIMIT), GLU.activation) * (1 / GLU.alpha)
+    ACTIVATION: tl.constexpr = GLU.activation
+    activated = activate(GLU.alpha * tl.minimum(gate, LIMIT), ACTIVATION) * (1 / GLU.alpha)
     return activated * (tl.clamp(up, -LIMIT, LIMIT) + GLU.up_offset)
 
 

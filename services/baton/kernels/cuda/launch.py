@@ -7,6 +7,9 @@ Triton compiles a kernel again when an integer argument becomes 1 or a multiple 
 compilation out of serving, every integer that the model fixes is a `tl.constexpr`, and every
 integer that a batch can change is listed in `do_not_specialize`.
 
+Triton 3.6 cannot pass a string that is an attribute of a constexpr to another function. Make it a
+`tl.constexpr` first.
+
 In all kernels, `BLOCK_M` and `BLOCK_N` are the rows and columns of one program's tile, and
 `BLOCK_K` is the step of a matmul's inner loop.
 """

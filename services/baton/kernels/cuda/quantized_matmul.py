@@ -175,7 +175,7 @@ def matmul_tile(
             product = tl.zeros_like(acc)
             for each in tl.static_range(run, run + DOTS):
                 x = _load_inputs(inputs, row_mask, feature + each * SLICE, INPUTS, EVEN_K)
-                values = decode_slice(codes, each, LAYOUT.element, x.dtype)
+                values = decode_slice(codes, each, tl.constexpr(LAYOUT.element), x.dtype)
                 if zeros is not None:
                     values -= load_zero_offsets(zeros + group, LAYOUT).to(values.dtype)[:, None]
                 if SCALES_CODES:
@@ -280,7 +280,7 @@ def _dequantize(
     for each in tl.static_range(STRIPE // SLICE):
         start = stripe * STRIPE + each * SLICE
         group = find_group(source // LAYOUT.block_rows, start, LAYOUT)
-        values = decode_slice(codes, each, LAYOUT.element, tl.float32)
+        values = decode_slice(codes, each, tl.constexpr(LAYOUT.element), tl.float32)
         if zeros is not None:
             values -= load_zero_offsets(zeros + group, LAYOUT)
         values *= decode_scales(tl.load(scales + group), LAYOUT)

@@ -340,7 +340,7 @@ def _expert_tile(
         gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
         acc = gated(gate, up, GLU)
     elif GLU is not None:
-        acc = activate(acc, GLU.activation)
+        acc = activate(acc, tl.constexpr(GLU.activation))
     column = block * (BLOCK_N // PAIR) + tl.arange(0, BLOCK_N // PAIR)[None, :]
     element = choice.to(tl.int64)[:, None] * (OUTPUTS // PAIR) + column
     mask = row_mask[:, None] & (column < OUTPUTS // PAIR)

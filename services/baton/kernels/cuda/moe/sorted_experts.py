@@ -164,7 +164,7 @@ def _quantize_sorted(
                 gate = tl.load(source + WIDTH, column < WIDTH, other=0.0).to(tl.float32)
                 values = gated(gate, values, GLU)
             elif GLU is not None:
-                values = activate(values, GLU.activation)
+                values = activate(values, tl.constexpr(GLU.activation))
             values = _round_to_bfloat16(tl.where(column < WIDTH, values, 0.0))
             scale = scale_for(tl.max(tl.abs(values), 1), MAX)
             tl.store(scales + row * GROUPS + group, scale, group < GROUPS)

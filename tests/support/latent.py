@@ -6,6 +6,7 @@ import torch
 
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.cuda.attention import indexer
+from baton.kernels.cuda.attention.latent_cases import latent_tolerance
 from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.kv_cache import paged
 from baton.kernels.interface import ForwardBatch
@@ -13,7 +14,6 @@ from baton.kernels.reference import ReferenceOps, ReferencePool
 from tests.support.cuda import DEVICE
 
 CPU = torch.device("cpu")
-TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # Each span is (query length, sequence length).
 BATCHES = {"mixed": [(5, 5), (1, 150), (4, 37)], "decode": [(1, 300), (1, 1)], "one": [(1, 203)]}
 every_batch = pytest.mark.parametrize("spans", BATCHES.values(), ids=BATCHES)
@@ -77,8 +77,7 @@ class Problem:
         return torch.cat([x, x[:1]]).to(DEVICE, getattr(torch, self.dtype))
 
     def check(self, found, expected):
-        allowed = TOLERANCES[self.dtype]
-        close = {"atol": allowed, "rtol": allowed / 3, "equal_nan": True}
+        close = latent_tolerance(getattr(torch, self.dtype)) | {"equal_nan": True}
         torch.testing.assert_close(found.float().cpu(), expected.float(), **close)
 
     def check_pool(self, index):

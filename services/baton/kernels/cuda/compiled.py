@@ -126,6 +126,8 @@ class CudaForward:
         # An eager step starts on the first layer while the host tier still loads the later ones.
         if any(pool.layers.pending_loads for pool in self._trace.pools.values()):
             return None
+        if any(each.prefers_eager(batch) for each in self._kernels.unabsorbed_mla.values()):
+            return None
         num_tokens, has_logits = len(batch.input_ids), bool(len(batch.logits_indices))
         return self._graph_set.choose(num_tokens, is_decode=batch.is_decode, has_logits=has_logits)
 
@@ -146,8 +148,13 @@ class CudaForward:
         """
         by_group = self._builder.attention_metadata(batch)
         metadata = self._builder.build(batch, by_group, graph)
-        num_tokens = len(batch.input_ids)
+        num_tokens, unabsorbed = len(batch.input_ids), None
         if graph is None:
+            for index, planner in self._kernels.unabsorbed_mla.items():
+                if unabsorbed := planner.plan(by_group[index]):
+                    del by_group[index]  # only the spans that stay absorbed need its plan
+                    if unabsorbed.absorbed_metadata:
+                        by_group[index] = unabsorbed.absorbed_metadata
             attn_fns, _ = self._plan_attention(by_group, num_tokens, None)
         elif graph.is_prefill:
             planned = self._plan_attention(by_group, num_tokens, None)[0] if num_tokens else {}
@@ -163,7 +170,7 @@ class CudaForward:
         hisparse = HiSparseForward(self._hisparse, batch, graph_size) if self._hisparse else None
         ops = CudaOps(
             *(input_ids, metadata, attn_fns, self._workspace, self._collectives, self._dtype),
-            *(self._kernels, hisparse, self._run_eagerly),
+            *(self._kernels, hisparse, self._run_eagerly, unabsorbed),
         )
         return ops, graph
 
@@ -182,6 +189,8 @@ class CudaForward:
             prefix_pages = {}
         attn_fns = {}
         for index, backend in self._attention_backends.items():
+            if index not in by_group:
+                continue
             num_pages = prefix_pages.get(index, 0)
             prefix = by_group[index].prefix(num_pages, num_tokens) if num_pages else None
             # Without a cascade no pages are shared, and the suffix is the whole context.

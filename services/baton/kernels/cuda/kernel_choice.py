@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from baton.kernels.cuda.attention.indexer import IndexerKernels
 from baton.kernels.cuda.attention.indexer_trial import choose_indexers
 from baton.kernels.cuda.attention.kv_write_trial import check_kv_writes
+from baton.kernels.cuda.attention.latent_trial import LatentKernels, choose_latent_attention
 from baton.kernels.cuda.attention.paged_choice import ChosenAttention, choose_attention
+from baton.kernels.cuda.attention.unabsorbed_mla import UnabsorbedMLA
+from baton.kernels.cuda.attention.unabsorbed_trial import choose_unabsorbed_mla
 from baton.kernels.cuda.comm.all_reduce import FusedAllReduce, choose_all_reduce
 from baton.kernels.cuda.comm.token_exchange import ExchangeBySize, choose_token_exchange
 from baton.kernels.cuda.hisparse.trials import check_swap_in
@@ -32,6 +35,8 @@ class ChosenKernels:
     indexers: dict[int, IndexerKernels] = field(default_factory=dict)  # by KV group
     all_reduce: FusedAllReduce | None = None  # None means NCCL's
     token_exchange: ExchangeBySize | None = None
+    latent_attention: LatentKernels = field(default_factory=LatentKernels)
+    unabsorbed_mla: dict[int, UnabsorbedMLA] = field(default_factory=dict)  # by KV group
 
 
 def choose_kernels(context: TrialContext) -> ChosenKernels:
@@ -45,10 +50,13 @@ def choose_kernels(context: TrialContext) -> ChosenKernels:
     check_pools(context)
     check_swap_in(context)
     check_recurrent_layers(context)
+    attention = choose_attention(context)
     return ChosenKernels(
-        attention=choose_attention(context),
+        attention=attention,
         gated_delta=choose_gated_delta(context),
         all_reduce=choose_all_reduce(context),
         token_exchange=choose_token_exchange(context),
         indexers=choose_indexers(context),
+        latent_attention=choose_latent_attention(context),
+        unabsorbed_mla=choose_unabsorbed_mla(context, attention.backends),
     )

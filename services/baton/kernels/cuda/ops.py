@@ -1,7 +1,7 @@
 """The CUDA implementation of `Ops`. `baton.kernels.interface` documents each operation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from baton.kernels.cuda import elementwise, hyper_connections, quantized_matmul
 from baton.kernels.cuda.attention import compressor, indexer, triton_mla
 from baton.kernels.cuda.attention.metadata import AttentionFn
 from baton.kernels.cuda.attention.rope import apply_rope, rope_and_write_kv
+from baton.kernels.cuda.attention.unabsorbed_mla import UnabsorbedStep
 from baton.kernels.cuda.batch_metadata import BatchMetadata, StateBlockTable, TokenMetadata
 from baton.kernels.cuda.graphs import Work
 from baton.kernels.cuda.hisparse.forward import HiSparseForward
@@ -27,7 +28,7 @@ from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.op_tracer import is_dense_mla
 from baton.kernels.cuda.quantized_weight import CudaQuantizedWeight
 from baton.kernels.cuda.recurrent import conv1d, scan
-from baton.kernels.interface import KVPool, LatentSource
+from baton.kernels.interface import KVPool, LatentSource, MLAParams
 from baton.kernels.mla import absorbed_mla
 from baton.kernels.params import SWIGLU, CacheLayer, GluParams, NormParams, RecurrenceParams
 
@@ -60,6 +61,7 @@ class CudaOps:
     kernels: ChosenKernels
     hisparse: HiSparseForward | None = None
     run_eagerly: RunEagerly = run_now  # that of the capturer, if there is one
+    unabsorbed: UnabsorbedStep | None = None  # set if dense MLA has such spans in this step
 
     # These operations need nothing from the batch.
     split = staticmethod(elementwise.split)
@@ -220,12 +222,31 @@ class CudaOps:
         if flashinfer_mla and is_dense_mla(layer, sources):
             q = q.view(len(q), layer.num_heads, -1)
             return flashinfer_mla(q, resolved[0].paged.memory, None).flatten(1)
-        if codec := resolved[0].paged.codec:
-            q = quantization.change_basis(q, codec, inverse=False)
-        out = triton_mla.latent_attention(q, tokens, layer, resolved, self.workspace.memory)
-        return quantization.change_basis(out, codec, inverse=True) if codec else out
+        kernel = self.kernels.latent_attention.for_call(sources, len(q))
+        return kernel(q, tokens, layer, resolved, self.workspace.memory)
 
-    mla = absorbed_mla
+    def mla(
+        self,
+        q_nope: Tensor,
+        q_rope: Tensor,
+        layer: MLAParams,
+        source: LatentSource,
+        *,
+        only_logits_rows: bool = False,
+    ) -> Tensor:
+        if not (step := self.unabsorbed):
+            return absorbed_mla(
+                self, q_nope, q_rope, layer, source, only_logits_rows=only_logits_rows
+            )
+
+        def other_spans(q_nope: Tensor, q_rope: Tensor) -> Tensor:
+            assert step.absorbed_tokens
+            ops = replace(self, metadata=replace(self.metadata, tokens=step.absorbed_tokens))
+            return absorbed_mla(ops, q_nope, q_rope, layer, source)
+
+        cache = self._paged_layer(source.cache_layer, source.pool)
+        out = step.attend(q_nope, q_rope, layer, cache, other_spans)
+        return self.keep_logits_rows(out) if only_logits_rows else out
 
     def keep_logits_rows(self, x: Tensor) -> Tensor:
         indices = self.metadata.logits_indices

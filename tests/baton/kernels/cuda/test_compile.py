@@ -46,6 +46,7 @@ from tests.support.compiler import compile_launches, find_defects, run_as_script
 from tests.support.cuda import Traffic, idle_spans, pretend_to_pin, random_executor
 from tests.support.families import FULL, HEAVY, LINEAR, SLIDING, SPARSE
 from tests.support.meta import MetaTensors
+from tests.support.mla_launches import launch_beside_libraries
 
 KEYS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 DENSE = {
@@ -171,6 +172,7 @@ def modules_left_out():
         lambda kernel, grid: lambda *arguments, **constants: launched.add(kernel.src),
     )
     run_models(patch, "bfloat16", MAIN, launched)
+    launch_beside_libraries(patch)
     sources = "".join(launched)
     kernels = [
         value

@@ -41,9 +41,12 @@ def test_padding_goes_to_no_expert():
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"] if ON_GPU else ["qwen3_moe"])
-def test_groups_with_unequal_work_or_none_match(tmp_path, family):
+@pytest.mark.parametrize("is_routed", [False, True], ids=["broadcast", "routed"])
+def test_groups_with_unequal_work_or_none_match(tmp_path, monkeypatch, family, is_routed):
+    monkeypatch.setattr(EPGroup, "is_sparse", lambda group, top_k: is_routed)
     sizes = {"length": 40, "tp_size": 2, "ep_size": 4} if ON_GPU else {"length": 3, "ep_size": 2}
     eager = CUDA | {"disable_decode_cuda_graph": True, "dp_size": 2}
+    eager["exclude_kernels"] = "nccl.broadcast" if is_routed else "nccl.routed"
     _, loads, _ = check_uneven_groups(family_checkpoint(tmp_path, family), steps=5, **eager | sizes)
     assert all(sum(load.values()) for load in loads)
 
@@ -101,7 +104,8 @@ def test_all_groups_replay_the_graph_of_the_largest_batch_or_none_does(
 
 
 @pytest.mark.skipif(not ON_GPU, reason="NCCL needs a GPU")
-def test_a_graph_holds_the_all_to_all_of_nccl():
+@pytest.mark.parametrize("name", ["broadcast", "routed"])
+def test_graphs_replay_the_all_to_all_of_nccl(name):
     distributed.init_process_group(
         "nccl", store=distributed.HashStore(), rank=0, world_size=1, device_id=DEVICE
     )
@@ -112,8 +116,11 @@ def test_a_graph_holds_the_all_to_all_of_nccl():
     router = replace(whole, local_experts=LocalExperts(range(15), 64, False))
     ranks = Collectives(0, 1, DEVICE, moe_dispatcher=dispatch)
     operands = case.x, case.logits, case.tokens
-    replay = graph_capturer(DEVICE).capture(
-        lambda: results.append(fused_moe(*operands, router, case.weight, collectives=ranks))
+    capturer = graph_capturer(DEVICE)
+    options = {"collectives": ranks, "exchange": getattr(dispatch, name)}
+    options["run_eagerly"] = capturer.run_eagerly
+    replay = capturer.capture(
+        lambda: results.append(fused_moe(*operands, router, case.weight, **options))
     )
     case.logits.neg_()
     replay()
@@ -130,7 +137,7 @@ class LoopbackEPGroup(EPGroup):
         return [values]
 
     def all_to_all(self, rows, sent, received, out):
-        assert sent == received
+        assert sent == list(received)
         out.copy_(rows)
 
     def is_sparse(self, top_k):

@@ -30,6 +30,9 @@ from baton.kernels.streams import upload
 
 TILE_SIZE = 2048  # a vocabulary of 128K then has a tile for every second SM of an H100
 _GROUP_SIZE = 32  # the tokens of one word of a grammar mask
+# Fusing a product into a sum would round unlike torch. In a reduction it could also leave the
+# threads of one program with different sums, on which they branch.
+_EXACT = {"enable_fp_fusion": False}
 
 _GROUP = tl.constexpr(_GROUP_SIZE)
 _LOGIT_LIMIT = tl.constexpr(constants.LOGIT_LIMIT)
@@ -89,9 +92,9 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
     if metadata.drafts is not None:
         drafts, max_drafts = metadata.drafts, metadata.drafts.shape[1]
     rows, edits = (logits, inputs, scratch), (*biases_and_masks, metadata.token_counts, drafts)
-    launch(_scan_tiles, (num_rows, layout.num_tiles), *rows, *edits, max_drafts, layout)
+    launch(_scan_tiles, (num_rows, layout.num_tiles), *rows, *edits, max_drafts, layout, **_EXACT)
     tiles = next_pow2(layout.num_tiles)
-    launch(_sample, (num_rows,), *rows, tokens, logprobs, layout, tiles, num_warps=8)
+    launch(_sample, (num_rows,), *rows, tokens, logprobs, layout, tiles, num_warps=8, **_EXACT)
     if metadata.params["top_logprobs"].max() > 0:
         return sampling.with_logprobs(logits, tokens, metadata)
     return SamplerOutput(tokens, logprobs, tokens.new_empty(num_rows, 0), scratch[:, :0])

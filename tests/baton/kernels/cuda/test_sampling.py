@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 from baton.kernels import sampling as torch_sampling
 from baton.kernels.cuda import sampling, sampling_trial
+from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.sampling import sample
 from baton.kernels.cuda.sampling_trial import TOLERANCE, token_errors, try_sampler
 from baton.kernels.cuda.trials.selector import KernelSelector
@@ -143,9 +144,8 @@ def test_a_worker_tries_its_sampler_before_it_loads_weights(monkeypatch, selecto
         return torch_sampling.sample(-logits, metadata)
 
     monkeypatch.setattr(sampling_trial, "sample", wrong)
-    monkeypatch.setattr(
-        "baton.kernels.cuda.trials.selector.KernelSelector", lambda *_, **__: selector
-    )
+    backend = CudaBackend(DEVICE, torch.bfloat16, selector=selector)
+    monkeypatch.setattr("baton.startup.load.select_backend", lambda *_: backend)
     monkeypatch.delattr("baton.startup.load.load_weights")
     with pytest.raises(StartupError, match=r"sampling \(384 tokens\)"):
         load_cuda(tiny_checkpoint(tmp_path / "model"))

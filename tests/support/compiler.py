@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,11 +36,10 @@ _TENSOR_MEMORY_COLUMNS = 512
 _NO_TENSOR_MEMORY = {"_scan_chunks", "_prepare_chunks"}
 
 # The accumulator is a list of registers. A second list, in place of a descriptor, is the operand.
-WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
-_WAIT = re.compile(r"wgmma\.wait_group\S*\s+(\d+)")
-_BRANCH = re.compile(r"(@\S+\s+)?bra(?:\.uni)?\s+(\S+)")
-_DESTINATION = re.compile(r"[a-z]\w*\.\S+\s+(\{[^}]*\}|%\w+)")
-_REGISTER = re.compile(r"%\w+")
+WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{")
+# These match machine code, in which a `wgmma` is an HGMMA, or a QGMMA or IGMMA for 8-bit operands.
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?(\S+?)(\s[^;]*)?;")
+_REGISTER = re.compile(r"\s*R(\d+)\b")
 # With C75xx, which it prints as mere information, ptxas says that it has serialized the `wgmma`s.
 _PTXAS_WARNING = re.compile(r"^.*(?:\bwarning\b|\(C\d{4}\)).*$", re.MULTILINE)
 
@@ -92,33 +92,56 @@ def spilled_bytes(binary):
     return int(re.search(r"(\d+) bytes stack frame", binary.metadata.ptxas_log)[1])
 
 
-def has_wgmma_race(ptx):
+def has_wgmma_race(sass):
     """Whether any path writes to a `wgmma`'s register operand before a wait has retired it.
 
-    PTX leaves the result undefined. It happens when Triton leaves a `wgmma` in flight at the end of
-    a loop iteration, and the next iteration begins by computing its new operand.
+    The result is then undefined. It can happen when Triton leaves a `wgmma` in flight at the end of
+    a loop iteration. Only machine code shows it, because ptxas decides which registers are reused.
     """
-    lines = [line.strip() for line in re.split(r"[;\n]", re.sub(r"//.*", "", ptx))]
-    labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
-    for start, wgmma in enumerate(map(WGMMA_FROM_REGISTERS.search, lines)):
-        if not wgmma:
+    code = _INSTRUCTION.findall(sass)
+    index_of = {int(each[0], 16): index for index, each in enumerate(code)}
+    for start, (_, _, name, operands) in enumerate(code):
+        if "GMMA" not in name or not (first := _REGISTER.match(operands.split(",")[1])):
             continue
-        operand, seen, paths = set(_REGISTER.findall(wgmma[1])), set(), [(start + 1, 0)]
+        read = set(range(int(first[1]), int(first[1]) + 4))
+        seen, paths = set(), [(start + 1, int("gsb0" in operands))]
         while paths:
-            index, commits = paths.pop()
-            if index == len(lines) or (index, commits) in seen:
+            index, commits = path = paths.pop()
+            if path in seen:
                 continue
-            seen.add((index, commits))
-            line = lines[index]
-            written, wait, branch = (each.search(line) for each in (_DESTINATION, _WAIT, _BRANCH))
-            if written and operand.intersection(_REGISTER.findall(written[1])):
+            seen.add(path)
+            _, condition, name, operands = code[index]
+            if read.intersection(_written_registers(name, operands)):
                 return True
-            if branch:
-                paths.append((labels[branch[2]], commits))
-            is_retired = wait and int(wait[1]) < commits
-            if not (is_retired or line == "ret" or (branch and not branch[1])):
-                paths.append((index + 1, min(commits + ("wgmma.commit_group" in line), 8)))
+            if name.startswith("BRA"):
+                paths.append((index_of[int(operands.split()[-1], 16)], commits))
+            is_retired = "WARPGROUP.DEPBAR" in name and int(operands.split()[-1], 16) < commits
+            always_leaves = name in ("BRA", "EXIT") and not condition and "," not in operands
+            if not (is_retired or always_leaves):
+                paths.append((index + 1, min(commits + ("GMMA" in name and "gsb0" in operands), 8)))
     return False
+
+
+def _written_registers(name, operands):
+    """An instruction's destination is its first operand, or follows a predicate that it sets."""
+    if not (
+        first := _REGISTER.match(
+            re.sub(r"^\s*P\w+,", "", operands) if name.startswith(("LOP3", "SHFL")) else operands
+        )
+    ):
+        return ()
+    widths = {"128": 4, "4": 4, "64": 2, "2": 2, "WIDE": 2}
+    count = max(widths.get(suffix, 1) for suffix in name.split("."))
+    return range(int(first[1]), int(first[1]) + count)
+
+
+def _disassemble(binary):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(binary.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        tools = {"PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        options = {"env": os.environ | tools, "stderr": subprocess.DEVNULL}
+        return subprocess.check_output(command, text=True, **options)
 
 
 def _defects(binary):
@@ -133,7 +156,7 @@ def _defects(binary):
         yield "it rounds to TF32"
     if len(binary.asm["cubin"]) >= 2**20:
         yield "it has over 1 MiB of code, which takes minutes to compile"
-    if has_wgmma_race(ptx):
+    if WGMMA_FROM_REGISTERS.search(ptx) and has_wgmma_race(_disassemble(binary)):
         yield "it overwrites the register operand of a wgmma before waiting for it"
     yield from _PTXAS_WARNING.findall(metadata.ptxas_log)
 

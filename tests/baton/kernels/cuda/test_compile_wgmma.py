@@ -6,6 +6,7 @@ undefined.
 """
 
 import json
+import re
 import sys
 
 import pytest
@@ -32,6 +33,9 @@ WIDTH, EXPERTS, TOP_K = 4096, 32, 8
 # a large tile. A narrow matrix uses split-K, and an expert's `up` also applies the activation.
 VARIANTS = [f"{kind}:{rows}" for kind in ("wide", "narrow", "up", "down") for rows in (1, 256)]
 
+WAIT_FOR_ALL = re.compile(r"wgmma\.wait_group\.sync\.aligned\s+0;")
+BRANCH = re.compile(r"\bbra(\.uni)?\s")
+
 
 @pytest.mark.parametrize(
     ("layout", "dtype", "variants"),
@@ -51,22 +55,20 @@ VARIANTS = [f"{kind}:{rows}" for kind in ("wide", "narrow", "up", "down") for ro
 )
 def test_no_wgmma_stays_in_flight_over_a_loop_and_none_is_serialized(layout, dtype, variants):
     found = run_as_script(__file__, layout, dtype, *variants)
-    assert found == {name: [] for name in variants}
+    assert found == {name: {"unfinished": 0, "defects": []} for name in variants}
 
 
 @pytest.mark.parametrize(("pending", "has_race"), [(0, False), (1, True)])
 def test_the_check_follows_a_loop_to_the_next_write_of_the_operand(pending, has_race):
-    ptx = f"""
-    $L__BB0_1:
-        prmt.b32 %r5, %r9, 0, 0x4140U;
-        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {{%r1,%r2}}, {{%r4,%r5}}, %rd1, %p1;
-        wgmma.commit_group.sync.aligned;
-        wgmma.wait_group.sync.aligned {pending};
-        @%p2 bra $L__BB0_1;
-        wgmma.wait_group.sync.aligned 0;
-        ret;
+    sass = f"""
+        /*0000*/ PRMT R57, R9, 0x4140, RZ ;
+        /*0010*/ HGMMA.64x16x16.F32.BF16 R24, R56, gdesc[UR4], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, {pending:#x} ;
+        /*0030*/ @!P0 BRA 0x0 ;
+        /*0040*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;
+        /*0050*/ EXIT ;
     """
-    assert has_wgmma_race(ptx) == has_race
+    assert has_wgmma_race(sass) == has_race
 
 
 def launch(variant, layout, dtype):
@@ -94,6 +96,17 @@ def launch(variant, layout, dtype):
     experts.grouped_matmul(x, projection, routes, SWIGLU if kind == "up" else None)
 
 
+def count_unfinished(ptx):
+    """Counts the register-operand `wgmma`s that reach a branch before any wait for them.
+
+    This is stricter than `has_wgmma_race`, as it does not depend on the registers that ptxas picks.
+    """
+    ends = [match.end() for match in WGMMA_FROM_REGISTERS.finditer(ptx)]
+    assert ends, "the kernel has no wgmma with a register operand, so this test checks nothing"
+    following = (BRANCH.split(ptx[end:], maxsplit=1)[0] for end in ends)
+    return sum(not WAIT_FOR_ALL.search(code) for code in following)
+
+
 def compile_all(layout, dtype, *variants):
     patch, found = pytest.MonkeyPatch(), {}
     compiled = compile_launches(patch, 90)
@@ -101,8 +114,8 @@ def compile_all(layout, dtype, *variants):
         compiled.clear()
         launch(variant, layout, getattr(torch, dtype))
         [ptx] = (each.asm["ptx"] for each in compiled.values() if each.name.endswith("_matmul"))
-        assert WGMMA_FROM_REGISTERS.search(ptx), "no wgmma has a register operand to check"
-        found[variant] = find_defects(compiled.values())
+        defects = find_defects(compiled.values())
+        found[variant] = {"unfinished": count_unfinished(ptx), "defects": defects}
     return found
 
 

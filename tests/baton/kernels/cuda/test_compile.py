@@ -116,6 +116,7 @@ MAIN = ["llama-8b", "deepseek-fp8", *FAMILIES, "nemotron_h", *QUANTIZED, *HISPAR
 # These modules have kernels that run only beside a library's, or with `--indexer-cache-dtype`.
 COMPILED_ELSEWHERE = {
     "recurrent.flashinfer_gdn",  # in test_compile_layers.py
+    "moe.sorted_experts",  # in test_moe_libraries.py
     *("int4_matmul", "quantized_activations", "scaled_matmul"),  # in test_compile_linear.py
     *("attention.mqa_logits", "attention.topk", "kv_cache.indexer_keys"),  # in test_indexer.py
 }

@@ -4,9 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.distributed.moe_dispatch import EPGroup
 from baton_common.errors import StartupError
+from tests.baton.speculative.test_nextn import check_logits
 from tests.support.experts import MIXTURES, check_uneven_groups, settings_of
 from tests.support.families import family_checkpoint
+from tests.support.mtp import mtp_checkpoint
 from tests.support.plans import BACKENDS, load_small
 from tests.support.ranks import on_ranks
 
@@ -29,6 +32,14 @@ def test_groups_with_unequal_work_or_none_match(tmp_path, family, layout, backen
     assert ids == {load_small(model).weights_id}
     held = [expert for load in loads for expert in load]
     assert held == list(range(len(held)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_draft_passes_follow_the_routes_too(tmp_path, monkeypatch, backend):
+    monkeypatch.setattr(EPGroup, "is_sparse", lambda group, top_k: True)
+    model = mtp_checkpoint(tmp_path, "deepseek_v3")
+    check_logits(model, "deepseek_v3", kernel_backend=backend, dp_size=2, ep_size=2)
 
 
 def test_groups_that_each_have_all_experts_match(tmp_path):

@@ -107,19 +107,19 @@ class ContextSizes:
 def flash_layers(count: int) -> Shape:
     """Returns some of V4-Flash's 43 layers, which read as many bytes for a token as they do there.
 
-    They have their share of the vocabulary, and 16 experts, of which a token still uses 6.
+    They have their share of the vocabulary, and 8 experts, of which a token still uses 6.
     """
     return V4_FLASH | {
         "num_hidden_layers": count,
         "compress_ratios": [4, 128] * (count // 2),
         "vocab_size": 3072 * count,
-        "n_routed_experts": 16,
+        "n_routed_experts": 8,
         "num_hash_layers": 0,
     }
 
 
-CPU = ContextSizes(flash_layers(4), (4096, 131_072, 921_600), 12, 7)
-GPU = ContextSizes(flash_layers(8), (4096, 131_072, 921_600), 200, 3)
+CPU = ContextSizes(flash_layers(4), (4096, 131_072, 921_600), 5, 13)
+GPU = ContextSizes(flash_layers(8), (4096, 131_072, 921_600), 200, 5)
 REHEARSAL = ContextSizes(
     TINY_V4 | {"index_head_dim": 32}, (16, 48), 2, 1, ("fp4",), (("V4", 4, 32, 256),)
 )
@@ -149,36 +149,33 @@ def compressed(settings: WorkerSettings, sizes: ContextSizes) -> Iterator[Figure
     roofline = None
     if isinstance(backend, CpuBackend) and sizes is not REHEARSAL:
         roofline = measure_read_bandwidth()[0], measure_matmul_flops()
-    for name in sizes.formats:
-        config = with_indexer_format(model.config, name)
-        worker = partial(DecodeWorker, settings, backend, replace(model, config=config), config)
-        step, scan = _time_steps([worker(longest, wrap) for wrap in (None, _OneScan)], sizes)
+    configs = {name: with_indexer_format(model.config, name) for name in sizes.formats}
+    decoders = {
+        (name, wrap): DecodeWorker(
+            settings, backend, replace(model, config=config), config, longest, wrap
+        )
+        for name, config in configs.items()
+        for wrap in (None, _OneScan)
+    }
+    short, long = sizes.contexts[0], sizes.contexts[-1]
+    times = defaultdict(list)
+    for _ in range(sizes.rounds):  # all runs take turns, since a machine's speed can drift
+        for (name, wrap), decoder in decoders.items():
+            for n in [long] if wrap else sizes.contexts:
+                times[name, wrap, n].append(decoder.run(n, sizes.steps).step_seconds)
+
+    for name, config in configs.items():
+        step = {n: median(times[name, None, n]) for n in sizes.contexts}
         for n in sizes.contexts:
             detail = f"{step[n] * 1e3:.3f} ms a step"
             yield Figure(f"V4 decode, {name} keys, at {n:,}", 1 / step[n], " tok/s", detail)
-        short, long = sizes.contexts[0], sizes.contexts[-1]
         most = 10 if backend.device.type == "cuda" and name == "fp4" else None
         loss = 100 * (1 - step[short] / step[long])
         yield Figure(f"Speed lost, {name} keys", loss, "%", backend.description, most=most)
+        saved = np.median(np.subtract(times[name, None, long], times[name, _OneScan, long]))
+        scan = float(saved) / (sizes.shape["compress_ratios"].count(4) - 1)
         detail = f"with its top-k; {_describe_floor(config, long, *roofline)}" if roofline else ""
         yield Figure(f"One layer's scan of {name} keys at {long:,}", scan * 1e3, " ms", detail)
-
-
-def _time_steps(
-    decoders: Sequence[DecodeWorker], sizes: ContextSizes
-) -> tuple[dict[int, float], float]:
-    """Returns the seconds of a step by context, and those of one scan of the longest context.
-
-    The first decoder runs all scans, and the second only one of them.
-    """
-    runs = [*((0, context) for context in sizes.contexts), (1, sizes.contexts[-1])]
-    times = defaultdict(list)
-    for _ in range(1 + sizes.rounds):
-        for index, context in runs:
-            times[index, context].append(decoders[index].run(context, sizes.steps).step_seconds)
-    *steps, with_one_scan = (median(times[run][1:]) for run in runs)
-    scan = (steps[-1] - with_one_scan) / (sizes.shape["compress_ratios"].count(4) - 1)
-    return dict(zip(sizes.contexts, steps, strict=True)), scan
 
 
 def _describe_floor(config: ModelConfig, context: int, bandwidth: float, flops: float) -> str:

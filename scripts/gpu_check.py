@@ -170,7 +170,7 @@ PARTS = {
         benchmarks=["benchmarks.hisparse"],
     ),
     "context": CheckPart(
-        "a small V4's decode speed and memory, up to 900K tokens",
+        "decode on layers of V4-Flash from 4K to 900K tokens, with each format of indexer keys",
         benchmarks=["benchmarks.context compressed"],
     ),
     "handoff": CheckPart(

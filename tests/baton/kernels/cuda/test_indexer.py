@@ -29,7 +29,7 @@ from baton.kernels.cuda.kv_cache.host_memory import CudaHostCopier
 from baton.kernels.cuda.kv_cache.indexer_keys import quantize_queries
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.cuda.kv_cache.pool_trials import check_pools
-from baton.kernels.cuda.kv_cache.scratch import ScratchBatch
+from baton.kernels.cuda.kv_cache.scratch import PaddedBatch
 from baton.kernels.cuda.kv_cache.write import write_cache
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.results import Gpu
@@ -107,7 +107,7 @@ def outcomes(context):
 
 @pytest.mark.parametrize("codec", CODECS, ids=str)
 def test_keys_and_queries_get_the_bytes_of_the_reference(codec):
-    x, batch = awkward_keys(12, codec.num_features), ScratchBatch([(10, 70)], 70, DEVICE)
+    x, batch = awkward_keys(12, codec.num_features), PaddedBatch([(10, 70)], 70, DEVICE)
     keys, expected = batch.create_layer(key_group(codec.name, x.shape[1])), quantize_keys(x, codec)
     write_cache(x.to(DEVICE, torch.bfloat16), batch.tokens, keys.paged)
     rows = keys.read_all().cpu().view(2, 64, -1)[keys.block_table[0]].flatten(0, 1)
@@ -251,7 +251,7 @@ def test_each_gpu_prefers_its_kernel_for_decode(monkeypatch, kind, heads, graphs
 
 def test_a_library_runs_only_in_decode_graphs():
     kernels = IndexerKernels(decode=mqa_logits.PagedMqaScores(mqa_logits.deep_gemm_logits))
-    decode, prompt = (ScratchBatch([(count, 9)], 9, DEVICE).tokens for count in (1, 2))
+    decode, prompt = (PaddedBatch([(count, 9)], 9, DEVICE).tokens for count in (1, 2))
     assert kernels.for_step(decode) is kernels.decode
     assert kernels.for_step(replace(decode, in_graph=False)) is kernels.prefill
     assert kernels.for_step(prompt) is kernels.prefill
@@ -344,7 +344,7 @@ def compile_all(chip):
     )
 
     def step(kind, heads, top_k, stride, limit, spans):
-        group, batch = key_group(kind, 128, stride), ScratchBatch(spans, limit, meta)
+        group, batch = key_group(kind, 128, stride), PaddedBatch(spans, limit, meta)
         keys, layer = batch.create_layer(group).paged, IndexerParams(CacheLayer(0, 0), heads, top_k)
         q, weights, x = (
             torch.empty(batch.num_tokens, width, dtype=torch.bfloat16, device=meta)

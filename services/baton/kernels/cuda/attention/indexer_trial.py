@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.cache.spec import KVCacheGroup
 from baton.kernels.cuda.attention import indexer, mqa_logits
 from baton.kernels.cuda.attention.indexer import IndexerKernels, ScoreKernel, TritonScores
-from baton.kernels.cuda.kv_cache.scratch import ScratchBatch, ScratchLayer, describe_rows
+from baton.kernels.cuda.kv_cache.scratch import PaddedBatch, ScratchLayer, describe_rows
 from baton.kernels.cuda.launch import num_sms
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.trial import Candidate, Case, Noise, Trial, why_not_importable
@@ -120,9 +120,7 @@ def _case(
     spans: Spans,
 ) -> Case:
     limit, noise = context.limits.context_length, Noise(context.device, context.dtype)
-    batch = ScratchBatch(
-        [(max(1, n), max(1, length)) for n, length in spans], limit, context.device
-    )
+    batch = PaddedBatch([(max(1, n), max(1, length)) for n, length in spans], limit, context.device)
     keys = batch.create_layer(group)
     q = noise(batch.num_tokens, layer.num_heads * group.num_features)
     weights = noise(batch.num_tokens, layer.num_heads)
@@ -148,7 +146,7 @@ def _case(
 
 
 def _fill_and_score(
-    batch: ScratchBatch, keys: ScratchLayer, q: Tensor, weights: Tensor, noise: Noise
+    batch: PaddedBatch, keys: ScratchLayer, q: Tensor, weights: Tensor, noise: Noise
 ) -> dict[int, Tensor]:
     """Writes random keys for each span, and returns the reference's scores of some tokens."""
     group, scores = keys.pool.group, {}

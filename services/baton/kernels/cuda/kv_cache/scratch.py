@@ -19,7 +19,7 @@ _NUM_PADDING = 2
 
 @dataclass(frozen=True)
 class ScratchLayer:
-    """One layer of a group, in which each span of a `ScratchBatch` has shuffled pages."""
+    """One layer of a group, in which each span of a `PaddedBatch` has shuffled pages."""
 
     pool: CudaPool
     block_table: Ints  # [num_spans, max_num_pages]
@@ -41,7 +41,7 @@ class ScratchLayer:
         return out
 
 
-class ScratchBatch:
+class PaddedBatch:
     """The tokens of some spans, followed by padding as in a CUDA graph."""
 
     def __init__(

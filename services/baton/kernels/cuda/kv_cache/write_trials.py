@@ -13,7 +13,7 @@ from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.kv_cache.paged import PagedLayer
 from baton.kernels.cuda.kv_cache.scratch import (
     UNWRITTEN_BYTE,
-    ScratchBatch,
+    PaddedBatch,
     ScratchLayer,
     describe_rows,
 )
@@ -53,7 +53,7 @@ def check_cache_writes(context: TrialContext) -> None:
 def _write_cases(context: TrialContext, group: KVCacheGroup, kernel: WriteKernel) -> Iterator[Case]:
     size = group.page_size
     spans = [(3, 3), (1, 3 * size), (4, size + 3), (1, 2 * size + 1)]
-    batch = ScratchBatch(spans, context.limits.context_length, context.device)
+    batch = PaddedBatch(spans, context.limits.context_length, context.device)
     target = batch.create_layer(group)
     x = Noise(context.device, context.dtype)(batch.num_tokens, group.num_features)
     expected = _float32_pool(target)
@@ -72,7 +72,7 @@ def _compress_cases(
     size, noise = group.tokens_per_row, Noise(context.device)
     # The first block has no earlier one, and the third span ends no block.
     spans = [(min(size, 3), size), (1, 3 * size), (1, size + 1), (min(size + 2, 6), 2 * size + 1)]
-    batch = ScratchBatch(spans, context.limits.context_length, context.device)
+    batch = PaddedBatch(spans, context.limits.context_length, context.device)
     source, target = batch.create_layer(source_group), batch.create_layer(group)
     inputs, expected = _float32_pool(source), _float32_pool(target)
     for span, length in enumerate(batch.seq_lens.tolist()):

@@ -51,7 +51,7 @@ class SourceShape:
         return ", ".join(part for part in parts if part)
 
 
-class ScratchBatch:
+class TrialSpans:
     """Spans, each given as (query length, sequence length), and then some padding tokens."""
 
     def __init__(
@@ -86,7 +86,7 @@ class ScratchSource:
     """A pool with shuffled pages for a batch, with NaN in every row that no token may read."""
 
     def __init__(
-        self, shape: SourceShape, batch: ScratchBatch, dtype: torch.dtype, seed: int = 0
+        self, shape: SourceShape, batch: TrialSpans, dtype: torch.dtype, seed: int = 0
     ) -> None:
         self._shape, self._batch = shape, batch
         size, random = shape.page_rows, np.random.default_rng(seed)

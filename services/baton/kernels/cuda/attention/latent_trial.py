@@ -20,9 +20,9 @@ from baton.kernels.cuda.attention import (
 )
 from baton.kernels.cuda.attention.latent_cases import (
     SCORE_SPREAD,
-    ScratchBatch,
     ScratchSource,
     SourceShape,
+    TrialSpans,
 )
 from baton.kernels.cuda.attention.triton_mla import PagedLatentSource
 from baton.kernels.cuda.batch_metadata import TokenMetadata
@@ -218,7 +218,7 @@ def latent_case(
 ) -> Case:
     """Builds one call on spans of (query length, sequence length). `prompts` run eagerly."""
     device, dtype, width = context.device, context.dtype, shapes[0].width
-    batch, noise = ScratchBatch(spans, device, num_padding=1), Noise(device, dtype)
+    batch, noise = TrialSpans(spans, device, num_padding=1), Noise(device, dtype)
     scratch = [ScratchSource(shape, batch, dtype, seed) for seed, shape in enumerate(shapes)]
     if layer.sinks is not None:  # sinks of this size take a good part of the softmax
         layer = replace(layer, sinks=noise(layer.num_heads, dtype=torch.float32, scale=2) + 4)

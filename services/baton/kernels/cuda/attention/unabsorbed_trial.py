@@ -11,9 +11,9 @@ from torch import Tensor
 from baton.kernels.cuda.attention import flashinfer_backend, ragged_prefill
 from baton.kernels.cuda.attention.latent_cases import (
     SCORE_SPREAD,
-    ScratchBatch,
     ScratchSource,
     SourceShape,
+    TrialSpans,
 )
 from baton.kernels.cuda.attention.latent_trial import source_shape, triton_kernel, why_not_asked
 from baton.kernels.cuda.attention.metadata import AttentionBackend, AttentionMetadata
@@ -129,7 +129,7 @@ class UnabsorbedTrial:
             dims.num_heads,
             dims.kv_lora_rank,
         )
-        batch, noise = ScratchBatch(spans, device), Noise(device, dtype)
+        batch, noise = TrialSpans(spans, device), Noise(device, dtype)
         scratch = ScratchSource(self.shape, batch, dtype)
         w_uk = noise(heads, rank, dims.nope_dim, scale=rank**-0.5)
         w_uv = noise(heads, dims.value_dim, rank, scale=rank**-0.5)

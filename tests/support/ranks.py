@@ -86,6 +86,7 @@ class ThreadRanks:
     def __init__(self, tp_size=1, dp_size=1, *, spans_nodes=False, **options):
         self._tp_size, self._dp_size = tp_size, dp_size
         self._ep_options, self._options = {"tp_size": tp_size, "spans_nodes": spans_nodes}, options
+        self._options |= {"dp_size": dp_size, "store": torch.distributed.HashStore()}
         self._world = ThreadGroup(tp_size * dp_size)
         self._tp_groups = [ThreadGroup(tp_size) for _ in range(dp_size)]
         self._ep_groups = [ThreadGroup(dp_size) for _ in range(tp_size)]

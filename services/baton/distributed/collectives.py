@@ -1,6 +1,7 @@
 """Collective operations between a worker's ranks, over NCCL on GPUs and over gloo on CPUs."""
 
 import os
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import ProcessGroup
+from torch.distributed import HashStore, ProcessGroup, Store
 from torch.nn import functional
 
 from baton.distributed.dist_init import DistInitInfo
@@ -18,6 +19,7 @@ from baton_common.parallel_config import ParallelConfig
 # The timeout is long because the slowest rank may still be downloading or loading weights. A dead
 # rank is detected much sooner, by its IPC channel.
 _TIMEOUT = timedelta(hours=2)
+_POLL_SECONDS = 0.01
 
 T = TypeVar("T")
 
@@ -46,6 +48,7 @@ class Collectives:
     is_on_one_node: bool = field(default=False, kw_only=True)
     # A worker compiles its model twice and may have a draft model, and all of them share these.
     comm_buffers: dict[Hashable, CommBuffer] = field(default_factory=dict, kw_only=True)
+    store: Store = field(default_factory=HashStore, kw_only=True)  # shared by the worker's ranks
 
     @classmethod
     def join(
@@ -59,7 +62,7 @@ class Collectives:
 
         Under expert parallelism, `local_experts` are the ids of the experts on this rank.
         """
-        _init_process_group(dist_init, parallel.world_size, device)
+        store = _init_process_group(dist_init, parallel.world_size, device)
         dp_size, tp_size = parallel.dp_size, parallel.tp_size
         dp_rank, tp_rank = divmod(dist_init.rank, tp_size)
         grid = torch.arange(parallel.world_size).view(dp_size, tp_size)
@@ -80,6 +83,7 @@ class Collectives:
             tp_group=tp_group,
             moe_dispatcher=moe,
             is_on_one_node=tp_size <= parallel.ranks_per_node,
+            store=store,
         )
 
     @property
@@ -127,6 +131,19 @@ class Collectives:
         world = self if self.dp_size == 1 else Collectives(0, self.size * self.dp_size, self.device)
         return world.all_gather(local, world.size * len(values)).view(world.size, -1).tolist()
 
+    def meet_on_host(self, seconds: float) -> bool:
+        """Returns whether all of the worker's ranks have called this, waiting at most `seconds`.
+
+        Unlike a collective, it is safe while other ranks are inside a different one. Between two
+        calls there must be a collective of all ranks.
+        """
+        count, deadline = self.store.add("arrivals", 1), time.monotonic() + seconds
+        complete = count + -count % (self.size * self.dp_size)
+        while count < complete and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            count = self.store.add("arrivals", 0)
+        return count >= complete
+
 
 def join_columns(parts: Tensor, features: int) -> Tensor:
     """Puts `[ranks, rows, width]` side by side as `[rows, features]`, with at most one copy."""
@@ -148,14 +165,14 @@ def get_moe_dispatcher(collectives: Collectives | None) -> MoEDispatcher:
     return collectives.moe_dispatcher
 
 
-def _init_process_group(info: DistInitInfo, world_size: int, device: torch.device) -> None:
+def _init_process_group(info: DistInitInfo, world_size: int, device: torch.device) -> Store:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", info.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={info.interface}")  # "=" makes the match exact
     if info.interface != "lo":
         # Over RDMA, CUDA graphs of different sizes can hang if NCCL registers their buffers.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     is_master, on_gpu = info.rank == 0, device.type == "cuda"
-    store = distributed.TCPStore(  # type: ignore[attr-defined]
+    store: Store = distributed.TCPStore(  # type: ignore[attr-defined]
         info.host, info.port, world_size, is_master, _TIMEOUT, master_listen_fd=info.listener_fd
     )
     distributed.init_process_group(
@@ -166,6 +183,7 @@ def _init_process_group(info: DistInitInfo, world_size: int, device: torch.devic
         timeout=_TIMEOUT,
         device_id=device if on_gpu else None,
     )
+    return store
 
 
 def _new_subgroup(grid: Tensor, backend: str | None = None) -> ProcessGroup:

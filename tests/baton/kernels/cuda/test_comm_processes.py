@@ -53,6 +53,7 @@ def try_on_rank(operation, rank, listener):
         trace.all_reduce(TracedTensor(WIDTH))
         choose_all_reduce(context)
         assert collectives.all_gather_object(str(rank)) == [*map(str, range(NUM_RANKS))]
+        assert collectives.meet_on_host(60)
     return selector.records
 
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
@@ -14,7 +13,7 @@ from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.kernels.cuda.trials.trial import Candidate, Case, Trial, why_not_importable, within
 from baton_common.errors import StartupError
 from tests.support.cuda import DEVICE, ON_GPU
-from tests.support.ranks import ThreadCollectives, ThreadGroup
+from tests.support.ranks import ThreadRanks
 
 pytestmark = pytest.mark.gpu
 X = torch.arange(4.0, device=DEVICE)
@@ -225,10 +224,8 @@ def test_a_kernel_that_kills_the_process_twice_is_left_out():
 
 
 def on_two_ranks(job):
-    world = ThreadGroup(2)
-    ranks = [ThreadCollectives(rank, 2, DEVICE, world, world, rank) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(job, ranks))
+    ranks = ThreadRanks(tp_size=2)
+    return ranks.run(lambda rank: job(ranks.join(rank, DEVICE)))
 
 
 def test_all_ranks_take_the_kernel_that_is_correct_on_all_and_fastest_on_the_slowest():
@@ -261,3 +258,38 @@ def test_all_ranks_run_a_collective_kernel_if_any_lacks_its_result():
     assert on_two_ranks(lambda ranks: job(ranks, (a, b))) == [["nccl"] * 5] * 2
     assert on_two_ranks(lambda ranks: job(ranks, (a, b))) == [[]] * 2
     assert on_two_ranks(lambda ranks: job(ranks, (a, c))) == [["nccl"] * 5] * 2
+
+
+def choose_collective(ranks, compute, costs=(1, 1)):
+    """Returns the winner among a library's kernel and NCCL, and the kernels that were run."""
+    trial = Doubling(gpu=Gpu(str(ranks.rank)))  # so that no rank reads another's results
+    library = trial.candidate("library", costs[ranks.rank], compute)
+    nccl = trial.candidate("nccl", 5, ranks.all_reduce)
+    return trial.choose(library, nccl, collectives=ranks, is_collective=True), set(trial.calls)
+
+
+def test_every_rank_caches_that_a_collective_was_wrong_on_one():
+    on_two_ranks(lambda ranks: choose_collective(ranks, lambda x: ranks.all_reduce(x) + ranks.rank))
+    for rank in "01":
+        (record,) = ResultCache(Gpu(rank)).records()
+        assert record.results["library"].outcome == "wrong"
+
+
+def test_a_collectives_time_leaves_out_the_wait_for_a_late_rank():
+    for winner, _ in on_two_ranks(lambda ranks: choose_collective(ranks, ranks.all_reduce, (9, 1))):
+        assert winner == "library"
+
+
+def test_a_collective_that_raises_on_all_ranks_is_dropped():
+    for winner, _ in on_two_ranks(lambda ranks: choose_collective(ranks, raising)):
+        assert winner == "nccl"
+
+
+def test_a_collective_that_raises_on_one_rank_stops_the_start_and_is_left_out_next(monkeypatch):
+    def job(ranks):
+        return choose_collective(ranks, raising if ranks.rank else ranks.all_reduce)
+
+    monkeypatch.setattr(selector, "_PEER_SECONDS", 0.05)
+    with pytest.raises(StartupError, match=r"library .* build stopped, and left other ranks"):
+        on_two_ranks(job)
+    assert on_two_ranks(job) == [("nccl", {"nccl"})] * 2

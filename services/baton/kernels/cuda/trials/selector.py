@@ -3,9 +3,9 @@
 import gc
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 REPEATS = {"cuda": 20}  # by the type of device
 # A trial can also end early because the worker is stopped, so a candidate gets a second chance.
 _MAX_UNFINISHED = 2
+_PEER_SECONDS = 120  # how long a rank whose collective has raised an error waits for the others
 _OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 _CACHED: tuple[Outcome, ...] = "passed", "wrong", "flaky", "crashed"
 
@@ -160,12 +161,17 @@ class KernelSelector:
             unfinished = result.num_unfinished + 1
             record.results[name] = Result("failed", "its trial did not end", 0, unfinished)
             self._cache.write(record)
-            result = self._measure(trial, candidate, record)
+            result = self._measure(trial, candidate, record, together)
         record.results[name] = result
         return result
 
-    def _measure(self, trial: Trial[K], candidate: Candidate[K], record: TrialRecord) -> Result:
-        assert self._cache
+    def _measure(
+        self,
+        trial: Trial[K],
+        candidate: Candidate[K],
+        record: TrialRecord,
+        together: Collectives | None,
+    ) -> Result:
         try:
             cases, same_bits = trial.cases(candidate.kernel), candidate.is_deterministic
             result = measure(cases, self.device, self._repeats, self._timer, same_bits=same_bits)
@@ -175,14 +181,27 @@ class KernelSelector:
         try:
             release_memory(self.device)
         except RuntimeError as error:  # after an illegal access, every CUDA call fails
-            record.results[candidate.name] = Result("crashed", _one_line(error))
-            self._cache.write(record)
-            raise StartupError(
-                f"The kernel {candidate.name} for {trial.operation} ({trial.shape}) crashed on "
-                f"{self.gpu.name}: {_one_line(error)}. Start the worker again, and it will leave "
-                "that kernel out."
-            ) from error
-        return result
+            self._stop(record, candidate.name, _one_line(error))
+        if not together:
+            return result
+        # The others may be inside a collective that this rank has left, and can never return.
+        has_raised = result.outcome == "failed"
+        if not together.meet_on_host(_PEER_SECONDS * has_raised) and has_raised:
+            reason = f"this rank raised {result.reason}, and left other ranks waiting for it"
+            self._stop(record, candidate.name, reason)
+        # The ranks of a node write one file, so all must write the same. The shortest time is that
+        # of the rank that started last, and so has the least waiting in it.
+        return _agree({candidate.name: result}, together, combine_times=min)[candidate.name]
+
+    def _stop(self, record: TrialRecord, name: str, reason: str) -> NoReturn:
+        """Records that a candidate has left the worker unusable, and raises `StartupError`."""
+        assert self._cache
+        record.results[name] = Result("crashed", reason)
+        self._cache.write(record)
+        raise StartupError(
+            f"The kernel {name} for {record.operation} ({record.shape}) crashed on "
+            f"{self.gpu.name}: {reason}. Start the worker again, and it will leave that kernel out."
+        )
 
     def _log(self, record: TrialRecord) -> None:
         where = f"{record.operation} ({record.shape})"
@@ -198,7 +217,11 @@ class KernelSelector:
             logger.info("%s: %s", where, record.describe())
 
 
-def _agree(results: dict[str, Result], collectives: Collectives) -> dict[str, Result]:
+def _agree(
+    results: dict[str, Result],
+    collectives: Collectives,
+    combine_times: Callable[[list[int]], int] = max,
+) -> dict[str, Result]:
     """Gives each candidate the worst of the ranks' results, so that all ranks choose alike."""
     own: list[int] = []
     for result in results.values():
@@ -208,7 +231,8 @@ def _agree(results: dict[str, Result], collectives: Collectives) -> dict[str, Re
         outcomes: Sequence[int] = [values[2 * index] for values in by_rank]
         worst = _OUTCOMES[max(outcomes)]
         if worst == "passed":
-            result = Result(worst, seconds=max(values[2 * index + 1] for values in by_rank) / 1e9)
+            nanoseconds = combine_times([values[2 * index + 1] for values in by_rank])
+            result = Result(worst, seconds=nanoseconds / 1e9)
         elif worst != result.outcome:
             result = Result(worst, f"see the log of rank {outcomes.index(max(outcomes))}")
         agreed[name] = result

@@ -226,6 +226,7 @@ def child_environment(sites: Sequence[Path], rehearse: bool) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
+        "FLASHINFER_NO_DOWNLOAD": "1",
         "OMP_NUM_THREADS": "1" if rehearse else "4",  # several processes run at once
     }
     return own | ({"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if rehearse else {})

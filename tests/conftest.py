@@ -16,6 +16,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as `baton` does, for routers in this process
 
+# FlashInfer must not use the network. Its CuTe DSL attention, which Baton does not call, ignores
+# the first variable, so the second takes away the address.
+os.environ |= {"FLASHINFER_NO_DOWNLOAD": "1", "FLASHINFER_CUBINS_REPOSITORY": os.devnull}
+
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

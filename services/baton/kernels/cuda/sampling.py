@@ -97,7 +97,7 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
     launch(_sample, (num_rows,), *rows, tokens, logprobs, layout, tiles, num_warps=8, **_EXACT)
     if metadata.params["top_logprobs"].max() > 0:
         return sampling.with_logprobs(logits, tokens, metadata)
-    return SamplerOutput(tokens, logprobs, tokens.new_empty(num_rows, 0), scratch[:, :0])
+    return SamplerOutput(tokens, logprobs, *(x.new_empty(num_rows, 0) for x in (tokens, logprobs)))
 
 
 def _pack(metadata: SamplingMetadata, vocab: int) -> list[NDArray[Any]]:

@@ -73,6 +73,13 @@ def test_all_parameters_sample_the_same_token(vocab, ties):
     assert found == expected
 
 
+def test_a_step_in_flight_does_not_keep_the_samplers_scratch_memory():
+    logits = torch.randn(1, 100, device=DEVICE)
+    output = sample(logits, metadata_for(logits, [{}]))
+    for tensor in output.tokens, output.logprobs, output.top_tokens, output.top_logprobs:
+        assert tensor.untyped_storage().nbytes() <= 4
+
+
 def test_bias_penalties_and_logprobs_match():
     torch.manual_seed(0)
     found, expected = both(torch.randn(len(PENALTIES), 50), PENALTIES)

@@ -20,7 +20,14 @@ from baton.kernels.cuda.kv_cache.indexer_keys import (
     quantize_queries,
 )
 from baton.kernels.cuda.kv_cache.paged import PagedLayer, find_slots
-from baton.kernels.cuda.launch import cdiv, dot_block, launch, next_pow2, num_sms
+from baton.kernels.cuda.launch import (
+    cdiv,
+    compute_capability,
+    dot_block,
+    launch,
+    next_pow2,
+    num_sms,
+)
 from baton.kernels.params import IndexerParams
 
 _MAX_SCORES = 2**26  # the most scores to hold at once: those of 256 tokens over 256K keys
@@ -79,7 +86,9 @@ class TritonScores:
         rows = min(max(128 // next_pow2(heads), 1), 4)
         if keys.indexer_codec and not self.has_fp8_dot:  # more tokens share each key's conversion
             return IndexerTiling(min(2 * rows, 4), keys=64, warps=8, stages=3, waves=2)
-        return IndexerTiling(rows, keys=128, stages=3, waves=2)
+        # Only on Hopper do the scores of such a tile fit in the registers of four warps.
+        warps = 4 if compute_capability(keys.memory.device) == 90 else 8
+        return IndexerTiling(rows, keys=128, warps=warps, stages=3, waves=2)
 
     def __call__(
         self,

@@ -109,6 +109,7 @@ class ExpertLibraries:
         patch(torch.cuda, "device", lambda device: nullcontext())
         patch(flashinfer_backend, "_why_no_build", lambda device: None)
         patch(flashinfer_experts, "_why_no_nvcc", lambda: None)
+        patch(flashinfer_experts, "_why_not_built", lambda capability: None)
         patch(flashinfer, "autotune", self._autotune)
         for module in core, prepare, gemm, flashinfer.utils:
             patch(module, "get_compute_capability", lambda device: divmod(capability, 10))

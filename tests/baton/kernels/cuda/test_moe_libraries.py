@@ -74,6 +74,7 @@ def candidates(layer, capability):
 def supported(monkeypatch):
     """Returns a function that lists the kernels that are meant for a layer on a GPU."""
     monkeypatch.setattr(flashinfer_experts.flashinfer_backend, "why_unavailable", lambda *_: None)
+    monkeypatch.setattr(flashinfer_experts, "_why_not_built", lambda capability: None)
     return lambda layer, capability: [
         name for name, each in candidates(layer, capability).items() if not each.why_unsupported
     ]
@@ -137,7 +138,32 @@ def test_the_fp8_kernel_is_missing_without_nvcc(supported, monkeypatch, tmp_path
     assert "need nvcc" in candidates(layer_of("fp8-block")[0], 90)[FP8].why_missing
 
 
-def test_the_fp8_kernel_is_warmed_up_for_every_tile_that_it_can_choose():
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "capability"), [(MXFP4_A16, 90), (MXFP4, 121)])
+def test_a_kernel_is_missing_until_flashinfer_has_its_module(
+    monkeypatch, tmp_path, name, capability
+):
+    jit = pytest.importorskip("flashinfer.jit")
+    uncached = flashinfer_experts._why_not_built.__wrapped__
+    monkeypatch.setattr(flashinfer_experts, "_why_not_built", uncached)
+    monkeypatch.setattr(flashinfer_experts.flashinfer_backend, "why_unavailable", lambda *_: None)
+    monkeypatch.setattr(jit.core, "check_cuda_arch", lambda: None)
+    monkeypatch.setattr(jit.fused_moe, "generate_gemm_operations", lambda *_, **__: None)
+    context = jit.fused_moe.current_compilation_context
+    monkeypatch.setattr(context, "get_nvcc_flags_list", lambda *_, **__: [])
+    monkeypatch.setattr(jit.env, "FLASHINFER_AOT_PROVIDERS", ())
+    for folder in "AOT", "JIT", "GEN_SRC":
+        monkeypatch.setattr(jit.env, f"FLASHINFER_{folder}_DIR", tmp_path / folder)
+    layer, _ = layer_of("mxfp4")
+    assert "install-jit-cache-wheel" in candidates(layer, capability)[name].why_missing
+
+    module = f"fused_moe_{capability // 10}0"
+    (tmp_path / "AOT" / module).mkdir(parents=True)
+    (tmp_path / "AOT" / module / f"{module}.so").touch()
+    assert candidates(layer, capability)[name].why_missing is None
+
+
+def test_the_fp8_kernel_is_warmed_up_for_every_tile_and_with_its_largest_workspace_first():
     def decides_tile(size):
         """FlashInfer swaps the operands below 32 or 64 tokens, and then steps by 8 tokens."""
         return size < 32, size < 64, size <= 64, -(-size // (8 if size < 64 else 128))
@@ -145,7 +171,7 @@ def test_the_fp8_kernel_is_warmed_up_for_every_tile_that_it_can_choose():
     for limit in 5, 32, 100, 8192:
         sizes = flashinfer_experts.fp8_warm_up_sizes(limit)
         unseen = {*map(decides_tile, range(1, limit + 1))} - {*map(decides_tile, sizes)}
-        assert (unseen, max(sizes)) == (set(), limit)
+        assert (unseen, max(sizes), sizes[0]) == (set(), limit, limit)
 
 
 def expected_results(layer, plain, x, assigned, activations):
@@ -263,6 +289,16 @@ def test_only_a_few_tokens_may_have_the_error_of_a_neighboring_code():
     for value in 0, torch.nan:
         few[0] = value
         assert experts_error(few.bfloat16(), expected, formats.NVFP4) > 1
+
+
+def test_a_token_of_a_dead_expert_may_be_flushed_to_zero():
+    found = Noise()(2, 64).bfloat16()
+    found[1] *= 1e-38
+    flushed = found.float().masked_fill(found.abs() < torch.finfo().tiny, 0)
+    assert not torch.equal(found.float(), flushed)
+    assert experts_error(found, flushed) <= 1
+    found[1] = 1e-6
+    assert experts_error(found, flushed) > 1
 
 
 @pytest.mark.full

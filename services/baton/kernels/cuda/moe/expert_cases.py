@@ -25,6 +25,9 @@ from baton.kernels.reference.activation_quantization import ActivationFormat, ro
 # The second matmul's input is quantized after the first has rounded it, so now and then a value
 # gets the neighboring code. A few tokens may therefore be off by half the step between two codes.
 _HALF_STEP: dict[Element, float] = {"fp8": 2**-4, "fp4": 2**-2}
+# A dead expert's results can be subnormal, and a GPU's atomic additions flush those to zero. A
+# token is therefore judged as if its largest value were at least this.
+_MIN_SIZE = 1e-8
 _REFERENCE_ROWS = 2048  # the reference holds this many rows of a matrix in float32 at a time
 # The batches' sizes, in tokens for each SM. On an H100 they are 264 and 2,112 tokens.
 _DISTINCT_TOKENS, _PREFILL_TOKENS = 2, 16
@@ -41,7 +44,7 @@ def experts_error(
         return float("inf")
     tolerance, limits = matmul_tolerance(found.dtype), torch.finfo(found.dtype)
     sizes = expected.abs().amax(1)
-    errors = (found.float() - expected).abs().amax(1) / sizes.clamp(min=limits.tiny)
+    errors = (found.float() - expected).abs().amax(1) / sizes.clamp(min=max(limits.tiny, _MIN_SIZE))
     errors = errors.nan_to_num(torch.inf).masked_fill(~(sizes < limits.max / 2), 0)
     if activations is None:
         return float(errors.max()) / tolerance

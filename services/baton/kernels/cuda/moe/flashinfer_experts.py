@@ -5,14 +5,12 @@ activation, and adds up each token's results. It skips an expert id of -1, never
 and takes its workspace from torch's allocator, so a CUDA graph can capture it.
 """
 
-import logging
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -35,8 +33,6 @@ from baton.kernels.cuda.quantized_activations import swizzle_scales
 from baton.kernels.cuda.trials.trial import Candidate
 from baton.kernels.params import SWIGLU, GluParams
 from baton.kernels.reference.activation_quantization import FP8_PER_GROUP, MXFP8, NVFP4
-
-logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 128  # FP4 experts are padded to multiples of this, in both of their sizes
 _MAX_GROWTH = 1.125  # the most that this padding may multiply their memory by
@@ -92,8 +88,8 @@ def candidates(layer: ExpertLayer, capability: int) -> list[Candidate[ExpertKern
     for name, weight_format, capabilities, kernel in kinds:
         why = layer.why_not(weight_format, capability, capabilities) or _why_unsupported(layer)
         missing = None if why else flashinfer_backend.why_unavailable(layer.device, layer.dtype)
-        if kernel is fp8 and not (why or missing):
-            missing = _why_no_nvcc()
+        if not (why or missing):
+            missing = _why_not_built(capability) or (_why_no_nvcc() if kernel is fp8 else None)
         found.append(Candidate(f"flashinfer.{name}", kernel, why, missing))
     return found
 
@@ -112,6 +108,21 @@ def _why_unsupported(layer: ExpertLayer) -> str | None:
             "with one global scale for each expert's gate and up projection"
         )
     return None
+
+
+@cache
+def _why_not_built(capability: int) -> str | None:
+    """FlashInfer would otherwise compile over a hundred CUTLASS files while the worker starts."""
+    name = f"gen_cutlass_fused_moe_sm{min(capability, 120)}_module"  # sm_121 has sm_120's
+    try:
+        if getattr(import_module("flashinfer.jit.fused_moe"), name)().is_compiled:
+            return None
+    except Exception as error:  # it writes the module's sources to its cache
+        return f"FlashInfer cannot look for its MoE kernels ({error})"
+    return (
+        "FlashInfer has no prebuilt MoE kernels for this GPU, and building them takes very long; "
+        "run `flashinfer install-jit-cache-wheel --mode minimal`"
+    )
 
 
 def _why_no_nvcc() -> str | None:
@@ -146,9 +157,12 @@ def fp8_warm_up_sizes(max_num_tokens: int) -> list[int]:
 
     The tile can change after each multiple of 8 up to 64, and after each multiple of 128. Below 32
     tokens, or 64 on an H20, the matmuls also swap their operands.
+
+    The largest comes first. In ascending order, torch would keep a workspace for each of the sizes,
+    and those would fill the GPU.
     """
     sizes = 31, 63, *range(8, 65, 8), *range(128, max_num_tokens + 128, 128)
-    return sorted({min(size, max_num_tokens) for size in sizes})
+    return sorted({min(size, max_num_tokens) for size in sizes}, reverse=True)
 
 
 def _prepare_nvfp4(layer: ExpertLayer) -> _FusedExperts:
@@ -174,7 +188,7 @@ def _prepare_mxfp4(layer: ExpertLayer) -> _FusedExperts:
 
 
 def _prepare_mxfp4_a16(layer: ExpertLayer) -> _FusedExperts:
-    library, (codes, scales) = _library(), _stack_fp4(layer)
+    library, (codes, scales) = import_module("flashinfer.fused_moe"), _stack_fp4(layer)
     codes = [library.interleave_moe_weights_for_sm90_mixed_gemm(each, "fp4") for each in codes]
     fold: Callable[[Tensor], Tensor] = library.interleave_moe_scales_for_sm90_mixed_gemm
     scales = [fold(each).view(torch.int32) for each in scales]
@@ -185,11 +199,12 @@ def _create(
     layer: ExpertLayer, codes: list[Tensor], quant_scales: list[Tensor], options: Arguments
 ) -> _FusedExperts:
     """Adds the layer's biases and activation to its converted up and down projections."""
+    activations = import_module("flashinfer.fused_moe").ActivationType
     arguments = {
         "fc1_expert_weights": codes[0],
         "fc2_expert_weights": codes[1],
         "quant_scales": quant_scales,
-        "activation_type": _library().ActivationType[_activation_name(layer)],
+        "activation_type": activations[_activation_name(layer)],
     }
     for name, (projection, outputs, _) in zip(("fc1", "fc2"), _padded_shapes(layer), strict=True):
         if projection.bias is not None:
@@ -236,15 +251,3 @@ def _swizzled(scales: Tensor) -> Tensor:
 def _as_int64(codes: list[Tensor]) -> list[Tensor]:
     """FlashInfer recognizes the weights for FP4 tensor cores by this dtype."""
     return [each.view(torch.int64) for each in codes]
-
-
-@cache
-def _library() -> Any:
-    """Imports `flashinfer.fused_moe`, and warns once if its first use may have to build it."""
-    if not find_spec("flashinfer_jit_cache"):
-        logger.warning(
-            "flashinfer-jit-cache is not installed, so FlashInfer has to build its MoE kernels. "
-            "It does that once, but it takes very long. To avoid it, run `flashinfer "
-            "install-jit-cache-wheel`, or give this kernel's name to --exclude-kernels."
-        )
-    return import_module("flashinfer.fused_moe")

@@ -11,7 +11,7 @@ from baton.models.config import ModelConfig
 from baton.models.loading.hashing import TensorPart
 from baton.models.loading.tensors import FLOAT_DTYPES, RandomTensorSource, TensorSource
 from baton.models.quantization import online
-from baton.models.quantization.dummy import random_slice
+from baton.models.quantization.dummy import INPUT_SCALE, random_slice
 from baton.models.quantization.format import (
     CheckpointFormat,
     StoredModule,
@@ -81,7 +81,9 @@ class Matrix:
 
     def input_scale(self) -> float | None:
         """Returns the calibrated global scale of NVFP4 inputs, if the checkpoint has one."""
-        return self.format.input_scale(self.stored) if isinstance(self.format, Fp4Format) else None
+        if not isinstance(self.format, Fp4Format) or not self.format.has_input_scales:
+            return None
+        return self.format.input_scale(self.stored) if self.stored.has_files else INPUT_SCALE
 
     def read_floats(self, tensor: str, rows: range, *others: range) -> TensorPart:
         """Reads a slice of the unquantized `weight`, or of the `bias`."""
@@ -239,10 +241,17 @@ def is_embedding(module: str) -> bool:
 
 
 def require_same_encoding(matrices: Sequence[Matrix]) -> None:
-    """Raises a `StartupError` unless the matrices of one fused kernel are encoded alike."""
+    """Raises a `StartupError` unless the matrices of one fused kernel are encoded alike.
+
+    They may differ in whether they allow 4-bit activations.
+    """
+
+    def stored_as(matrix: Matrix) -> WeightEncoding | None:
+        return matrix.encoding and replace(matrix.encoding, allows_fp4_activations=False)
+
     quantized = next((each for each in matrices if each.encoding), matrices[0])
     for other in matrices:
-        if quantized.encoding and other.encoding != quantized.encoding:
+        if quantized.encoding and stored_as(other) != stored_as(quantized):
             raise StartupError(
                 f"{quantized.name} is quantized ({quantized.encoding.layout.element}), so "
                 f"{other.name} must be present and quantized in the same way"

@@ -10,6 +10,7 @@ from baton.models.quantization.format import StoredSlice, WeightEncoding
 
 # The typical magnitude of the number that a random code stands for.
 _MAGNITUDES: dict[Element, int] = {"fp8": 64, "int8": 64, "int4": 4, "fp4": 3}
+INPUT_SCALE = 0.01  # the global scale of NVFP4 inputs, which suits activations of up to 27
 
 
 def random_slice(

@@ -40,6 +40,11 @@ class Fp4Format:
     global_scale_name: str | None = None
     global_scale_divides: bool = False
 
+    @property
+    def has_input_scales(self) -> bool:
+        """Whether this is NVFP4 with calibrated 4-bit activations."""
+        return self.encoding.allows_fp4_activations and self.global_scale_name is not None
+
     def with_fp4_activations(self) -> Self:
         """Returns the format of a checkpoint that declares 4-bit activations too."""
         return replace(self, encoding=replace(self.encoding, allows_fp4_activations=True))
@@ -71,8 +76,7 @@ class Fp4Format:
     def input_scale(self, module: StoredModule) -> float | None:
         """Returns the global scale of a module's NVFP4 inputs, if it has a usable one."""
         name = "input_global_scale" if self.global_scale_divides else "input_scale"
-        header = module.header(name) if self.encoding.allows_fp4_activations else None
-        if not (header and self.global_scale_name) or math.prod(header.shape) != 1:
+        if not (header := module.header(name)) or math.prod(header.shape) != 1:
             return None
         stored = float(module.read(name))
         if not 0 < stored < math.inf:  # an expert that got no token in the calibration has zero

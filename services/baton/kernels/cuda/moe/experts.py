@@ -5,7 +5,7 @@ token's top-k experts, as in `ExpertAssignments`.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -106,7 +106,10 @@ def pack_experts(
         return CudaExpertProjection(weight, None if bias is None else empty(bias, dtype), count > 1)
 
     def stored(matrix: Weight) -> StoredWeight:
-        return pack_quantized(matrix, device) if isinstance(matrix, QuantizedWeight) else matrix
+        if not isinstance(matrix, QuantizedWeight):
+            return matrix
+        # For experts, `input_scales` says whether the activations may have 4 bits.
+        return pack_quantized(replace(matrix, allows_fp4_activations=False), device)
 
     packed, input_scales = None, []
     for index, expert in zip(range(num_experts), experts, strict=True):

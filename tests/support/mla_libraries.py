@@ -156,6 +156,7 @@ class RaggedKernels:
             "flashinfer.prefill.get_fmha_module": lambda *variant: cutlass,
             "flashinfer.cascade.get_cascade_module": lambda: self,
             "torch.cuda.get_device_properties": lambda device: gpu,
+            "baton.kernels.cuda.attention.flashinfer_backend.has_nvcc": lambda: True,
         }.items():
             monkeypatch.setattr(target, stand_in)
 

@@ -39,6 +39,8 @@ def warm_up(
     end = min(32, max_span_tokens, pool_tokens)
     decode = _dummy_span(groups, 0, end - 1, end, in_flight=True)
     spans = [_dummy_span(groups, 0, 0, end), decode]
+    if on_gpu and end > 2:  # latent attention has other kernels for fewer than 32 tokens
+        spans.insert(0, _dummy_span(groups, 0, 0, end - 1))
     if (num_drafts := min(_NUM_DRAFTS, max_drafts, end - 2)) > 0:
         spans += _spans_with_drafts(groups, end, num_drafts)
     # A CPU has no kernels to load for penalties, and their token counts would take its memory.

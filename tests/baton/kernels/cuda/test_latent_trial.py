@@ -13,16 +13,19 @@ from msgspec.structs import replace as replace_span
 pytest.importorskip("triton")
 
 from baton.cache.quantization import KVCodec
-from baton.kernels.cuda.attention import latent_trial, sparse_mla
+from baton.kernels.cuda.attention import latent_trial, sparse_mla, triton_mla
 from baton.kernels.cuda.attention.latent_cases import SourceShape, latent_tolerance
+from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.results import Gpu
 from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.kernels.interface import BatchLimits
 from baton.kernels.params import LatentAttentionParams
+from baton.runner import warmup
 from tests.support import mla_libraries
 from tests.support.cuda import DEVICE, ON_GPU, load_cuda
 from tests.support.families import family_checkpoint
+from tests.support.mla_launches import empty, ints, meta_pool
 from tests.support.plans import ManualRequest, generate, random_tokens, step
 
 WINDOW = SourceShape(512, 16, sliding_window=128)
@@ -92,6 +95,31 @@ def test_a_library_that_is_not_installed_is_reported_as_missing(monkeypatch):
     results = trial_record(SHAPES["v32"], 100).results
     assert [each.outcome for each in results.values()] == ["missing", "missing", "passed"]
     assert "extra `flash-mla`" in results["flash_mla"].reason
+
+
+@pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
+def test_the_warm_up_loads_all_that_triton_needs_if_it_wins_only_one_trial(monkeypatch, many):
+    launched, spans = set(), []
+
+    def launch(kernel, grid, *arguments, **constants):
+        launched.add((kernel, arguments[-5] if constants else None))  # the heads in a tile
+
+    def kernels_for(steps):
+        launched.clear()
+        for count, length in steps:
+            if (count >= triton_mla.MANY_TOKENS) == many:
+                tokens = TokenMetadata(ints(count), ints(count), ints(2), count, length)
+                source = triton_mla.PagedLatentSource(meta_pool(576), None, ints(count, 2048))
+                layer, q = LatentAttentionParams(128, 512, 0.1), empty(count, 128 * 576)
+                triton_mla.latent_attention(q, tokens, layer, [source], empty(2**26))
+        return set(launched)
+
+    monkeypatch.setattr(triton_mla, "launch", launch)
+    monkeypatch.setattr(triton_mla, "num_sms", lambda device: 132)
+    monkeypatch.setattr(warmup, "plan_from_spans", spans.extend)
+    warmup.warm_up(SimpleNamespace(launch=lambda plan: list), [], 4096, 4096, 0)
+    warm = kernels_for((span.end - span.start, span.end) for span in spans)
+    assert warm == kernels_for((count, 4096) for count in range(1, 100))
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from baton.cache.quantization import KVCodec
-from baton.kernels.cuda.attention import unabsorbed_mla
+from baton.kernels.cuda.attention import flashinfer_backend, unabsorbed_mla
 from baton.kernels.cuda.attention.latent_cases import SourceShape
 from baton.kernels.cuda.attention.metadata import AttentionMetadata
 from baton.kernels.cuda.attention.ragged_prefill import FlashAttentionPrefill
@@ -143,6 +143,13 @@ def test_each_gpu_prefers_the_kernel_that_is_built_for_it(ragged):
     assert found == {chip: f"flashinfer.{name}" for chip, name in expected.items()}
     assert trial_record(90, excluded=["flashinfer"]).winner == "absorbed"
     assert trial_record(90, setting="triton").winner == "absorbed"
+
+
+@without_gpu
+def test_without_nvcc_only_fa2_is_missing(ragged, monkeypatch):
+    monkeypatch.setattr(flashinfer_backend, "has_nvcc", lambda: False)
+    assert trial_record(80).results["flashinfer.fa2"].outcome == "missing"
+    assert trial_record(90).winner == "flashinfer.fa3"
 
 
 @pytest.mark.gpu

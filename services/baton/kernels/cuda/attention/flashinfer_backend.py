@@ -53,6 +53,12 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def has_nvcc() -> bool:
+    """Whether FlashInfer can build a kernel that flashinfer-jit-cache does not have."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    return bool(shutil.which("nvcc")) or Path(home, "bin/nvcc").exists()
+
+
 def version() -> str:
     """Returns the version of the installed FlashInfer."""
     return str(import_module("flashinfer").__version__)
@@ -248,7 +254,6 @@ def _why_no_build(device: torch.device) -> str | None:
     # need not be activated.
     if not shutil.which("ninja"):
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    if shutil.which("nvcc") or Path(home, "bin/nvcc").exists() or find_spec("flashinfer_jit_cache"):
+    if has_nvcc() or find_spec("flashinfer_jit_cache"):
         return None
     return "FlashInfer finds neither nvcc (set CUDA_HOME) nor the package flashinfer-jit-cache"

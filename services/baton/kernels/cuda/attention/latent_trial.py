@@ -24,7 +24,7 @@ from baton.kernels.cuda.attention.latent_cases import (
     SourceShape,
     TrialSpans,
 )
-from baton.kernels.cuda.attention.triton_mla import PagedLatentSource
+from baton.kernels.cuda.attention.triton_mla import MANY_TOKENS, PagedLatentSource
 from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.hisparse.pool import CudaHiSparsePool
 from baton.kernels.cuda.kv_cache.pool import CudaPool
@@ -41,7 +41,6 @@ LatentKernel = Callable[
     [Tensor, TokenMetadata, LatentAttentionParams, Sequence[PagedLatentSource], Tensor], Tensor
 ]
 
-MANY_TOKENS = 32  # the warm-up has a prompt of this length, so it loads the kernels of both kinds
 _MAX_TRTLLM_TOKENS = 65_535  # the limit of its grid
 
 
@@ -197,15 +196,18 @@ def _batches(context: TrialContext, has_many_tokens: bool) -> dict[str, list[tup
     def decodes(count: int) -> list[tuple[int, int]]:
         return [(1, 1), (1, min(130, longest)), *[(1, medium)] * (count - 2)]
 
+    # An eager step's list of slots is only as wide as its contexts, and a library picks its kernel
+    # by that width.
+    narrow = {"short prompts": [(short, short)]}
     if has_many_tokens:
         chunk = min(max(8 * sm_count, MANY_TOKENS), long)
         prompts = [(short, short), (1, medium), (chunk, long)]
-        return {"decode": decodes(max(sm_count, MANY_TOKENS)), "prompts": prompts}
+        return {"decode": decodes(max(sm_count, MANY_TOKENS)), "prompts": prompts} | narrow
     return {
         "long decode": [(1, long)],
         "decode": decodes(min(sm_count, 23)),
         "prompts": [(short, short), (min(3, medium), medium)],
-    }
+    } | narrow
 
 
 def latent_case(
@@ -216,7 +218,7 @@ def latent_case(
     name: str,
     spans: Sequence[tuple[int, int]],
 ) -> Case:
-    """Builds one call on spans of (query length, sequence length). `prompts` run eagerly."""
+    """Builds one call on spans of (query length, sequence length). Only decodes run in graphs."""
     device, dtype, width = context.device, context.dtype, shapes[0].width
     batch, noise = TrialSpans(spans, device, num_padding=1), Noise(device, dtype)
     scratch = [ScratchSource(shape, batch, dtype, seed) for seed, shape in enumerate(shapes)]
@@ -232,10 +234,11 @@ def latent_case(
         lse = lse if layer.sinks is None else torch.logaddexp(lse, layer.sinks.double())
         return (scores - lse[:, None]).exp() @ keys[:, : layer.value_dim]
 
-    in_graph = name != "prompts" and context.max_decode_graph_size > 0
+    is_decode = all(count == 1 for count, _ in spans)
+    in_graph = is_decode and context.max_decode_graph_size > 0
     tokens = batch.tokens(context.limits.context_length if in_graph else None)
     words = triton_mla.workspace_words(layer, 1, num_sms(device))
     workspace = torch.full([words], torch.nan, device=device)
     run = partial(kernel, q, tokens, layer, [each.source for each in scratch], workspace)
-    is_timed = name != "prompts" or len(q) >= MANY_TOKENS
+    is_timed = is_decode or len(q) >= MANY_TOKENS
     return Case(name, run, batch.error(expected, dtype), in_graph=in_graph, is_timed=is_timed)

@@ -32,6 +32,9 @@ logger = logging.getLogger(__name__)
 
 # A split of this many keys is worth the cost of merging it, however busy the GPU is.
 _LONG_SPLIT = tl.constexpr(4096)
+# Steps of this many tokens or more may take another library's kernel than smaller ones. The warm-up
+# has prompts of this length and of one token less, so it loads the kernels of both kinds.
+MANY_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,10 @@ def latent_attention(
     *larger, smallest = [tiles] if tiles else choices
     for each in larger:
         try:
-            return _launch(q, tokens, layer, sources, workspace, each, is_small)
+            return _launch(q, tokens, layer, sources, workspace, each)
         except triton.OutOfResources as error:  # Triton remembers this, and launches nothing
             _warn_once(f"latent attention takes a smaller tile than {each}: {error}")
-    return _launch(q, tokens, layer, sources, workspace, smallest, is_small)
+    return _launch(q, tokens, layer, sources, workspace, smallest)
 
 
 @cache
@@ -126,7 +129,6 @@ def _launch(
     sources: Sequence[PagedLatentSource],
     workspace: Tensor,
     tiles: LatentTiling,
-    is_small: bool,
 ) -> Tensor:
     num_tokens, width, sm_count = len(q), sources[0].paged.width, num_sms(q.device)
     value_block, rope_block = _column_blocks(layer, width)
@@ -156,9 +158,8 @@ def _launch(
         **codec_constants(a.paged.codec),
         num_warps=tiles.warps,
     )
-    # The merge is launched for every small batch, even if it has nothing to do, so that the warm-up
-    # compiles it.
-    if splits > 1 or is_small:
+    # The warm-up's contexts are too short to be split, and its steps must compile the merge too.
+    if splits > 1 or num_tokens <= MANY_TOKENS:
         shape = layer.num_heads, layer.value_dim, value_block, max(1, 4096 // value_block)
         launch(_merge, (vectors,), workspace, num_splits, out, vectors, max(splits, 1), *shape)
     return out

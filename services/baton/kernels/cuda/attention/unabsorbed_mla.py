@@ -11,6 +11,7 @@ that is left, and its result is merged in by the log-sum-exp.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -133,17 +134,25 @@ class UnabsorbedStep:
         widths = dims.kv_lora_rank, dims.kv_lora_rank + dims.rope_dim, dims.kv_lora_rank
         borrowed = [q_nope.new_empty(num_tokens, dims.num_heads, width) for width in widths]
         del borrowed
-        q = concat([q_nope, q_rope], dims.num_heads).view(num_tokens, dims.num_heads, -1)
         if self.indices is None:
-            return self._attend_chunks(q, layer, cache)
-        own = self._attend_chunks(q.index_select(0, self.indices), layer, cache)
-        out = own.new_empty(num_tokens, own.shape[1]).index_copy_(0, self.indices, own)
-        if len(others := self.absorbed_indices):
-            parts = (each.index_select(0, others) for each in (q_nope, q_rope))
-            out.index_copy_(0, others, absorbed(*parts))
+            return self._attend_chunks(q_nope, q_rope, layer, cache)
+        # The absorbed spans run first, so that no other result adds to their memory.
+        unabsorbed = partial(self._attend_chunks, layer=layer, cache=cache)
+        results = [
+            (indices, run(q_nope.index_select(0, indices), q_rope.index_select(0, indices)))
+            for indices, run in ((self.absorbed_indices, absorbed), (self.indices, unabsorbed))
+            if len(indices)
+        ]
+        out = q_nope.new_empty(num_tokens, dims.num_heads * dims.value_dim)
+        for indices, result in results:
+            out.index_copy_(0, indices, result)
         return out
 
-    def _attend_chunks(self, q: Tensor, layer: MLAParams, cache: PagedLayer) -> Tensor:
+    def _attend_chunks(
+        self, q_nope: Tensor, q_rope: Tensor, layer: MLAParams, cache: PagedLayer
+    ) -> Tensor:
+        heads = self.dims.num_heads
+        q = concat([q_nope, q_rope], heads).view(len(q_nope), heads, -1)
         first, *later = self.chunks
         out, lse = first.attend(q, *self.expand(first, layer, cache))
         for chunk in later:
@@ -220,7 +229,8 @@ class UnabsorbedMLA:
         """Plans a step in which `spans` are unabsorbed. They have the longest prefix first."""
         query_lens = np.diff(metadata.query_start_loc)
         qo_indptr = _offsets(query_lens[spans])
-        chunks, pieces, num_pieces = [], [], 0
+        chunks: list[_Chunk] = []
+        pieces, num_pieces = [], 0
         plans: dict[tuple[bool, bytes], RaggedFn] = {}
         for firsts, lens in self._divide(query_lens[spans], metadata.seq_lens[spans]):
             causal, count, kv_indptr = not chunks, len(lens), _offsets(lens)

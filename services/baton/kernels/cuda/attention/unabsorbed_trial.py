@@ -103,6 +103,8 @@ class UnabsorbedTrial:
         if why_not := why_not_asked(context) or why_not:
             return Candidate(f"flashinfer.{name}", kernel, why_not)
         why_missing = flashinfer_backend.why_unavailable(context.device, context.dtype)
+        if name == "fa2" and not (why_missing or flashinfer_backend.has_nvcc()):
+            why_missing = "flashinfer-jit-cache lacks these heads, so it needs nvcc; set CUDA_HOME"
         return Candidate(f"flashinfer.{name}", kernel, why_missing=why_missing)
 
     def _cases(self, kernel: Kernel) -> Iterator[Case]:

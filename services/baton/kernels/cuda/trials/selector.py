@@ -178,6 +178,8 @@ class KernelSelector:
         except Exception as error:  # a failed build or an unsupported shape can raise anything
             logger.debug("the trial of %s failed", candidate.name, exc_info=True)
             result = Result("failed", f"{type(error).__name__}: {_one_line(error)}")
+            if "FLASHINFER_NO_DOWNLOAD" in str(error) and not together:  # it lacks a cubin
+                result = Result("missing", _one_line(error))
         try:
             release_memory(self.device)
         except RuntimeError as error:  # after an illegal access, every CUDA call fails

@@ -8,6 +8,7 @@ from statistics import mean, median
 import click
 import torch
 
+from baton.kernels.cuda.attention.fallback import is_fallback
 from baton.kernels.select import select_backend, select_device
 from baton.models.config import ModelConfig
 from baton_common import logs
@@ -115,7 +116,7 @@ def _whole_batches(steps: list[StepTiming], batch: int) -> list[StepTiming]:
 def refuse_fallback(settings: WorkerSettings, model: TimedEngine) -> None:
     """Fails the command if attention fell back to Triton although that was not asked for."""
     description = model.backend.description
-    is_unasked = settings.attention_backend != "triton" and "Triton attention" in description
+    is_unasked = settings.attention_backend != "triton" and is_fallback(description)
     if is_unasked and model.backend.device.type == "cuda":
         raise click.ClickException(f"these figures measure a fallback backend: {description}")
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from baton.kernels.cuda.attention.fallback import is_fallback
 from tests.support.oracle import TOLERANCE, Oracle
 
 
@@ -38,5 +39,8 @@ class Judge:
 
 def assert_backend(description, attention, *, on_gpu):
     """Checks the backend's description, since a fallback would give correct outputs too."""
-    wanted = ["cuda (", f", {attention} ", *(["decode graphs"] if on_gpu else [])]
-    assert all(each in description for each in wanted), f"{attention} fell back: {description}"
+    wanted = ["cuda (", *(["decode graphs"] if on_gpu else [])]
+    # Where FlashInfer is expected, Triton may still win a trial by its speed.
+    is_right = ", Triton " in description if attention == "Triton" else not is_fallback(description)
+    is_right &= all(each in description for each in wanted)
+    assert is_right, f"{attention} fell back: {description}"

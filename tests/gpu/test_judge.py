@@ -32,6 +32,8 @@ def test_the_judge_finds_a_wrong_context_a_wrong_token_and_nan(tmp_path, dtype):
     [
         "cuda (NVIDIA H100, decode graphs, Triton attention: FlashInfer failed with OSError)",
         "cuda (NVIDIA H100, no graphs, FlashInfer 0.7.0 attention)",
+        "cuda (NVIDIA H100, decode graphs, FlashInfer 0.7.0 attention: fa2 for decode, and in part "
+        "Triton: it was the fastest in its trial; flashinfer.fa2 wrong (a whole prompt))",
         "reference (cuda:0)",
     ],
 )
@@ -40,3 +42,12 @@ def test_a_fallback_is_a_failure(description):
     assert_backend(intended, "FlashInfer", on_gpu=True)
     with pytest.raises(AssertionError, match="fell back"):
         assert_backend(description, "FlashInfer", on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    ["Triton attention", "FlashInfer 0.7.0 attention: fa3 for prompts, and in part Triton"],
+)
+def test_triton_may_win_by_its_speed(kernels):
+    description = f"cuda (NVIDIA H100, decode graphs, {kernels}: it was the fastest in its trial)"
+    assert_backend(description, "FlashInfer", on_gpu=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from baton.kernels.cuda.attention import flashinfer_backend
+from baton.kernels.cuda.attention.fallback import TRITON_WON
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.results import Result
 from baton_common.errors import StartupError
@@ -50,7 +51,7 @@ class AttentionReport:
             reason = TRITON_ASKED
         elif reason and reason not in self._why_triton:
             logger.warning("using Triton attention, a slower path: %s%s", self._where, reason)
-        self._why_triton[reason or "it was the fastest in its trial"] = None
+        self._why_triton[reason or TRITON_WON] = None
 
     def refusal(self, reason: str) -> StartupError:
         """Returns the error for a worker that must use FlashInfer, and cannot for this `reason`."""

@@ -14,6 +14,9 @@ RUN sh docker/install.sh --requirements pyproject.toml --extra cuda --extra redi
 # FlashInfer's prebuilt kernels, for all GPUs. "--mode minimal --sm sm90a" takes only Hopper's.
 ARG FLASHINFER_KERNELS="--mode all"
 RUN PIP_NO_CACHE_DIR=1 flashinfer install-jit-cache-wheel --cuda-version 13.0 ${FLASHINFER_KERNELS}
+# The trtllm-gen kernels, which only B200 and B300 use. An empty value leaves them out.
+ARG FLASHINFER_CUBINS=1
+RUN [ -z "${FLASHINFER_CUBINS}" ] || PIP_NO_CACHE_DIR=1 flashinfer install-cubin-wheel
 
 COPY . .
 RUN sh docker/install.sh --no-deps .

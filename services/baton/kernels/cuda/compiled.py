@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.distributed.moe_dispatch import RunEagerly, run_now
 from baton.kernels.cuda.attention.metadata import AttentionBackend, AttentionFn, AttentionMetadata
+from baton.kernels.cuda.attention.page_tails import clean_page_tails
 from baton.kernels.cuda.attention.piecewise import PiecewiseAttention
 from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
 from baton.kernels.cuda.graph_shapes import GraphKey, GraphSet
@@ -147,6 +148,8 @@ class CudaForward:
         With a `graph`, the batch is padded to its size and goes to the graphs' buffers.
         """
         by_group = self._builder.attention_metadata(batch)
+        for index in self._kernels.attention.reads_whole_pages:
+            clean_page_tails(self._trace.pools[index].memory, by_group[index])
         metadata = self._builder.build(batch, by_group, graph)
         num_tokens, unabsorbed = len(batch.input_ids), None
         if graph is None:

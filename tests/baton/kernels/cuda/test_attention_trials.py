@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from baton.cache.quantization import KVCodec
 from baton.cache.spec import FullAttentionSpec, KVCacheGroup, SlidingWindowSpec
-from baton.kernels.cuda.attention import flashinfer_trtllm, kv_write_trial, split_kv
+from baton.kernels.cuda.attention import flashinfer_trtllm, kv_write_trial, mixed, split_kv
 from baton.kernels.cuda.attention.flashinfer_backend import FlashInferBackend
 from baton.kernels.cuda.attention.paged_cases import AttentionCases, AttentionShape, Problem
 from baton.kernels.cuda.attention.paged_choice import choose_attention
@@ -213,7 +213,7 @@ def test_the_winners_together_serve_a_step_with_decodes_and_prompts(flashinfer):
     backend, layer = choose_attention(context).backends[0], context.trace.attention_layers[0]
     shape = AttentionShape(context.trace.pools[0].group, 2, 128, layer.scale)
     for chunk in 20, 256:
-        problem = Problem(context, shape, [(1, 200), (4, 9), (chunk, 256)], has_nan=False)
+        problem = Problem(context, shape, [(1, 200), (4, 9), (chunk, 256)])
         attend = backend.plan(problem.metadata, None, for_graph=False)
         assert problem.error(attend(problem.q, problem.cache, None)) <= 1
     assert not flashinfer or flashinfer.launches[-4:] == [
@@ -222,6 +222,29 @@ def test_the_winners_together_serve_a_step_with_decodes_and_prompts(flashinfer):
         ("fa2", 5),
         ("fa3", 256),
     ]
+
+
+@FULL
+@without_gpu
+def test_kernels_for_prompts_are_loaded_at_start_even_if_their_trials_are_cached(flashinfer):
+    for _ in range(2):
+        flashinfer.launches.clear()
+        choose_attention(tried(paged(width=64), 90, backend="flashinfer"))
+    assert flashinfer.launches == [("fa3", 1), ("fa3", 17), ("fa2", 1), ("fa2", 17)]
+
+
+@without_gpu
+def test_a_long_mixed_step_with_sinks_keeps_the_fastest_kernels(flashinfer, monkeypatch):
+    context = context_of(paged(has_sinks=True), 90)
+    backend = choose_attention(context).backends[0]
+    shape = AttentionShape(context.trace.pools[0].group, 2, 128, 128**-0.5, has_sinks=True)
+    problem = Problem(context, shape, [(1, 200), (20, 20)])
+    scores = 2 * 32 * (200 + 20)
+    for limit, expected in (scores, []), (scores - 1, [("fa2", 1), ("fa2", 20)]):
+        monkeypatch.setattr(mixed, "_MAX_LIGHT_SCORES", limit)
+        attend = backend.plan(problem.metadata, None, for_graph=False)
+        assert problem.error(attend(problem.q, problem.cache, problem.sinks)) <= 1
+        assert flashinfer.launches == expected
 
 
 def unbuildable(monkeypatch):

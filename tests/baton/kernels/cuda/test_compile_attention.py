@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from baton.kernels.cuda.attention import split_kv
+from baton.kernels.cuda.attention import page_tails, split_kv
 from baton.kernels.cuda.attention.metadata import AttentionMetadata
 from baton.kernels.cuda.attention.triton_backend import TritonAttentionBackend
 from baton.kernels.params import AttentionParams
@@ -39,8 +40,9 @@ def compile_attention(chip):
             backend.plan(metadata, None, for_graph=False)(q, cache, sinks)
         for has_starts in False, True:  # as FlashInfer's FA2 and trtllm-gen use it
             split_kv.compile_merge(q, sinks, has_starts=has_starts)
+        page_tails.clean_page_tails(cache[None], replace(metadata, seq_lens=lengths - 1))
     merges = [each for each in compiled.values() if each.name == "_merge"]
-    assert (len(compiled), len(merges)) == (10, 6)
+    assert (len(compiled), len(merges)) == (12, 6)
     return {
         "defects": find_defects(compiled.values()),
         "spilling_merges": sum(spilled_bytes(each) > 0 for each in merges),

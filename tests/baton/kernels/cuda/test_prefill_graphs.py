@@ -1,5 +1,7 @@
 """Checks the CUDA graphs of steps with prompts: their answers, padding and launches."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,8 @@ from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.compiled import CudaForward
 from baton.kernels.cuda.graph_shapes import GraphKey, GraphSet
 from baton.kernels.cuda.sampling import sample
+from baton.kernels.cuda.trials.results import Gpu
+from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.runner.request_states import plan_from_spans
 from tests.support.cuda import (
     ON_GPU,
@@ -24,10 +28,12 @@ from tests.support.cuda import (
     skip_launches,
 )
 from tests.support.families import FAMILIES, family_checkpoint
+from tests.support.flashinfer_attention import FlashInferKernels
 from tests.support.mtp import mtp_checkpoint
 from tests.support.oracle import Oracle
 from tests.support.plans import ManualRequest, load_small, random_tokens, step
 
+META = torch.device("meta")
 SETTINGS = {
     "disable_prefill_cuda_graph": False,
     "cuda_graph_max_bs_prefill": 32,
@@ -133,40 +139,79 @@ class Launches(TorchDispatchMode):
         return lambda: self.seen.append("replay")
 
 
-@pytest.mark.parametrize("family", ["llama", *KINDS])
-def test_a_step_with_a_prompt_takes_at_most_three_launches_for_each_layer(monkeypatch, family):
-    seen = skip_launches(monkeypatch)
-    pretend_to_pin(monkeypatch)
+def count_launches(monkeypatch, seen, family, spans, shape=None, **options):
+    """Returns the launches of a step from Python, after its planning, for each layer.
+
+    Each of `spans` is its start and its end. `seen` gets an entry for each kernel's launch.
+    """
     launches = Launches(seen)
     monkeypatch.setattr(
         cuda_graphs, "graph_capturer", lambda _: cuda_graphs.GraphCapturer(launches)
     )
     monkeypatch.setattr(graph_shapes, "decode_sizes", lambda max_num_spans: [1])
-    counts = {}
-    for largest in 0, 16:
-        backend = CudaBackend(
-            torch.device("meta"), torch.bfloat16, attention="triton", max_prefill_graph_size=largest
-        )
-        runner = random_executor(backend, sample, model_type=family, **FAMILIES[family])
-        forward = runner._forward
+    monkeypatch.setattr(graph_shapes, "prefill_sizes", lambda largest: [largest] * bool(largest))
+    backend = CudaBackend(META, torch.bfloat16, **options)
+    runner = random_executor(backend, sample, model_type=family, **FAMILIES[family] | (shape or {}))
+    forward, plan = runner._forward, CudaForward._prepare
 
-        def counted(batch, forward=forward, largest=largest):
-            seen.clear()
-            with launches:
-                logits = forward(batch)
-            counts[largest] = len(seen)
-            raise StopIteration(logits)
+    def planned(*args):
+        result = plan(*args)
+        seen.clear()  # the uploads do not grow with the layers
+        return result
 
-        runner._forward = counted
-        with pytest.raises(StopIteration):
-            runner.launch(plan_from_spans(idle_spans(runner, 2, 33, 40)))
+    def counted(batch):
+        with launches, monkeypatch.context() as patch:
+            patch.setattr(CudaForward, "_prepare", planned)
+            forward(batch)
+        raise StopIteration
+
+    runner._forward = counted
+    inputs = [idle_spans(runner, 2, *span)[i] for i, span in enumerate(spans)]
+    with pytest.raises(StopIteration):
+        runner.launch(plan_from_spans(inputs))
     calls = forward._trace.calls
     num_layers = sum(
         len(calls[name]) for name in ("attention", "latent_attention", "causal_conv1d")
     )
-    per_step = 3 + len(forward._attention_backends)  # the uploads, the token ids and the last graph
-    assert counts[16] <= 2 * num_layers + per_step
-    assert counts[0] > 8 * num_layers
+    return (len(seen) - 2) / num_layers  # without the token ids and the last graph
+
+
+@pytest.mark.parametrize("family", ["llama", *KINDS])
+def test_a_step_with_a_prompt_takes_at_most_three_launches_for_each_layer(monkeypatch, family):
+    seen = skip_launches(monkeypatch)
+    pretend_to_pin(monkeypatch)
+    count = partial(count_launches, monkeypatch, seen, family, [(33, 40)] * 2, attention="triton")
+    assert count(max_prefill_graph_size=16) <= 3
+    assert count(max_prefill_graph_size=0) > 8
+
+
+@pytest.mark.skipif(ON_GPU, reason="it pretends to be on other GPUs")
+@pytest.mark.parametrize(
+    "spans", [[(0, 40), (0, 20)], [(199, 200), (0, 40)]], ids=["prompts", "mixed"]
+)
+@pytest.mark.parametrize(
+    ("family", "capability", "excluded"),
+    [
+        ("llama", 90, []),
+        ("llama", 90, ["flashinfer.fa2"]),  # Triton decodes, and FA3 runs prompts
+        ("gpt_oss", 90, []),
+        *(
+            pytest.param(family, capability, [], marks=pytest.mark.full)
+            for family in ("llama", "gpt_oss")
+            for capability in (80, 100)
+        ),
+    ],
+)
+def test_flashinfers_kernels_take_no_more_launches(
+    monkeypatch, family, capability, excluded, spans
+):
+    pytest.importorskip("flashinfer")
+    seen, kernels = skip_launches(monkeypatch), FlashInferKernels(monkeypatch)
+    kernels.launches = seen
+    selector = KernelSelector(META, gpu=Gpu("other", capability, 4), excluded=excluded)
+    options = {"selector": selector, "max_prefill_graph_size": 64}
+    assert count_launches(monkeypatch, seen, family, spans, {"head_dim": 64}, **options) <= 3
+    assert any(record.winner.startswith("flashinfer") for record in selector.records)
 
 
 def test_a_step_is_padded_by_at_most_an_eighth_beyond_512_tokens():

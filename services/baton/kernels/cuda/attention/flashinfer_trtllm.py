@@ -1,7 +1,7 @@
 """Paged attention with trtllm-gen, the kernels for Blackwell that FlashInfer loads as binaries.
 
 They load whole pages, and weight the rows after a context's end by 0. That is safe only if those
-rows are finite. A pool starts as zeros, and so they are as long as no model's values overflow.
+rows are finite, so `clean_page_tails` must run before each step.
 """
 
 from importlib.util import find_spec
@@ -21,6 +21,7 @@ from baton.kernels.streams import ALIGNMENT, upload
 
 _PAGE_SIZES = 16, 32, 64
 _MIN_SPLIT = 512  # in tokens
+_MAX_TILE = 256  # the most keys that a kernel loads at once
 # The kernels' own splits take under a third of this, and they do not check that they fit.
 _SCRATCH_BYTES = 64 * 2**20
 _LSE_BYTES = 2048  # what a log-sum-exp takes in the workspace, for each head of each sequence
@@ -43,7 +44,7 @@ def why_no_binaries() -> str | None:
     """Without this package, FlashInfer would download each kernel when a request first needs it."""
     if find_spec("flashinfer_cubin"):
         return None
-    return "trtllm-gen needs the package flashinfer-cubin"
+    return "trtllm-gen needs the package flashinfer-cubin; run `flashinfer install-cubin-wheel`"
 
 
 class TrtllmPromptBackend:
@@ -65,7 +66,7 @@ class TrtllmPromptBackend:
         assert prefix is None
         assert not for_graph
         layer, lengths, starts = self._layer, metadata.seq_lens, metadata.query_start_loc
-        spans, max_query_len = np.arange(len(lengths)), int(np.diff(starts).max())
+        spans, max_query_len = np.arange(len(lengths), dtype=np.int32), int(np.diff(starts).max())
         table = _page_table(metadata, spans, np.zeros_like(lengths), lengths)
         arrays = table.ravel(), lengths, starts, split_kv.offsets(lengths)
         pages, seq_lens, query_starts, kv_starts = upload(arrays, self._device)
@@ -148,7 +149,7 @@ class TrtllmDecodeBackend:
         )
         table = upload([found.table.ravel()], self._device)[0].view(found.table.shape)
         if for_graph:
-            self._graph_table[:count, : table.shape[1]].copy_(table)
+            self._graph_table[:count, : table.shape[1]].copy_(table[:, : self._max_pages])
             table, max_seq_len = self._graph_table[:count], self._max_pages * metadata.page_size
         fits = count <= self._max_sequences
         counters = self._counters if fits else _counters(table, count * layer.num_heads)
@@ -214,10 +215,11 @@ class TrtllmDecodeBackend:
 def _page_table(metadata: AttentionMetadata, spans: Ints, firsts: Ints, lengths: Ints) -> Ints:
     """Returns the pages of `lengths` tokens of these spans, from their pages `firsts` on.
 
-    A row is filled up with its last page, so that it names no page of another request.
+    A row is filled up with its last page, so that no tile of keys has a page of another request.
     """
     last = (lengths[:, None] - 1) // metadata.page_size
-    columns = firsts[:, None] + np.minimum(np.arange(last.max() + 1), last)
+    width = cdiv(int(lengths.max()), _MAX_TILE) * _MAX_TILE // metadata.page_size
+    columns = firsts[:, None] + np.minimum(np.arange(width), last)
     table: Ints = metadata.block_table[spans[:, None], columns]
     return table
 

@@ -11,6 +11,9 @@ from baton.kernels.cuda.attention.metadata import (
 )
 
 _WIDE_TILE = 128  # the tokens in a tile of FA3 and of trtllm-gen, for one head
+# More scores than this take an H100 about 0.1 ms, in which the host can make several launches.
+_MAX_LIGHT_SCORES = 2**26
+_DECODE_COST = 32  # reading a context takes about as long as scoring it for this many tokens
 
 
 class MixedAttention:
@@ -44,6 +47,26 @@ class MixedAttention:
             return out
 
         return attend
+
+
+class UndividedIfLight:
+    """Runs a mixed step on `single` if it is little work, and all other steps on `mixed`.
+
+    It is for kernels that take several launches each, which would hold up such a short step.
+    """
+
+    def __init__(self, mixed: AttentionBackend, single: AttentionBackend, num_heads: int) -> None:
+        self.can_cascade = mixed.can_cascade
+        self._mixed, self._single, self._num_heads = mixed, single, num_heads
+
+    def plan(
+        self, metadata: AttentionMetadata, prefix: AttentionMetadata | None, *, for_graph: bool
+    ) -> AttentionFn:
+        if not (for_graph or prefix) and 0 < metadata.num_leading_decodes < len(metadata.seq_lens):
+            tokens = np.maximum(np.diff(metadata.query_start_loc), _DECODE_COST, dtype=np.int64)
+            if tokens @ metadata.seq_lens * self._num_heads <= _MAX_LIGHT_SCORES:
+                return self._single.plan(metadata, None, for_graph=False)
+        return self._mixed.plan(metadata, prefix, for_graph=for_graph)
 
 
 class WideOrSplitAttention:

@@ -77,9 +77,9 @@ class Problem:
         spans: Sequence[Span],
         *,
         shared_pages: int = 0,
-        has_nan: bool = True,
+        has_finite_tails: bool = False,
     ) -> None:
-        """The rows that no span has written are NaN, or else very large."""
+        """Unwritten rows are NaN. With `has_finite_tails`, those in a span's page are large."""
         self._shape, self._dtype, device = shape, context.dtype, context.device
         self._noise, group = Noise(device, context.dtype), shape.group
         query_lens, seq_lens = np.array(spans, np.int32).T.copy()
@@ -94,12 +94,11 @@ class Problem:
         self.metadata = AttentionMetadata(starts, seq_lens, table, group.page_size)
 
         self.cache = self._random_cache(len(pages) + 1)
-        unwritten = [self.cache[0]]
+        nan = 0xFF if group.kv_codec else math.nan
+        self.cache[0] = nan
         for row, length in zip(table, seq_lens.tolist(), strict=True):
             last, offset = divmod(length - 1, group.page_size)
-            unwritten.append(self.cache[int(row[last]), :, :, offset + 1 :])
-        for each in unwritten:
-            each.fill_(0xFF if group.kv_codec else math.nan if has_nan else 1e4)
+            self.cache[int(row[last]), :, :, offset + 1 :].fill_(1e4 if has_finite_tails else nan)
 
         q_scale = _SCORE_SCALE / (shape.scale * _VALUE_SCALE * group.num_features**0.5)
         self.q = self._noise(int(starts[-1]), shape.num_heads, group.num_features, scale=q_scale)
@@ -118,7 +117,8 @@ class Problem:
         size = num_pages, len(group.parts), group.num_heads, group.page_size
         values = self._noise(math.prod(size), group.num_features, scale=_VALUE_SCALE)
         if codec := group.kv_codec:
-            values = torch.cat([quantize_kv(each, codec) for each in values.split(_QUANTIZE_ROWS)])
+            chunks = torch.split(values, _QUANTIZE_ROWS)
+            values = torch.cat([quantize_kv(each, codec) for each in chunks])
         return values.view(*size, -1)
 
     def _read(self, pages: Tensor, length: int, part: int, head: int) -> Tensor:
@@ -179,11 +179,11 @@ class AttentionCases:
         shape: AttentionShape,
         create: Callable[[Tensor, int, int], AttentionBackend],
         *,
-        has_nan: bool = True,
+        has_finite_tails: bool = False,
     ) -> None:
         """`create` takes a cache, the size of the largest graph, and a span's most pages."""
         self._context, self._shape, self._create = context, shape, create
-        self._problem = partial(Problem, context, shape, has_nan=has_nan)
+        self._problem = partial(Problem, context, shape, has_finite_tails=has_finite_tails)
         group, limits, sm_count = shape.group, context.limits, num_sms(context.device)
         self._max_pages = max_decode_pages(group, limits.context_length)
         self._max_length = min(limits.context_length, self._max_pages * group.page_size)

@@ -4,12 +4,14 @@ A group of keys and values has one trial for decode and one for prompts. A group
 one for both.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +20,16 @@ from baton.kernels.cuda.attention import flashinfer_backend, flashinfer_mla
 from baton.kernels.cuda.attention import flashinfer_trtllm as trtllm
 from baton.kernels.cuda.attention.flashinfer_backend import FlashInferBackend
 from baton.kernels.cuda.attention.metadata import (
+    MAX_DECODE_TOKENS,
     AttentionBackend,
+    AttentionMetadata,
     max_decode_pages,
 )
-from baton.kernels.cuda.attention.mixed import MixedAttention, WideOrSplitAttention
+from baton.kernels.cuda.attention.mixed import (
+    MixedAttention,
+    UndividedIfLight,
+    WideOrSplitAttention,
+)
 from baton.kernels.cuda.attention.paged_cases import AttentionCases, AttentionShape
 from baton.kernels.cuda.attention.planned_triton_mla import PlannedTritonMLA
 from baton.kernels.cuda.attention.report import (
@@ -53,6 +61,7 @@ class ChosenAttention:
 
     backends: Mapping[int, AttentionBackend] = field(default_factory=dict)
     describe: Callable[[], str] = str  # `AttentionReport.finish`, to call after all other trials
+    reads_whole_pages: Collection[int] = ()  # the groups that need `clean_page_tails`
 
 
 def choose_attention(context: TrialContext) -> ChosenAttention:
@@ -65,7 +74,7 @@ def choose_attention(context: TrialContext) -> ChosenAttention:
             backends[index] = backend
     if offloaded := trace.hisparse_attention:
         chooser.hisparse(offloaded)
-    return ChosenAttention(backends, chooser.report.finish)
+    return ChosenAttention(backends, chooser.report.finish, chooser.reads_whole_pages)
 
 
 class _Chooser:
@@ -74,6 +83,7 @@ class _Chooser:
     def __init__(self, context: TrialContext) -> None:
         self._context = context
         self.report = AttentionReport(context)
+        self.reads_whole_pages: list[int] = []
 
     def paged(self, index: int, layer: AttentionParams) -> AttentionBackend:
         context, pool = self._context, self._context.trace.pools[index]
@@ -99,24 +109,40 @@ class _Chooser:
         shape = _shape(group, layer)
         decode, _ = self._choose("decode", shape, for_decode, AttentionCases.for_decode)
         prompts, results = self._choose("prompts", shape, for_prompts, AttentionCases.for_prompts)
+        if _TRTLLM in (decode.name, prompts.name):
+            self.reads_whole_pages.append(index)
 
         cache, max_pages = pool.layers[0], max_decode_pages(group, context.limits.context_length)
         max_size = min(context.limits.max_num_spans, _MAX_EAGER_DECODES)
         decode_backend = decode.kernel(cache, context.max_decode_graph_size or max_size, max_pages)
         if decode is triton and prompts is triton:  # it balances a mixed step by itself
             return decode_backend
-        prompt_backend = prompts.kernel(cache, 0, max_pages)
-        splitting = [each for each in (fa2, triton) if results[each.name].outcome == "passed"]
+
+        @functools.cache
+        def create(name: str) -> AttentionBackend:
+            kernel = next(each.kernel for each in for_prompts if each.name == name)
+            backend = kernel(cache, 0, max_pages)
+            if context.selector.runs_trials:
+                _warm_up(backend, layer, cache, context.dtype)
+            return backend
+
+        prompt_backend = create(prompts.name)
+        splitting = [name for name in (_FA2, _TRITON) if results[name].outcome == "passed"]
         if prompts.name in _WIDE_SPEEDUPS and splitting:
-            self.report.add(splitting[0].name, "short prompts", {_FA2: results[_FA2]})
+            self.report.add(splitting[0], "short prompts", {_FA2: results[_FA2]})
             prompt_backend = WideOrSplitAttention(
-                *(prompt_backend, splitting[0].kernel(cache, 0, max_pages)),
+                *(prompt_backend, create(splitting[0])),
                 speedup=_WIDE_SPEEDUPS[prompts.name],
                 num_heads=layer.num_heads,
                 window=layer.sliding_window,
                 sm_count=num_sms(context.device),
             )
-        return MixedAttention(decode_backend, prompt_backend)
+        mixed = MixedAttention(decode_backend, prompt_backend)
+        # FA2 merges its splits within its one launch from Python, unless there are sinks.
+        has_two_launches = decode is fa2 and prompts is not triton and layer.sinks is None
+        if has_two_launches or not splitting:
+            return mixed
+        return UndividedIfLight(mixed, create(splitting[-1]), layer.num_heads)
 
     def dense_mla(self, index: int, layer: LatentAttentionParams) -> AttentionBackend | None:
         context, pool = self._context, self._context.trace.pools[index]
@@ -161,8 +187,8 @@ class _Chooser:
         reads_whole_pages = [each.kernel for each in candidates if each.name == _TRTLLM]
 
         def cases(create: Factory) -> Iterable[Case]:
-            has_nan = create not in reads_whole_pages
-            return select(AttentionCases(context, shape, create, has_nan=has_nan))
+            is_cleaned = create in reads_whole_pages
+            return select(AttentionCases(context, shape, create, has_finite_tails=is_cleaned))
 
         trial = Trial(f"attention for {purpose}", shape.describe(context), candidates, cases)
         try:
@@ -200,6 +226,18 @@ class _Chooser:
 
     def _why_no_fa3(self) -> str | None:
         return None if self._context.capability == 90 else "FA3 needs sm_90"
+
+
+def _warm_up(
+    backend: AttentionBackend, layer: AttentionParams, cache: Tensor, dtype: torch.dtype
+) -> None:
+    """Loads a backend's kernels, which neither a cached trial nor the worker's warm-up may run."""
+    page_size = cache.shape[3]
+    for count in 1, MAX_DECODE_TOKENS + 1:
+        starts, table = np.array([0, count], np.int32), np.zeros((1, count), np.int32)
+        metadata = AttentionMetadata(starts, starts[1:], table, page_size)
+        q = cache.new_zeros(count, layer.num_heads, layer.head_dim, dtype=dtype)
+        backend.plan(metadata, None, for_graph=False)(q, cache, layer.sinks)
 
 
 def _shape(group: KVCacheGroup, layer: AttentionParams) -> AttentionShape:

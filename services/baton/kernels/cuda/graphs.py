@@ -37,8 +37,7 @@ class GraphCapturer:
 
     def capture(self, work: Work) -> Work:
         """Runs `work` once, captures a second call, and returns the function that replays that."""
-        # A capture cannot compile or load kernels, or allocate cuBLAS's workspace for this stream.
-        # A warm-up run does all that first.
+        # A capture cannot compile or load kernels, so a warm-up run does that first.
         with self._recorder.on_stream():
             work()
         pieces = self._pieces = []
@@ -79,7 +78,7 @@ def graph_capturer(device: torch.device) -> GraphCapturer | None:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """All captures share a stream, because cuBLAS keeps tens of MiB for each that it has seen."""
+    """All captures share a stream, because torch has only 32 and then hands out the same again."""
     return torch.cuda.Stream(device)
 
 
@@ -90,11 +89,13 @@ class _CudaGraphRecorder:
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        torch.cuda.synchronize(self._stream.device)
+        self._drop_cublas_workspaces()
         torch.cuda.empty_cache()  # the graphs' pool cannot reuse what a warm-up run has cached
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize(self._stream.device)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._drop_cublas_workspaces()
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
@@ -104,6 +105,15 @@ class _CudaGraphRecorder:
     def end(self) -> Work:
         self._graph.capture_end()
         return self._graph.replay
+
+    def _drop_cublas_workspaces(self) -> None:
+        """Makes each capture allocate cuBLAS's workspace in the graphs' own memory pool.
+
+        torch frees a stream's workspace when any graph that was captured on it is destroyed, such
+        as a trial's. Graphs that shared the workspace would then write to freed memory.
+        """
+        torch.cuda.synchronize(self._stream.device)
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

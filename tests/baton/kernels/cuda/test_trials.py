@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
 import torch
 
+from baton.kernels.cuda.graphs import graph_capturer
 from baton.kernels.cuda.trials import results, selector
 from baton.kernels.cuda.trials.results import Gpu, ResultCache
 from baton.kernels.cuda.trials.selector import KernelSelector
@@ -128,6 +132,45 @@ def test_kernels_that_cannot_be_used_are_not_run_and_only_a_missing_one_is_a_war
     (warning,) = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
     assert "no_such_kernels cannot be imported" in warning
     assert "the extra `deep-gemm`" in warning
+
+
+def test_an_excluded_last_kernel_runs_only_where_no_other_can(caplog):
+    trial = Doubling(excluded=["triton"])
+    portable, other = trial.candidate("triton"), trial.candidate("torch", 9)
+    assert (trial.choose(other, portable), set(trial.calls)) == ("torch", {"torch"})
+    assert "--exclude-kernels" not in caplog.text
+    wrong, sibling = trial.candidate("torch", 1, torch.neg), trial.candidate("triton.fp8")
+    assert trial.choose(wrong, sibling, portable, shape="8") == "triton"
+    assert trial.outcomes == {"torch": "wrong", "triton.fp8": "excluded", "triton": "passed"}
+    assert trial.choose(portable, shape="16") == "triton"
+    assert caplog.text.count("--exclude-kernels names triton, but no other kernel can run") == 1
+
+
+def test_the_memory_of_a_failed_trial_is_free_before_a_step_is_measured(monkeypatch):
+    held, was_free = [], []
+
+    def cases(kernel):
+        x = X.clone()
+        held.append(weakref.ref(x))
+        yield Case("a ramp", lambda: kernel(x), within(X, atol=0))
+
+    monkeypatch.setattr(selector, "release_memory", lambda _: was_free.append(held[-1]() is None))
+    candidates = Candidate("broken", raising), Candidate("triton", torch.clone)
+    KernelSelector(DEVICE, repeats=1).choose(Trial("copy", "4", candidates, cases))
+    assert was_free == [True, True]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="cuBLAS needs a GPU")
+def test_a_graph_keeps_its_cublas_workspace_when_another_is_destroyed():
+    x, out = torch.ones(16, 2**16, device=DEVICE), torch.empty(16, 16, device=DEVICE)
+    kept, dropped = (  # cuBLAS splits so long a sum, and adds the parts in its workspace
+        graph_capturer(DEVICE).capture(lambda: torch.mm(x, x.T, out=out)) for _ in range(2)
+    )
+    del dropped
+    selector.release_memory(DEVICE)
+    out.zero_()
+    kept()
+    assert (out == 2**16).all()
 
 
 def test_a_worker_without_a_correct_kernel_refuses_to_start():
@@ -293,3 +336,26 @@ def test_a_collective_that_raises_on_one_rank_stops_the_start_and_is_left_out_ne
     with pytest.raises(StartupError, match=r"library .* build stopped, and left other ranks"):
         on_two_ranks(job)
     assert on_two_ranks(job) == [("nccl", {"nccl"})] * 2
+
+
+def test_workers_that_start_together_try_a_collective_kernel_only_once():
+    """Each would otherwise count the others' running trials as unfinished, and so as crashes."""
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def job(ranks):
+        def building(x):
+            has_begun.set()
+            may_end.wait(60)
+            return ranks.all_reduce(x)
+
+        trial = Doubling()
+        candidates = trial.candidate("flashinfer", 1, building), trial.candidate("nccl", 9)
+        return trial.choose(*candidates, collectives=ranks, is_collective=True), len(trial.calls)
+
+    with ThreadPoolExecutor(4) as workers:
+        first = workers.submit(on_two_ranks, job)
+        assert has_begun.wait(60)
+        later = [workers.submit(on_two_ranks, job) for _ in range(3)]
+        threading.Timer(0.2, may_end.set).start()
+    assert first.result() == [("flashinfer", 10)] * 2
+    assert [each.result() for each in later] == [[("flashinfer", 0)] * 2] * 3

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -48,14 +49,17 @@ class KernelSelector:
         repeats: int | None = None,
         timer: Timer | None = None,
     ) -> None:
-        """`excluded` has the names of candidates, or of their libraries, that must not be used."""
+        """`excluded` has the names of candidates, or of their libraries, to leave out.
+
+        An operation still falls back on its last candidate if no other can run it.
+        """
         self.device = device
         self.gpu = gpu or Gpu.of(device)
         self._excluded = excluded
         self._repeats = repeats or REPEATS.get(device.type, 0)
         self._timer = timer or device_timer(device)
         self._cache = ResultCache(self.gpu) if self._repeats else None
-        self._own_results: dict[tuple[str, str], dict[str, Result]] = {}
+        self._own_results: dict[tuple[str, str, bool], dict[str, Result]] = {}
         self._records: dict[tuple[str, str], TrialRecord] = {}
         self._warnings: set[tuple[str, str, str]] = set()
 
@@ -85,18 +89,20 @@ class KernelSelector:
         All ranks must make the same sequence of calls. Shapes can differ between ranks, so call
         this for every layer, and not for every distinct shape. A shape is tried only once.
         """
-        key = trial.operation, trial.shape
-        if key not in self._own_results:
-            self._own_results[key] = self._run(trial, collectives)
-        results = self._own_results[key]
-        if collectives and len(trial.candidates) > 1:
-            results = _agree(results, collectives)
-        record = TrialRecord(*key, results)
+        key, last = (trial.operation, trial.shape), trial.candidates[-1].name
+        record = self._agreed_record(trial, collectives, allows_last=False)
+        if not record.winner and record.results[last].outcome == "excluded":
+            self._warn_once(
+                (trial.operation, last, "excluded"),
+                f"--exclude-kernels names {last}, but no other kernel can run {trial.operation} "
+                f"({trial.shape}), so it is not left out there",
+            )
+            record = self._agreed_record(trial, collectives, allows_last=True)
         if key not in self._records:
             self._log(record)
         self._records[key] = record
         if (winner := record.winner) is None:
-            reasons = "; ".join(f"{name}: {each.reason}" for name, each in results.items())
+            reasons = "; ".join(f"{name}: {each.reason}" for name, each in record.results.items())
             raise StartupError(
                 f"No kernel is correct for {trial.operation} ({trial.shape}) on {self.gpu.name}. "
                 f"{reasons}. To report this, attach the output of `baton doctor`. "
@@ -104,15 +110,34 @@ class KernelSelector:
             )
         return next(each for each in trial.candidates if each.name == winner)
 
-    def _run(self, trial: Trial[Any], collectives: Collectives | None) -> dict[str, Result]:
-        """Returns this rank's results, from the cache or by running the candidates."""
-        results = {each.name: self._result_untried(each) for each in trial.candidates}
+    def _agreed_record(
+        self, trial: Trial[Any], collectives: Collectives | None, *, allows_last: bool
+    ) -> TrialRecord:
+        """Returns all ranks' results. With `allows_last`, the last candidate is never excluded."""
+        key = trial.operation, trial.shape, allows_last
+        if key not in self._own_results:
+            results = {
+                each.name: _result_untried(each, self._excluded) for each in trial.candidates
+            }
+            if allows_last:
+                results[trial.candidates[-1].name] = _result_untried(trial.candidates[-1], ())
+            together = collectives if trial.is_collective else None
+            self._own_results[key] = self._run(trial, results, together)
+        results = self._own_results[key]
+        if collectives and len(trial.candidates) > 1:
+            results = _agree(results, collectives)
+        return TrialRecord(trial.operation, trial.shape, results)
+
+    def _run(
+        self, trial: Trial[Any], results: dict[str, Result], together: Collectives | None
+    ) -> dict[str, Result]:
+        """Replaces each of `results` that says `passed`, from the cache or by running its kernel."""
         if not self._cache:
             return results
-        together = collectives if trial.is_collective else None
-        if together:
-            results = _agree(results, together)
-        with nullcontext() if together else self._cache.locked():
+        # The lock keeps another worker from counting a trial that is running as unfinished.
+        with self._cache.locked() if _takes_the_lock(together) else nullcontext():
+            if together:  # this also makes the other ranks wait for the lock
+                results = _agree(results, together)
             cached = self._cache.read(trial.operation, trial.shape)
             # The file keeps the results of candidates that only this worker cannot use.
             kept = {name: each for name, each in cached.items() if each.outcome in _CACHED}
@@ -128,15 +153,6 @@ class KernelSelector:
             if record.results != cached:
                 self._cache.write(record)
         return results
-
-    def _result_untried(self, candidate: Candidate[Any]) -> Result:
-        if candidate.why_unsupported:
-            return Result("unsupported", candidate.why_unsupported)
-        if {candidate.name, candidate.name.partition(".")[0]} & {*self._excluded}:
-            return Result("excluded", "a setting excludes it")
-        if candidate.why_missing:
-            return Result("missing", candidate.why_missing)
-        return Result("passed")
 
     def _result_tried(
         self,
@@ -173,8 +189,12 @@ class KernelSelector:
         together: Collectives | None,
     ) -> Result:
         try:
-            cases, same_bits = trial.cases(candidate.kernel), candidate.is_deterministic
-            result = measure(cases, self.device, self._repeats, self._timer, same_bits=same_bits)
+            # No variable holds the cases, so that their memory is freed after an error too.
+            result = measure(
+                trial.cases(candidate.kernel),
+                *(self.device, self._repeats, self._timer),
+                same_bits=candidate.is_deterministic,
+            )
         except Exception as error:  # a failed build or an unsupported shape can raise anything
             logger.debug("the trial of %s failed", candidate.name, exc_info=True)
             result = Result("failed", f"{type(error).__name__}: {_one_line(error)}")
@@ -208,15 +228,34 @@ class KernelSelector:
     def _log(self, record: TrialRecord) -> None:
         where = f"{record.operation} ({record.shape})"
         for name, result in record.results.items():
-            warning = record.operation, name, result.reason
-            if result.outcome in (*DEFECTS, "missing") and warning not in self._warnings:
-                self._warnings.add(warning)
-                outcome, reason = result.outcome, result.reason
-                logger.warning(
-                    "dropping the kernel %s for %s: %s: %s", name, where, outcome, reason
+            if result.outcome in (*DEFECTS, "missing"):
+                self._warn_once(
+                    (record.operation, name, result.reason),
+                    f"dropping the kernel {name} for {where}: {result.outcome}: {result.reason}",
                 )
         if len(record.results) > 1 and record.winner:
             logger.info("%s: %s", where, record.describe())
+
+    def _warn_once(self, key: tuple[str, str, str], message: str) -> None:
+        if key not in self._warnings:
+            self._warnings.add(key)
+            logger.warning("%s", message)
+
+
+def _result_untried(candidate: Candidate[Any], excluded: Collection[str]) -> Result:
+    if candidate.why_unsupported:
+        return Result("unsupported", candidate.why_unsupported)
+    if {candidate.name, candidate.name.partition(".")[0]} & {*excluded}:
+        return Result("excluded", "a setting excludes it")
+    if candidate.why_missing:
+        return Result("missing", candidate.why_missing)
+    return Result("passed")
+
+
+def _takes_the_lock(together: Collectives | None) -> bool:
+    """Draws one of the ranks that run a trial together, once none needs the lock for itself."""
+    ticket = secrets.randbits(63)
+    return not together or ticket == max(together.all_gather_int(ticket))
 
 
 def _agree(

@@ -13,6 +13,7 @@ from baton.distributed.collectives import Collectives, join_columns
 from baton.distributed.dist_init import DistInitInfo
 from baton.distributed.moe_dispatch import EPGroup, MoEDispatcher
 from baton.kernels import select
+from baton.kernels.cuda.trials import selector
 from baton.startup import load
 
 
@@ -136,6 +137,8 @@ def on_ranks(settings, job):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Collectives, "join", join)
+        # A trial's capture would fail when another thread waits for the GPU that they share.
+        patch.setitem(selector.REPEATS, "cuda", 0)
         for module in (select, load):
             patch.setattr(module, "select_device", first_device)
         return ranks.run(run)

@@ -68,8 +68,12 @@ def _split_names(given: object) -> object:
 
 
 def _check_kernel_name(name: str) -> str:
-    if name.partition(".")[0] not in KERNEL_LIBRARIES:
+    library, dot, kernel = name.partition(".")
+    if library not in KERNEL_LIBRARIES:
         raise ValueError(f"must be LIBRARY or LIBRARY.KERNEL, with {', '.join(KERNEL_LIBRARIES)}")
+    if dot and kernel not in KERNEL_LIBRARIES[library]:
+        known = [library, *(f"{library}.{each}" for each in KERNEL_LIBRARIES[library])]
+        raise ValueError(f"must be one of {', '.join(known)}")
     return name
 
 
@@ -129,8 +133,20 @@ HISPARSE_KEYS = (
     "dense_layers",
     "swap_in_block_size",
 )
+# The libraries of GPU kernels, each with the kernels that `--exclude-kernels` can name singly.
+KERNEL_LIBRARIES: dict[str, tuple[str, ...]] = {
+    "triton": ("fp8",),
+    "torch": ("fp8", "fp4", "int4", "grouped_fp8"),
+    "nccl": ("broadcast", "routed"),
+    "flashinfer": (
+        *("fa2", "fa3", "trtllm", "cutlass", "fp8", "grouped_fp8"),
+        *("cutlass_fp8", "cutlass_nvfp4", "cutlass_mxfp4", "cutlass_mxfp4_a16"),
+    ),
+    "flash_mla": (),
+    "deep_gemm": (),
+    "deep_ep": (),
+}
 # With these values of `--quantization`, SGLang and vLLM name the format that a checkpoint has.
-KERNEL_LIBRARIES = "triton", "torch", "nccl", "flashinfer", "flash_mla", "deep_gemm", "deep_ep"
 CHECKPOINT_FORMATS = (
     "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8",
     "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "petit_nvfp4",

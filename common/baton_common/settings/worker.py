@@ -72,8 +72,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The library for attention on a GPU. `auto` takes the fastest kernel that passes its trial at
     start-up."""
     exclude_kernels: KernelNames = ()
-    """GPU kernels that must not be tried or used, such as `flashinfer.fa3`, or whole libraries,
-    such as `flashinfer`. `baton doctor` lists the names."""
+    """GPU kernels that are neither tried nor used, such as `flashinfer.fa3`, or whole libraries,
+    such as `flashinfer`. `baton doctor` lists the names. An operation that is left with no kernel
+    keeps its last one, with a warning."""
     disable_decode_cuda_graph: bool = False
     """Do not use CUDA graphs, either for decode steps or for steps with prompts."""
     disable_prefill_cuda_graph: bool = False

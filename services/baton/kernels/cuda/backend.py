@@ -59,8 +59,8 @@ class CudaBackend:
         self._wants_graphs = graphs
         self._max_prefill_graph_size = max_prefill_graph_size  # in tokens
         self._attention_description = expected_attention(attention, device, dtype)
-        if dtype == torch.float32:
-            torch.set_float32_matmul_precision("highest")  # some container images enable TF32
+        # Some container images enable TF32. The trials' references need float32 in any dtype.
+        torch.set_float32_matmul_precision("highest")
 
     @property
     def kernel_outcomes(self) -> dict[tuple[str, str, str], int]:

@@ -77,3 +77,13 @@ def linear_float32(x: Tensor, weight: CudaLinearWeight) -> Tensor:
     else:
         out = torch.mm(x.float(), weight.weight.T.float())
     return out if weight.bias is None else out.add_(weight.bias)
+
+
+def per_head_linear(x: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each head of `x` by its own one of `matrices`, `[heads, out_dim, in_dim]`."""
+    num_heads, out_dim, in_dim = matrices.shape
+    out = x.new_empty(len(x), num_heads, out_dim)
+    # cuBLAS reads and writes the transposed views through their strides, so nothing is copied.
+    by_head = x.view(len(x), num_heads, in_dim).transpose(0, 1)
+    torch.bmm(by_head, matrices.mT, out=out.transpose(0, 1))
+    return out.flatten(1)

@@ -22,7 +22,7 @@ from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.kv_cache import paged, quantization
 from baton.kernels.cuda.kv_cache.pool import CudaPool
 from baton.kernels.cuda.kv_cache.write import write_cache
-from baton.kernels.cuda.linear import CudaLinearWeight, linear, linear_float32
+from baton.kernels.cuda.linear import CudaLinearWeight, linear, linear_float32, per_head_linear
 from baton.kernels.cuda.moe.experts import CudaExpertWeights
 from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.op_tracer import is_dense_mla
@@ -108,12 +108,7 @@ class CudaOps:
 
     def per_head_linear(self, x: Tensor, weight: CudaLinearWeight) -> Tensor:
         assert isinstance(weight.weight, Tensor)
-        num_heads, out_dim, in_dim = weight.weight.shape
-        out = x.new_empty(len(x), num_heads, out_dim)
-        # cuBLAS reads and writes the transposed views through their strides, so nothing is copied.
-        by_head = x.view(len(x), num_heads, in_dim).transpose(0, 1)
-        torch.bmm(by_head, weight.weight.mT, out=out.transpose(0, 1))
-        return out.flatten(1)
+        return per_head_linear(x, weight.weight)
 
     def rms_norm(
         self, x: Tensor, norm: NormParams, heads: int = 1, residual: Tensor | None = None

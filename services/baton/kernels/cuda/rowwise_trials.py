@@ -13,14 +13,17 @@ from torch import Tensor
 
 from baton.kernels.cuda import elementwise, hyper_connections
 from baton.kernels.cuda.attention.rope import apply_rope
+from baton.kernels.cuda.linear import per_head_linear
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.trial import (
     Candidate,
     Case,
     Noise,
     Trial,
+    matmul_tolerance,
     rounding_tolerance,
     within,
+    within_row_max,
 )
 from baton.kernels.params import SWIGLU, NormParams
 from baton.kernels.reference import rowwise as reference
@@ -36,6 +39,7 @@ def check_rowwise_kernels(context: TrialContext) -> None:
     """Raises `StartupError` if a kernel that the model uses differs from the reference."""
     if not context.selector.runs_trials:
         return
+    dtype = str(context.dtype).removeprefix("torch.")
     for operation, shape, make_problem in _problems(context):
 
         def cases(kernel: None, make_problem: MakeProblem = make_problem) -> Iterator[Case]:
@@ -43,8 +47,24 @@ def check_rowwise_kernels(context: TrialContext) -> None:
             error = within(expected, **rounding_tolerance(run().dtype))
             yield Case("random rows", run, error, is_timed=True)
 
-        dtype = str(context.dtype).removeprefix("torch.")
         context.choose(Trial(operation, f"{shape}, {dtype}", [Candidate("triton", None)], cases))
+    for call in context.trace.calls["per_head_linear"]:
+        shape = "{} x {} x {}, {}".format(*call.weight.shape, dtype)
+        cublas = Candidate("torch", None, is_deterministic=False)
+        per_head_cases = partial(_per_head_cases, context, call.weight.shape)
+        context.choose(Trial("per_head_linear", shape, [cublas], per_head_cases))
+
+
+def _per_head_cases(context: TrialContext, shape: tuple[int, ...], kernel: None) -> Iterator[Case]:
+    """Includes a single row, whose strides are ambiguous and for which cuBLAS has other kernels."""
+    noise, (num_heads, _, in_dim) = Noise(context.device, context.dtype), shape
+    matrices = noise(*shape, scale=in_dim**-0.5)
+    for count in 1, _NUM_ROWS:
+        x = noise(count, num_heads, in_dim)
+        expected = torch.einsum("thi,hoi->tho", x.float(), matrices.float()).flatten(1)
+        error = within_row_max(expected, matmul_tolerance(context.dtype))
+        run = partial(per_head_linear, x.flatten(1), matrices)
+        yield Case(f"{count} rows", run, error, is_timed=True)
 
 
 def _problems(context: TrialContext) -> Iterator[tuple[str, str, MakeProblem]]:

@@ -5,6 +5,8 @@ from functools import cache
 import pytest
 import torch
 
+from baton.kernels.cuda.trials.trial import Candidate
+from baton_common.settings.field_types import KERNEL_LIBRARIES
 from tests.support.cuda import DEVICE, ON_GPU, Graphs
 from tests.support.flashinfer_attention import FlashInferKernels
 
@@ -18,6 +20,19 @@ def pytest_itemcollected(item):
 @cache
 def _asks_for_flashinfer(path):
     return 'importorskip("flashinfer")' in path.read_text()
+
+
+@pytest.fixture(autouse=True)
+def _every_kernel_can_be_excluded(monkeypatch):
+    """Fails on a candidate whose name `--exclude-kernels` would refuse."""
+    create = Candidate.__init__
+
+    def checked(candidate, *args, **options):
+        create(candidate, *args, **options)
+        library, dot, kernel = candidate.name.partition(".")
+        assert not dot or kernel in KERNEL_LIBRARIES[library], "add it to KERNEL_LIBRARIES"
+
+    monkeypatch.setattr(Candidate, "__init__", checked)
 
 
 @pytest.fixture

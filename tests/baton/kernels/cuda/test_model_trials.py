@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from baton.cli import doctor
-from baton.kernels.cuda import elementwise
+from baton.kernels.cuda import elementwise, rowwise_trials
+from baton.kernels.cuda.backend import CudaBackend
 from baton.kernels.cuda.trials import selector
 from baton.worker import metrics
 from baton_common.errors import StartupError
@@ -66,3 +68,17 @@ def test_a_worker_whose_only_kernel_is_wrong_refuses_to_start(tmp_path, monkeypa
     monkeypatch.setattr(elementwise, "swiglu", lambda gate_up: right(gate_up) * 1.001)
     with pytest.raises(StartupError, match=r"No kernel is correct for glu .*times the tolerance"):
         load_cuda(tiny_checkpoint(tmp_path / "model"), dtype="float32", **SMALL)
+
+
+@pytest.mark.full
+def test_a_wrong_matmul_by_heads_stops_the_worker(tmp_path, monkeypatch):
+    right = rowwise_trials.per_head_linear
+    monkeypatch.setattr(rowwise_trials, "per_head_linear", lambda x, each: right(x, each.flip(0)))
+    with pytest.raises(StartupError, match="No kernel is correct for per_head_linear"):
+        load_cuda(family_checkpoint(tmp_path / "model", "deepseek_v3"), dtype="float32", **SMALL)
+
+
+def test_the_references_of_a_bfloat16_model_do_not_use_tf32():
+    torch.set_float32_matmul_precision("high")
+    CudaBackend(DEVICE, torch.bfloat16)
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -16,6 +16,7 @@ from baton.kernels.cuda.trials.results import Gpu, ResultCache
 from baton.kernels.cuda.trials.selector import KernelSelector
 from baton.kernels.cuda.trials.trial import Candidate, Case, Trial, why_not_importable, within
 from baton_common.errors import StartupError
+from baton_common.settings import EngineSettings
 from tests.support.cuda import DEVICE, ON_GPU
 from tests.support.ranks import ThreadRanks
 
@@ -123,7 +124,7 @@ def test_kernels_that_cannot_be_used_are_not_run_and_only_a_missing_one_is_a_war
         ),
         trial.candidate("flashinfer.trtllm", why_unsupported="it needs sm_100"),
         trial.candidate("flashinfer.fa3"),
-        trial.candidate("torch.scaled_mm"),
+        trial.candidate("torch.fp8"),
         trial.candidate("flashinfer.fa2", 9),
     )
     assert [trial.choose(*candidates, shape=each) for each in "12"] == ["flashinfer.fa2"] * 2
@@ -132,6 +133,15 @@ def test_kernels_that_cannot_be_used_are_not_run_and_only_a_missing_one_is_a_war
     (warning,) = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
     assert "no_such_kernels cannot be imported" in warning
     assert "the extra `deep-gemm`" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("flashinfer.fa4", "flashinfer.fa3"), ("deep_ep.", "one of deep_ep"), ("cublas", "torch")],
+)
+def test_a_misspelled_kernel_is_refused_with_the_right_names(name, hint):
+    with pytest.raises(ValueError, match=hint):
+        EngineSettings(model_path="none", exclude_kernels=f"torch.fp8,{name}")
 
 
 def test_an_excluded_last_kernel_runs_only_where_no_other_can(caplog):

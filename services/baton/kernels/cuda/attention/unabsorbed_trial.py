@@ -28,7 +28,7 @@ from baton.kernels.cuda.batch_metadata import TokenMetadata
 from baton.kernels.cuda.elementwise import concat
 from baton.kernels.cuda.kv_cache.paged import PagedLayer
 from baton.kernels.cuda.launch import cdiv, num_sms
-from baton.kernels.cuda.linear import CudaLinearWeight
+from baton.kernels.cuda.linear import CudaLinearWeight, per_head_linear
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.trial import Candidate, Case, Noise, Trial
 from baton.kernels.interface import MLAParams
@@ -154,12 +154,12 @@ class UnabsorbedTrial:
 
             def absorbed(q_nope: Tensor, q_rope: Tensor) -> Tensor:
                 assert tokens
-                q = concat([_per_head(q_nope, w_uk), q_rope], heads)
+                q = concat([per_head_linear(q_nope, w_uk), q_rope], heads)
                 if planned:
                     y = planned(q.view(len(q), heads, -1), scratch.source.paged.memory, None)
                 else:
                     y = triton_kernel(q, tokens, attention, [scratch.source], workspace)
-                return _per_head(y, w_uv)
+                return per_head_linear(y, w_uv)
 
             return absorbed
 
@@ -177,9 +177,3 @@ class UnabsorbedTrial:
             others = plan_absorbed(step.absorbed_metadata, step.absorbed_tokens)
             run = partial(step.attend, q_nope, q_rope, layer, scratch.source.paged, others)
         return Case(name, run, batch.error(expected, dtype))
-
-
-def _per_head(x: Tensor, weight: Tensor) -> Tensor:
-    out = x.new_empty(len(x), *weight.shape[:2])
-    torch.bmm(x.view(len(x), len(weight), -1).transpose(0, 1), weight.mT, out=out.transpose(0, 1))
-    return out.flatten(1)

@@ -131,7 +131,7 @@ class KernelSelector:
     def _run(
         self, trial: Trial[Any], results: dict[str, Result], together: Collectives | None
     ) -> dict[str, Result]:
-        """Replaces each of `results` that says `passed`, from the cache or by running its kernel."""
+        """Replaces the `passed` results, which are untried, from the cache or by a run."""
         if not self._cache:
             return results
         # The lock keeps another worker from counting a trial that is running as unfinished.

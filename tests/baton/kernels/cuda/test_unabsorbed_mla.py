@@ -11,15 +11,17 @@ pytest.importorskip("triton")
 
 from baton.cache.quantization import KVCodec
 from baton.kernels.cuda.attention import flashinfer_backend, unabsorbed_mla
-from baton.kernels.cuda.attention.latent_cases import SourceShape
+from baton.kernels.cuda.attention.latent_cases import ScratchSource, SourceShape, TrialSpans
 from baton.kernels.cuda.attention.metadata import AttentionMetadata
 from baton.kernels.cuda.attention.ragged_prefill import FlashAttentionPrefill
 from baton.kernels.cuda.attention.unabsorbed_mla import MLADims, UnabsorbedMLA, UnabsorbedStep
 from baton.kernels.cuda.attention.unabsorbed_trial import UnabsorbedTrial
+from baton.kernels.cuda.linear import CudaLinearWeight
 from baton.kernels.cuda.trials.context import TrialContext
 from baton.kernels.cuda.trials.results import Gpu
 from baton.kernels.cuda.trials.selector import KernelSelector
-from baton.kernels.interface import BatchLimits, ForwardBatch
+from baton.kernels.cuda.trials.trial import Noise
+from baton.kernels.interface import BatchLimits, ForwardBatch, MLAParams
 from tests.support.cuda import DEVICE, ON_GPU, Traffic, load_cuda
 from tests.support.families import family_checkpoint
 from tests.support.mla_libraries import RaggedKernels
@@ -110,6 +112,21 @@ def test_chunks_cover_each_context_once_within_the_memory_and_the_plans_reserved
 
 
 @without_gpu
+@pytest.mark.gpu
+def test_expanded_heads_undo_the_scale_of_a_checkpoints_fp8_cache():
+    batch, noise, span = TrialSpans([(3, 7)], DEVICE), Noise(DEVICE), np.zeros(1, np.int32)
+    shape = SourceShape(48, 4, KVCodec.for_head("fp8_e4m3", 48, 32))
+    scratch, dims = ScratchSource(shape, batch, torch.float32), MLADims(2, 32, 16, 8, 8)
+    planner = UnabsorbedMLA(RecordedPlans, dims, 0.1, BatchLimits(8, 1, 8), torch.float32, DEVICE)
+    step = planner.plan_spans(scratch.attention_metadata(), span)
+    w_uk, w_uv = noise(2, 32, 8), noise(2, 8, 32)
+    layer = MLAParams(None, CudaLinearWeight(w_uk, None), CudaLinearWeight(w_uv, None), 0.3)
+    keys, values = step.expand(step.chunks[0], layer, scratch.source.paged)
+    latents, rope_keys = (0.3 * scratch.keys(2).float()).split([32, 16], dim=1)
+    torch.testing.assert_close(keys[:, 1], torch.cat([latents @ w_uk[1], rope_keys], dim=1))
+    torch.testing.assert_close(values[:, 1], latents @ w_uv[1].T)
+
+
 @pytest.mark.full
 def test_a_long_prefix_takes_three_plans_and_none_waits_for_the_gpu(ragged, flashinfer):
     planner = planner_for(partial(FlashAttentionPrefill, backend="fa3"))

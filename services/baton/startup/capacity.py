@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from baton.cache import sizing
 from baton.cache.spec import FLOAT_BYTES
+from baton.kernels.interface import BatchLimits
 from baton.models.config import Json, ModelConfig
 from baton.models.loading.tensors import RandomTensorSource
 from baton.models.shard import Shard
@@ -42,6 +43,7 @@ _WORKSPACE_BYTES = 2**30  # the workspaces of attention and the indexer, and the
 _HIDDEN_COPIES = 8
 _QUERY_COPIES = 4  # tensors of the queries' size: projected, rotated, attended and gated
 _DISPATCH_COPIES = 4  # copies of all DP groups' tokens: sent, received, unpacked and returned
+_ALL_REDUCE_ROWS = 4 * 256  # for each TP rank, in the buffers of FlashInfer's all-reduce
 _LOGIT_COPIES = 4  # the rank's shard, the gathered logits, the graphs' output and the sampler's
 _COUNT_BYTES = 4  # for penalties, the sampler counts each token of each request
 
@@ -160,7 +162,25 @@ def estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
     logit_bytes = _LOGIT_COPIES * limits.max_num_spans * config.vocab_size * FLOAT_BYTES["float32"]
     count_bytes = plan.settings.max_running_requests * config.vocab_size * _COUNT_BYTES
     fixed_bytes = _WORKSPACE_BYTES + count_bytes + plan.scratch_bytes
-    return fixed_bytes + limits.max_num_tokens * token_bytes + logit_bytes
+    # The prefill graphs keep the activations of their largest size in a memory pool of their own.
+    num_tokens = limits.max_num_tokens + _largest_prefill_graph(plan.settings, limits)
+    comm_bytes = _comm_buffer_rows(parallel, limits) * hidden * FLOAT_BYTES[plan.dtype]
+    return fixed_bytes + num_tokens * token_bytes + logit_bytes + comm_bytes
+
+
+def _largest_prefill_graph(settings: WorkerSettings, limits: BatchLimits) -> int:
+    is_disabled = settings.disable_decode_cuda_graph or settings.disable_prefill_cuda_graph
+    if is_disabled or settings.enable_hisparse:
+        return 0
+    return min(settings.cuda_graph_max_bs_prefill, limits.max_num_tokens)
+
+
+def _comm_buffer_rows(parallel: ParallelConfig, limits: BatchLimits) -> int:
+    """Returns the hidden states that the collectives' libraries hold, if they are installed."""
+    rows = _ALL_REDUCE_ROWS * parallel.tp_size if 1 < parallel.tp_size <= _GPUS_PER_NODE else 0
+    if parallel.needs_dp_sync and parallel.nnodes > 1:  # DeepEP has room for all groups' tokens
+        rows += parallel.dp_size * limits.max_num_tokens
+    return rows
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,21 @@ def test_the_estimate_has_the_samplers_token_counts(monkeypatch):
     assert with_counts - estimate() == counts.table.nbytes
 
 
+def test_the_estimate_has_the_prefill_graphs_and_the_collectives_buffers(monkeypatch):
+    def estimate(**settings):
+        return WorkerEstimate.from_config(worker(**settings), QWEN, first_only=True).working_bytes
+
+    eager, half = (
+        estimate(disable_prefill_cuda_graph=True),
+        estimate(cuda_graph_max_bs_prefill=1024),
+    )
+    assert estimate() - half == half - eager > 0
+    assert estimate(**DEP4, nnodes=2, dist_init_addr="192.0.2.1:5000") > estimate(**DEP4)
+    with_buffers = estimate(tp_size=4)
+    monkeypatch.setattr("baton.startup.capacity._ALL_REDUCE_ROWS", 0)
+    assert with_buffers - estimate(tp_size=4) == 8 * 4 * 256 * QWEN["hidden_size"]
+
+
 def test_the_estimate_of_a_step_grows_with_its_rows_and_with_the_groups_that_send_theirs():
     def estimate(**settings):
         return WorkerEstimate.from_config(worker(**settings), QWEN, first_only=True).working_bytes

@@ -100,7 +100,7 @@ def batches(settings: WorkerSettings, sizes: StepSizes) -> Iterator[Figure]:
     decode = base.context - 1, base.context
     for batch in 0, others:
         plain = steps.seconds([decode] * (batch + 1))
-        seconds = steps.seconds([(0, base.short_prompt), *[decode] * batch])
+        seconds = steps.seconds([*[decode] * batch, (0, base.short_prompt)])  # decodes come first
         name = f"A {base.short_prompt}-token prompt beside {batch} decodes"
         detail = f"{seconds * 1e3:.2f} ms, against a decode step of {plain * 1e3:.2f} ms"
         yield Figure(name, seconds / plain, "x", detail, most=1.5)

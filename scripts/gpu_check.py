@@ -51,6 +51,59 @@ def _trials(about: str, models: str) -> CheckPart:
     return CheckPart(about, benchmarks=commands, extra=FLASHINFER, num_rehearsed_benchmarks=1)
 
 
+def _cuda_tests(about: str, subjects: str, rehearsed: str, *, by_case: bool = False) -> CheckPart:
+    files = " ".join(f"{_CUDA}/test_{subject}.py" for subject in subjects.split())
+    return CheckPart(
+        about,
+        tests=f"{files} -m gpu",
+        rehearsed=f"-k {rehearsed}",
+        extra=FLASHINFER,
+        oracle=TRANSFORMERS,
+        by_case=by_case,
+    )
+
+
+# Each test function has its own process and builds its own kernels, so all would not fit one part.
+_KERNEL_PARTS = {
+    "kernels-attention": _cuda_tests(
+        "the kernels of paged attention and of quantized KV",
+        "attention attention_trials kv_quantization",
+        "rows_move_as_bytes",
+    ),
+    "kernels-latent": _cuda_tests(
+        "the kernels of MLA, sparse attention, indexers and HiSparse",
+        "mla unabsorbed_mla latent_attention latent_trial indexer indexer_models hisparse",
+        "a_pool_of_quantized_keys_passes_its_trial",
+    ),
+    "kernels-matmul": _cuda_tests(
+        "the kernels of dense layers and of experts",
+        "linear quantized_matmul moe moe_libraries moe_trials moe_dispatch",
+        "padding_goes_to_no_expert",
+    ),
+    "graphs": _cuda_tests(
+        "steps with prompts in CUDA graphs, for each kind of layer",
+        "prefill_graphs",
+        "'own_pages and llama'",
+        by_case=True,
+    ),
+    "trials-families": _cuda_tests(
+        "every family's start with its kernel trials",
+        "model_trials",
+        "only_kernel_is_wrong",
+        by_case=True,
+    ),
+    "collectives": _cuda_tests(
+        "every candidate for the all-reduce and the token exchange, if there are 2 to 8 GPUs",
+        "comm_processes",
+        "all_reduce",
+    ),
+}
+_IN_OTHER_PARTS = [
+    f"{_CUDA}/test_families.py",
+    f"{_CUDA}/test_speculation.py",
+    *(word for part in _KERNEL_PARTS.values() for word in part.tests.split() if ".py" in word),
+]
+
 # The parts are in the order of their worth, so that a run that is cut short has the most to show.
 PARTS = {
     "main": CheckPart(
@@ -81,12 +134,13 @@ PARTS = {
         "qwen3-moe-fp8 gpt-oss qwen3-moe-awq qwen3-moe-nvfp4",
     ),
     "kernels": CheckPart(
-        "every CUDA kernel against the reference",
-        tests=f"{_CUDA} -m gpu --ignore {_CUDA}/test_families.py "
-        f"--ignore {_CUDA}/test_speculation.py",
+        "against the reference, every CUDA kernel that has no part of its own below",
+        tests=f"{_CUDA} -m gpu " + " ".join(f"--ignore {each}" for each in _IN_OTHER_PARTS),
         rehearsed="-k test_kernels.py",
         extra=FLASHINFER,
+        oracle=TRANSFORMERS,
     ),
+    **_KERNEL_PARTS,
     "cluster": CheckPart(
         "router, prefill and decode on one GPU against transformers, with Triton attention",
         tests="tests/gpu/check_cluster.py -k triton",
@@ -152,6 +206,14 @@ PARTS = {
     "speed-kernels": CheckPart(
         "one layer of each other kind against the GPU's limits",
         benchmarks=["benchmarks.kernels", "benchmarks.latent"],
+    ),
+    "speed-sampling": CheckPart(
+        "the sampler with common options, against torch", benchmarks=["benchmarks.sampling"]
+    ),
+    "speed-experts": CheckPart(
+        "quantized experts with each kernel that the GPU supports",
+        benchmarks=["benchmarks.experts"],
+        extra=FLASHINFER,
     ),
     "speed-fp8": CheckPart(
         "dense and grouped matmuls with FP8 weights, against the GPU's limits and bfloat16",

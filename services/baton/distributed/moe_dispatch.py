@@ -24,6 +24,8 @@ from torch.distributed import ProcessGroup
 # Newer versions of torch deprecate `all_gather_into_tensor` in favor of `all_gather_single`.
 all_gather_into = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 _MAX_SHARED_VALUES = 12  # every announcement has room for this many
+# On a CPU, a step with fewer tokens in all groups gains less from the routes than they cost.
+MIN_ROUTED_TOKENS = 128
 
 # Keeps a call out of the CUDA graph that is being captured. See `GraphCapturer.run_eagerly`.
 RunEagerly = Callable[[Callable[[], object]], None]
@@ -299,14 +301,15 @@ class MoEDispatcher:
     ) -> Dispatched:
         """Returns the tokens for this rank's experts. See `TokenExchange.dispatch`.
 
-        By default, tokens follow their routes if that saves at least half of the bytes.
+        By default, a large step's tokens follow their routes if that saves half of the bytes.
         """
         counts = self._token_counts(layer)
         if not (self.ep_group and any(counts)):
             return Dispatched(local, lambda outputs: outputs)
         assert len(local.x) == counts[self.ep_group.rank], "the batch is not the one announced"
         is_sparse = self.ep_group.is_sparse(top_k=local.topk_ids.shape[1])
-        exchange = exchange or (self.routed if is_sparse else self.broadcast)
+        follows_routes = is_sparse and sum(counts) >= MIN_ROUTED_TOKENS
+        exchange = exchange or (self.routed if follows_routes else self.broadcast)
         assert exchange
         return exchange.dispatch(local, counts, run_eagerly)
 

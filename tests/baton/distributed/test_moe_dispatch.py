@@ -25,7 +25,8 @@ LAYOUTS = {"dp4": (4, 1), "dp2-tp2": (2, 2), "tp2": (1, 2)}
         for index, layout in enumerate(LAYOUTS)
     ],
 )
-def test_groups_with_unequal_work_or_none_match(tmp_path, family, layout, backend):
+def test_groups_with_unequal_work_or_none_match(tmp_path, monkeypatch, family, layout, backend):
+    monkeypatch.setattr("baton.distributed.moe_dispatch.MIN_ROUTED_TOKENS", 8)  # both exchanges run
     model, (dp, tp) = family_checkpoint(tmp_path, family), LAYOUTS[layout]
     sizes = {"dp_size": dp, "tp_size": tp, "ep_size": dp * tp}
     ids, loads, _ = check_uneven_groups(model, kernel_backend=backend, **sizes)
@@ -38,6 +39,7 @@ def test_groups_with_unequal_work_or_none_match(tmp_path, family, layout, backen
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_draft_passes_follow_the_routes_too(tmp_path, monkeypatch, backend):
     monkeypatch.setattr(EPGroup, "is_sparse", lambda group, top_k: True)
+    monkeypatch.setattr("baton.distributed.moe_dispatch.MIN_ROUTED_TOKENS", 0)
     model = mtp_checkpoint(tmp_path, "deepseek_v3")
     check_logits(model, "deepseek_v3", kernel_backend=backend, dp_size=2, ep_size=2)
 

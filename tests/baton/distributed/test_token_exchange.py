@@ -1,10 +1,12 @@
 """The exchanges of tokens between ranks, and the joining of gathered columns."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from baton.distributed.collectives import join_columns
-from baton.distributed.moe_dispatch import RoutedTokens, run_now
+from baton.distributed.moe_dispatch import MIN_ROUTED_TOKENS, RoutedTokens, run_now
 from benchmarks.dispatch import bytes_per_token
 from tests.support.ranks import ThreadRanks
 
@@ -73,3 +75,18 @@ def test_gathered_columns_are_joined_without_their_padding(num_rows, features):
     joined = join_columns(parts, features)
     assert joined.is_contiguous()
     assert torch.equal(joined, torch.cat(list(parts), 1)[:, :features])
+
+
+@pytest.mark.parametrize("total", [MIN_ROUTED_TOKENS - 1, MIN_ROUTED_TOKENS])
+def test_by_default_only_a_large_step_follows_the_routes(total):
+    ranks, counts = ThreadRanks(dp_size=2), (1, total - 1)
+
+    def num_received(rank):
+        dispatcher = ranks.join(rank, torch.device("cpu"), range(rank, rank + 1)).moe_dispatcher
+        dispatcher.sync_step_shape(counts[rank], counts[rank], is_decode=False)
+        ones = torch.ones(counts[rank], 1)
+        to_last_expert = RoutedTokens(ones, ones.int(), ones)
+        layer = SimpleNamespace(only_logits_rows=False)
+        return len(dispatcher.dispatch(to_last_expert, layer).tokens.x)
+
+    assert ranks.run(num_received) == [0 if total == MIN_ROUTED_TOKENS else total, total]

@@ -4,7 +4,6 @@ Usage: environment.py FOLDER [arguments of `uv pip install`]
 """
 
 import ctypes
-import os
 import re
 import shutil
 import subprocess
@@ -70,17 +69,15 @@ def install_cpu_torch(python: Path, uv: Path) -> None:
 
 
 def install_prebuilt_kernels(folder: Path) -> None:
-    """Installs FlashInfer's kernels for this machine's GPUs, unless nvcc can build them."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    has_nvcc = shutil.which("nvcc") or Path(home, "bin/nvcc").exists()
-    if has_nvcc or not (program := folder / "bin/flashinfer").exists():
+    """Installs FlashInfer's kernels for this machine's GPUs. nvcc would take long to build them."""
+    if not (program := folder / "bin/flashinfer").exists():
         return
-    print("No nvcc found: installing FlashInfer's prebuilt kernels", flush=True)
+    print("Installing FlashInfer's prebuilt kernels", flush=True)
     command = [str(program), "install-jit-cache-wheel", "--mode", "minimal"]
     if subprocess.run(command).returncode:
         print(
-            f"`{' '.join(command)}` failed. Baton will use its slower Triton kernels until that "
-            "succeeds, or nvcc is installed.",
+            f"`{' '.join(command)}` failed. Until that succeeds, Baton builds some kernels with "
+            "nvcc at its first start, and uses its slower Triton kernels for the others.",
             file=sys.stderr,
         )
 

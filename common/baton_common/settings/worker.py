@@ -75,6 +75,9 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """GPU kernels that are neither tried nor used, such as `flashinfer.fa3`, or whole libraries,
     such as `flashinfer`. `baton doctor` lists the names. An operation that is left with no kernel
     keeps its last one, with a warning."""
+    disable_activation_quantization: bool = False
+    """On a GPU, multiply FP8 and FP4 weights with 16-bit activations. That is a little more
+    precise, and slower for prompts."""
     disable_decode_cuda_graph: bool = False
     """Do not use CUDA graphs, either for decode steps or for steps with prompts."""
     disable_prefill_cuda_graph: bool = False

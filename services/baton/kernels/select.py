@@ -166,7 +166,11 @@ def _create_backend(
             max_prefill_graph_size=(
                 0 if settings.disable_prefill_cuda_graph else settings.cuda_graph_max_bs_prefill
             ),
-            selector=KernelSelector(device, excluded=settings.exclude_kernels),
+            selector=KernelSelector(
+                device,
+                excluded=settings.exclude_kernels,
+                quantizes_activations=not settings.disable_activation_quantization,
+            ),
             has_shared_weights=settings.weight_cache_mode in ("daemon", "client"),
         )
     return ReferenceBackend(device, dtype)

@@ -134,23 +134,21 @@ def test_making_the_environment_names_both_versions(
     assert ("supports CUDA 12.4" in said, "is for CUDA 13" in said) == (warns, warns)
 
 
-@pytest.mark.parametrize("has_nvcc", [True, False])
-def test_making_the_environment_without_nvcc_tries_to_install_prebuilt_kernels(
-    pytestconfig, tmp_path, monkeypatch, has_nvcc
+def test_making_the_environment_for_a_gpu_tries_to_install_prebuilt_kernels(
+    pytestconfig, tmp_path, monkeypatch
 ):
     (programs := tmp_path / "bin").mkdir()
-    for name in "nvidia-smi", "pip", "uv", "flashinfer", *["nvcc"] * has_nvcc:
+    for name in "nvidia-smi", "pip", "uv", "flashinfer":
         fails = 'echo "flashinfer got $*"; exit 1' if name == "flashinfer" else ""
         (programs / name).write_text(f"#!/bin/sh\n{fails}")
         (programs / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(programs))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("STAND_IN_VERSION", "13000")
     script = pytestconfig.rootpath / "scripts/environment.py"
     command = [sys.executable, script, tmp_path, "--editable", ".[cuda]"]
     done = subprocess.run(command, check=True, capture_output=True, text=True)
-    assert ("got install-jit-cache-wheel --mode minimal" in done.stdout) != has_nvcc
-    assert ("slower Triton kernels" in done.stderr) != has_nvcc
+    assert "got install-jit-cache-wheel --mode minimal" in done.stdout
+    assert "slower Triton kernels" in done.stderr
 
 
 def test_the_script_expects_the_cuda_of_the_locked_packages(pytestconfig):

@@ -25,7 +25,7 @@ from baton.kernels.cuda.trials.trial import (
 )
 from baton.kernels.reference.activation_quantization import ActivationFormat, round_activations
 
-_DECODE_ROWS, _PREFILL_ROWS = 64, 2048  # these and a single row are timed, within the limits
+_DECODE_ROWS, _PREFILL_ROWS = (1, 64, 256), 2048  # these are timed, within the limits
 # These lie just beyond a kernel's change of tile or method, and need padding.
 _AWKWARD_ROWS = 17, quantized_matmul.MAX_FUSED_ROWS + 1
 _DISTINCT_ROWS = 61  # larger batches repeat these, so that the reference is cheap
@@ -104,13 +104,13 @@ def linear_candidates(
         kernel = LinearKernel(f"torch.{layout.element}", scaled_matmul.for_torch, fmt)
         why = why_exact or scaled_matmul.why_torch_unsupported(matrix, capability)
         why = why or (why_no_copy if layout.byte_scales else None)
-        found.append(Candidate(kernel.name, kernel, why))
+        found.append(Candidate(kernel.name, kernel, why, quantizes_activations=True))
         if layout.element == "fp8":
             kernel = LinearKernel("flashinfer.fp8", scaled_matmul.for_flashinfer, fmt)
             why = why_exact or scaled_matmul.why_flashinfer_unsupported(matrix, capability)
             device = matrix.words.device
             missing = None if why else flashinfer_backend.why_unavailable(device, dtype)
-            found.append(Candidate(kernel.name, kernel, why, missing))
+            found.append(Candidate(kernel.name, kernel, why, missing, quantizes_activations=True))
     return [*found, Candidate(_TRITON.name, _TRITON)]
 
 
@@ -130,8 +130,8 @@ def _choose(
     if is_float32:  # logits keep their precision, and a tied embedding keeps its layout
         candidates = candidates[-1:]
     most = min(context.limits.max_num_tokens, max(1, _MAX_RESULT // matrix.shape[0]))
-    decode = min(_DECODE_ROWS, context.limits.max_num_spans, most)
-    timed = sorted({1, decode, min(_PREFILL_ROWS, most)})
+    decode = (min(rows, context.limits.max_num_spans, most) for rows in _DECODE_ROWS)
+    timed = sorted({*decode, min(_PREFILL_ROWS, most)})
     parts = (
         _describe(matrix),
         str(context.dtype),

@@ -182,6 +182,7 @@ def test_a_library_matmul_matches_a_reference_that_quantizes_alike(
     packed, noise = pack_quantized(weight, DEVICE), Noise()
     candidates = linear_candidates(packed, pretend(capability, kernel), dtype)
     (found,) = (each for each in candidates if each.name == kernel)
+    assert found.quantizes_activations == (found.kernel.activations is not None)
     if reason := found.why_unsupported or found.why_missing:
         assert ON_GPU, reason
         pytest.skip(reason)
@@ -293,9 +294,10 @@ def test_a_winner_adds_at_most_a_few_percent_and_only_queues_work(
     assert not traffic.downloads
 
 
-def test_excluding_a_kernel_keeps_the_activations_unquantized():
+@pytest.mark.parametrize("setting", [{"excluded": ["torch.fp8"]}, {"quantizes_activations": False}])
+def test_a_setting_keeps_the_activations_unquantized(setting):
     weight = CudaLinearWeight(pack_quantized(random_weight("fp8-row", 16, 64)[0], META), None)
-    choose(weight, 90, excluded=["torch.fp8"])
+    choose(weight, 90, **setting)
     assert weight.kernel_name == "triton"
     assert isinstance(weight.weight, CudaQuantizedWeight)
 

@@ -89,6 +89,7 @@ def use_library(monkeypatch, name, layer, graphs=None):
     else:
         ExpertLibraries(monkeypatch, capability, graphs)
     candidate = candidates(layer, capability)[name]
+    assert candidate.quantizes_activations == (candidate.kernel.activations is not None)
     if ON_GPU and (reason := candidate.why_unsupported or candidate.why_missing):
         pytest.skip(reason)
     return candidate, capability

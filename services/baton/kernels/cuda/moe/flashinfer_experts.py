@@ -8,7 +8,7 @@ and takes its workspace from torch's allocator, so a CUDA graph can capture it.
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -90,7 +90,8 @@ def candidates(layer: ExpertLayer, capability: int) -> list[Candidate[ExpertKern
         missing = None if why else flashinfer_backend.why_unavailable(layer.device, layer.dtype)
         if not (why or missing):
             missing = _why_not_built(capability) or (_why_no_nvcc() if kernel is fp8 else None)
-        found.append(Candidate(f"flashinfer.{name}", kernel, why, missing))
+        candidate = Candidate(f"flashinfer.{name}", kernel, why, missing)
+        found.append(replace(candidate, quantizes_activations=kernel.activations is not None))
     return found
 
 

@@ -93,8 +93,8 @@ def candidates(layer: ExpertLayer, capability: int) -> list[Candidate[ExpertKern
     by_token = _kernel(_torch_matmul, FP8_PER_TOKEN)
     by_group = _kernel(_flashinfer_matmul, FP8_PER_GROUP)
     return [
-        Candidate("torch.grouped_fp8", by_token, why_not_torch),
-        Candidate("flashinfer.grouped_fp8", by_group, why, missing),
+        Candidate("torch.grouped_fp8", by_token, why_not_torch, quantizes_activations=True),
+        Candidate("flashinfer.grouped_fp8", by_group, why, missing, quantizes_activations=True),
     ]
 
 

@@ -45,6 +45,7 @@ class KernelSelector:
         device: torch.device,
         *,
         excluded: Collection[str] = (),
+        quantizes_activations: bool = True,
         gpu: Gpu | None = None,
         repeats: int | None = None,
         timer: Timer | None = None,
@@ -56,6 +57,7 @@ class KernelSelector:
         self.device = device
         self.gpu = gpu or Gpu.of(device)
         self._excluded = excluded
+        self._quantizes_activations = quantizes_activations
         self._repeats = repeats or REPEATS.get(device.type, 0)
         self._timer = timer or device_timer(device)
         self._cache = ResultCache(self.gpu) if self._repeats else None
@@ -116,9 +118,10 @@ class KernelSelector:
         """Returns all ranks' results. With `allows_last`, the last candidate is never excluded."""
         key = trial.operation, trial.shape, allows_last
         if key not in self._own_results:
-            results = {
-                each.name: _result_untried(each, self._excluded) for each in trial.candidates
-            }
+            excluded = {*self._excluded}
+            if not self._quantizes_activations:
+                excluded |= {each.name for each in trial.candidates if each.quantizes_activations}
+            results = {each.name: _result_untried(each, excluded) for each in trial.candidates}
             if allows_last:
                 results[trial.candidates[-1].name] = _result_untried(trial.candidates[-1], ())
             together = collectives if trial.is_collective else None

@@ -24,6 +24,7 @@ class Candidate(Generic[K]):
     why_unsupported: str | None = None  # why it is not meant for this GPU, dtype or shape
     why_missing: str | None = None  # what the user would have to install
     is_deterministic: bool = True  # if so, all repeats of a case must give the same bits
+    quantizes_activations: bool = False  # for a matmul; a setting can exclude all such kernels
 
 
 @dataclass(frozen=True)

@@ -110,11 +110,11 @@ def test_auto_sizes_the_mtp_layer_and_leaves_it_out_where_it_does_not_fit(tmp_pa
     _, found = report(folder, "--gpu-memory-gb 288")
     assert found["drafter"] == "NEXTN"
     assert found["weight_bytes"] - plain["weight_bytes"] == pytest.approx(11.6e9, rel=0.05)
-    status, small = report(folder, "--gpu-memory-gb 34")
+    status, small = report(folder, "--gpu-memory-gb 37")
     assert (status, small["workers"][0]["ranks"][0]["weight_bytes"]) == (0, plain["weight_bytes"])
     assert (small["drafter"], small["weight_bytes"]) == ("NGRAM", plain["weight_bytes"])
     assert "MTP layer is left out" in small["workers"][0]["notes"][-1]
-    assert report(folder, "--gpu-memory-gb 34 --speculative-algorithm NEXTN")[0] == 1
+    assert report(folder, "--gpu-memory-gb 37 --speculative-algorithm NEXTN")[0] == 1
 
 
 def test_the_report_names_each_roles_drafter_if_they_differ(tmp_path):

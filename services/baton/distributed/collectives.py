@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import HashStore, ProcessGroup, Store
+from torch.distributed import HashStore, ProcessGroup, Store  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from baton.distributed.dist_init import DistInitInfo

@@ -163,7 +163,10 @@ def estimate_working_bytes(config: ModelConfig, profile: MemoryProfile) -> int:
     count_bytes = plan.settings.max_running_requests * config.vocab_size * _COUNT_BYTES
     fixed_bytes = _WORKSPACE_BYTES + count_bytes + plan.scratch_bytes
     # The prefill graphs keep the activations of their largest size in a memory pool of their own.
-    num_tokens = limits.max_num_tokens + _largest_prefill_graph(plan.settings, limits)
+    # DP groups that share experts run no step eagerly that fits a graph.
+    graph_tokens = _largest_prefill_graph(plan.settings, limits)
+    is_never_eager = parallel.needs_dp_sync and graph_tokens == limits.max_num_tokens
+    num_tokens = graph_tokens + (0 if is_never_eager else limits.max_num_tokens)
     comm_bytes = _comm_buffer_rows(parallel, limits) * hidden * FLOAT_BYTES[plan.dtype]
     return fixed_bytes + num_tokens * token_bytes + logit_bytes + comm_bytes
 

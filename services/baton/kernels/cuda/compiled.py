@@ -19,6 +19,7 @@ from baton.kernels.cuda.kernel_choice import ChosenKernels
 from baton.kernels.cuda.moe.layer import fused_moe
 from baton.kernels.cuda.ops import AttentionWorkspace, CudaOps
 from baton.kernels.cuda.trials.context import TrialContext
+from baton.kernels.cuda.trials.selector import release_memory
 from baton.kernels.idle import run_idle_forward
 from baton.kernels.interface import ForwardBatch, Ops
 
@@ -89,7 +90,11 @@ class CudaForward:
 
         for key in keys:
             self._graphs[key] = capturer.capture(prepare(key))
-        if keys[0].is_prefill:
+        if self._dispatcher:
+            # No step that fits a graph runs eagerly here, so the warm-up runs' memory is not needed
+            # again, and must not be taken from the KV pools.
+            release_memory(self._input_ids.device)
+        elif keys[0].is_prefill:
             # A step of this size can also run eagerly, with memory beside the graphs'. This makes
             # the worker's measurement include it, even if its largest step fits a graph.
             prepare(keys[0])()

@@ -85,7 +85,7 @@ def _rope_case(noise: Noise, layer: AttentionParams, slots: Tensor | None, size:
             rowwise.rms_norm(x, norm).flatten(1), positions[:-1], rope
         ).view_as(x)
 
-    q, k, v = qkv[:-1].float().split(heads, dim=1)
+    q, k, v = torch.split(qkv[:-1].float(), heads, dim=1)
     if layer.writes_kv:
         rows = torch.arange(len(k), device=k.device) if slots is None else slots[:-1].long()
         kv = torch.stack([rotated(k, k_norm), rowwise.rms_norm(v, v_norm)], dim=1)

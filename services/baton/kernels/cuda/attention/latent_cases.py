@@ -131,8 +131,9 @@ class ScratchSource:
 
     def _slots(self, span: int, rows: np.ndarray) -> np.ndarray:
         column, offset = np.divmod(rows, self._shape.page_rows)
-        slots: np.ndarray = self._pages[self._offsets[span] + column] * self._shape.page_rows
-        return slots + offset
+        pages = self._pages[self._offsets[span] + column]
+        slots: np.ndarray = pages * self._shape.page_rows + offset
+        return slots
 
     def _select(self, seed: int) -> Tensor | None:
         """Selects rows at random. A token with too few then gets some that it must not read."""

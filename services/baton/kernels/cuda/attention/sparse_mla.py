@@ -51,7 +51,8 @@ class FlashMlaSparse:
     ) -> Tensor:
         from flash_mla import flash_mla_sparse_fwd
 
-        heads, results = layer.num_heads, []
+        heads = layer.num_heads
+        results: list[Tensor] = []  # the output and the log-sum-exp of each source
         q = q.view(len(q), heads, -1)
         if padding := next(each for each in FLASH_MLA_HEADS if each >= heads) - heads:
             q = functional.pad(q, (0, 0, 0, padding))
@@ -64,7 +65,7 @@ class FlashMlaSparse:
             )
             results += out, lse
         if len(sources) == 1 and layer.sinks is None:
-            return out[:, :heads].contiguous().flatten(1)
+            return results[0][:, :heads].contiguous().flatten(1)
         merged = q.new_empty(len(q), heads * VALUE_DIM)
         first, second = results[:2], results[2:] or [None, None]
         args = *first, *second, layer.sinks, merged, heads, q.shape[1], VALUE_DIM, _MERGE_HEADS

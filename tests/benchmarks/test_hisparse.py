@@ -12,8 +12,10 @@ def tokenizer():
 
 
 def test_the_same_device_bytes_admit_five_times_as_many_requests():
-    (figure,) = hisparse.capacity()
-    assert figure.value >= 5
+    v32, v4_auto, v4_fp8, v4_fp4 = (figure.value for figure in hisparse.capacity())
+    assert v32 >= 5
+    assert v4_auto < v4_fp8 < v4_fp4
+    assert v4_fp4 >= 5
 
 
 def test_a_document_states_each_answer_once(tokenizer):

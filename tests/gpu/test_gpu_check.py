@@ -21,7 +21,7 @@ from tests.support.cluster import wait_for
 pytest.importorskip("triton")
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-QUICK = ("main",)
+QUICK = ("heads",)
 
 
 def with_dependencies(name):

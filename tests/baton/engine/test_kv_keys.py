@@ -83,7 +83,7 @@ def is_quick(case):
     "case", [pytest.param(c, marks=[] if is_quick(c) else [pytest.mark.full]) for c in RELEASED]
 )
 def test_the_key_of_stored_kv_is_the_released_one(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(warmup, "warm_up", lambda *_: None)  # the key needs no step
+    monkeypatch.setattr(warmup, "warm_up", lambda *args, **options: None)  # the key needs no step
     assert stored_key(tmp_path, case) == RELEASED[case]
 
 

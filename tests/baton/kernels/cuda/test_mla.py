@@ -113,7 +113,7 @@ def test_a_tile_that_the_gpu_has_no_room_for_gives_way_to_a_smaller_one(monkeypa
     real_launch, tried = triton_mla._launch, []
 
     def launch(*arguments):
-        tried.append(arguments[-2].keys)
+        tried.append(arguments[-1].keys)
         if len(tried) == 1:
             raise triton.OutOfResources(353_840, 232_448, "shared memory")
         return real_launch(*arguments)

@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from baton.kernels.cuda import graphs
 from baton.kernels.cuda.graphs import graph_capturer
 from baton.kernels.reference import ReferenceBackend
 from baton.kernels.sampling import sample
@@ -39,6 +40,8 @@ def calls(monkeypatch):
             return getattr(calls, name)(*args, **kwargs)
 
         monkeypatch.setattr(torch.cuda, name, checked)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.drop_cublas, raising=False)
+    monkeypatch.setattr(graphs, "_capture_stream", graphs._capture_stream.__wrapped__)
     return calls
 
 
@@ -80,14 +83,12 @@ def test_work_runs_once_on_the_capture_stream_before_it_is_captured_in_pieces(ca
 
     pop_calls(calls)
     replay = capturer.capture(work)
-    enter, begin = (
-        ["synchronize", "empty_cache", "stream"],
-        ["CUDAGraph", "CUDAGraph().capture_begin"],
-    )
+    leave = "synchronize", "drop_cublas"
+    enter, begin = (*leave, "empty_cache", "stream"), ("CUDAGraph", "CUDAGraph().capture_begin")
     assert pop_calls(calls) == [
-        *(*enter, "first", "eager", "last", "synchronize", *enter),
+        *(*enter, "first", "eager", "last", *leave, *enter),
         *(*begin, "first", "CUDAGraph().capture_end"),
-        *(*begin, "last", "CUDAGraph().capture_end", "synchronize"),
+        *(*begin, "last", "CUDAGraph().capture_end", *leave),
     ]
     assert is_collecting == [True, False]
     assert gc.isenabled()
@@ -100,5 +101,5 @@ def test_a_capture_that_fails_is_ended(calls):
     calls.CUDAGraph.return_value.capture_end.side_effect = RuntimeError("invalidated")
     with pytest.raises(ValueError, match="not capturable"):
         graph_capturer(GPU).capture(calls.work)
-    assert pop_calls(calls)[-1] == "CUDAGraph().capture_end"
+    assert pop_calls(calls)[-3:] == ["CUDAGraph().capture_end", "synchronize", "drop_cublas"]
     assert gc.isenabled()

@@ -67,7 +67,7 @@ class FlashMlaSparse:
         if len(sources) == 1 and layer.sinks is None:
             return results[0][:, :heads].contiguous().flatten(1)
         merged = q.new_empty(len(q), heads * VALUE_DIM)
-        first, second = results[:2], results[2:] or [None, None]
+        first, second = results[:2], tuple(results[2:]) or (None, None)
         args = *first, *second, layer.sinks, merged, heads, q.shape[1], VALUE_DIM, _MERGE_HEADS
         launch(_merge_sources, (len(q), cdiv(heads, _MERGE_HEADS)), *args)
         return merged

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import msgspec
 
+from baton_common.cache_folder import cache_folder
 from baton_common.checkpoint import read_json_object
 from baton_common.errors import StartupError
 
@@ -55,8 +56,7 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
     if not _matching_files(folder, _VOCABULARY_FILES):
         return None
     key = _cache_key(folder)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    entry = Path(home, "baton", "tokenizers", f"{key}.msgpack")
+    entry = Path(cache_folder(), "tokenizers", f"{key}.msgpack")
     if loaded := _read_entry(entry):
         return loaded
     with ExitStack() as stack:

@@ -198,6 +198,11 @@ class EngineSettings(ParallelSettings, ProcessSettings):
     """The maximum number of CPU kernel threads. Default: the usable cores."""
 
     @property
+    def uses_weight_cache(self) -> bool:
+        """Whether the weights come from a daemon. `baton serve` resolves `auto` for its workers."""
+        return self.weight_cache_mode in ("daemon", "client")
+
+    @property
     def draft_model_name(self) -> str | None:
         """The draft model's name on the hub, or its folder, as the user gave it."""
         return self.given_draft_model_path or self.speculative_draft_model_path

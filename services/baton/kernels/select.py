@@ -171,7 +171,7 @@ def _create_backend(
                 excluded=settings.exclude_kernels,
                 quantizes_activations=not settings.disable_activation_quantization,
             ),
-            has_shared_weights=settings.weight_cache_mode in ("daemon", "client"),
+            has_shared_weights=settings.uses_weight_cache,
         )
     return ReferenceBackend(device, dtype)
 

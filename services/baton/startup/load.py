@@ -49,7 +49,7 @@ from baton.startup.drafter import (
 )
 from baton.startup.memory_plan import MemoryProfile, PoolSizes
 from baton.startup.staging import allocate_staging
-from baton.startup.weights import check_fits, load_weights, uses_weight_cache
+from baton.startup.weights import check_fits, load_weights
 from baton_common.checkpoint import locate_checkpoint, revision_of
 from baton_common.errors import StartupError
 from baton_common.model_identity import identify_model
@@ -146,7 +146,7 @@ def _load(
             settings, device, family, config, tensors, shard, free_bytes=free_bytes, draft=draft
         )
         # Until the weight cache has been asked, assume the best case: that it has the weights.
-        plan = check_fits(profile, shared=uses_weight_cache(settings), resident=True)
+        plan = check_fits(profile, shared=settings.uses_weight_cache, resident=True)
         if trial.is_trying and draft:
             # With the estimate, a layer that leaves no room for a step is not loaded at all.
             working_bytes = estimate_working_bytes(config, profile) if on_gpu else 0
@@ -169,7 +169,7 @@ def _load(
         draft = find_draft_checkpoint(algorithm, settings, target, shard)
         if checkpoint or draft:
             profile = profile_and_check(target.tensors, draft)
-    if not uses_weight_cache(settings):  # A daemon would keep the layer's weights.
+    if not settings.uses_weight_cache:  # A daemon would keep the layer's weights.
         trial.free_bytes = profile.plan.free_bytes
     identity = identify_model(
         settings.model_name, folder, is_random=checkpoint is None, overrides=overrides

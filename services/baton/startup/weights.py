@@ -81,7 +81,7 @@ def load_weights(
         draft_source = replace(draft_source, shard=draft.shard)
         return built, draft_source.load(lambda w: spec.build(w, built.model), shared=shared)
 
-    if uses_weight_cache(settings):
+    if settings.uses_weight_cache:
         try:
             models = load(shared=True)
             plan = check_fits(profile, shared=True, resident=True)
@@ -90,10 +90,6 @@ def load_weights(
             logger.warning("loading a private copy, without the weight cache: %s", error)
     plan = check_fits(profile, shared=False)
     return LoadedWeights(*load(shared=False), profile.weight_bytes, plan)
-
-
-def uses_weight_cache(settings: WorkerSettings) -> bool:
-    return settings.weight_cache_mode in ("daemon", "client")
 
 
 def check_fits(profile: MemoryProfile, *, shared: bool, resident: bool = False) -> MemoryPlan:
@@ -107,7 +103,7 @@ def check_fits(profile: MemoryProfile, *, shared: bool, resident: bool = False) 
     # A launcher that starts the daemon itself has measured the host's memory before any was taken.
     # Otherwise measure again, since the daemon may hold these weights or may have evicted others.
     is_known = not plan.on_gpu and settings.host_memory and settings.weight_cache_mode != "client"
-    if uses_weight_cache(settings) and not is_known:
+    if settings.uses_weight_cache and not is_known:
         if plan.on_gpu:
             free_now, total = torch.cuda.mem_get_info(plan.device)
         else:

@@ -129,7 +129,7 @@ class CudaBackend:
             layer, sharers = trace.hisparse_attention, trace.selection_sharers
             hisparse = HiSparseWorkspace(pool, layer, sharers, limits, max_graph_size, self.dtype)
             last_group = max(last_group, pool.state.config.group_index)
-        cuda_forward = CudaForward(forward, context, kernels, kernels.attention.backends, hisparse)
+        cuda_forward = CudaForward(forward, context, kernels, hisparse)
         if capture:
             # HiSparse plans a prompt's copies on the host.
             has_prefill_graphs = not (trace.is_draft_model or hisparse)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.distributed.moe_dispatch import RunEagerly, run_now
-from baton.kernels.cuda.attention.metadata import AttentionBackend, AttentionFn, AttentionMetadata
+from baton.kernels.cuda.attention.metadata import AttentionFn, AttentionMetadata
 from baton.kernels.cuda.attention.page_tails import clean_page_tails
 from baton.kernels.cuda.attention.piecewise import PiecewiseAttention
 from baton.kernels.cuda.batch_metadata import BatchMetadataBuilder
@@ -37,14 +37,13 @@ class CudaForward:
         forward: Callable[[Ops], Tensor],
         context: TrialContext,
         kernels: ChosenKernels,
-        attention_backends: Mapping[int, AttentionBackend],
         hisparse: HiSparseWorkspace | None,
     ) -> None:
         trace, collectives = context.trace, context.collectives
         self._forward = forward
         self._trace = trace
         self._kernels = kernels
-        self._attention_backends = attention_backends  # by KV group
+        self._attention_backends = backends = kernels.attention.backends  # by KV group
         self._hisparse = hisparse
         self._collectives = collectives
         self._dtype = context.dtype
@@ -56,11 +55,12 @@ class CudaForward:
         )
         memory = torch.empty(trace.workspace_words, dtype=torch.float32, device=context.device)
         self._workspace = AttentionWorkspace(memory, context_length)
-        has_sharded_experts = collectives and trace.has_sharded_experts
-        dispatcher = collectives.moe_dispatcher if collectives and has_sharded_experts else None
+        dispatcher = (
+            collectives.moe_dispatcher if collectives and trace.has_sharded_experts else None
+        )
         # It is set if this model exchanges tokens with other DP groups.
         self._dispatcher = dispatcher if dispatcher and dispatcher.ep_group else None
-        self._cascade_groups = [i for i, each in attention_backends.items() if each.can_cascade]
+        self._cascade_groups = [i for i, each in backends.items() if each.can_cascade]
         # Such groups must all replay the same graph, and a draft model has enough graphs already.
         if self._dispatcher or trace.is_draft_model:
             self._cascade_groups = []

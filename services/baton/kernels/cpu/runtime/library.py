@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from baton.kernels.cpu.abi import OP_WORDS, OpArgs, pack_array
 from baton.kernels.cpu.isa import CompileTarget
 from baton.kernels.cpu.units import CORE, KERNELS_ROOT, source_files
+from baton_common.cache_folder import cache_folder
 from baton_common.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -111,9 +112,8 @@ def cache_path(target: CompileTarget, unit: str, root: Path = KERNELS_ROOT) -> P
     key = hashlib.sha256(repr((target, versions)).encode())
     for source in source_files(root, unit):
         key.update(source.read_bytes())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     name = f"{unit}-{target.isa.name}-{target.dtype}-{key.hexdigest()[:20]}"
-    return Path(home, "baton", "kernels", name)
+    return Path(cache_folder(), "kernels", name)
 
 
 def read_or_build(path: Path, build: Callable[[], bytes]) -> bytes:

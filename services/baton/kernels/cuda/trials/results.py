@@ -7,7 +7,6 @@ operation and shape.
 import fcntl
 import hashlib
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ import msgspec
 import torch
 
 from baton.kernels import driver
+from baton_common.cache_folder import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -103,9 +103,8 @@ class ResultCache:
     """The trial records of one kind of GPU under the installed versions. Workers may share it."""
 
     def __init__(self, gpu: Gpu) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         key = _digest(gpu, driver.find_driver(), installed_versions(), _kernel_sources())
-        self.folder = Path(home, "baton", "kernel-trials", key)
+        self.folder = Path(cache_folder(), "kernel-trials", key)
         self._has_warned = False
 
     def records(self) -> list[TrialRecord]:
